@@ -1,0 +1,1 @@
+"""Which page of device memory holds what, and which one goes next."""

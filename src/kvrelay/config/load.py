@@ -1,0 +1,143 @@
+"""Builds `Settings` from a file, flags and the pool shorthand. Every entry point comes through here."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from kvrelay.config.settings import Settings
+from kvrelay.config.sizes import MIB, format_size
+from kvrelay.errors import ConfigError
+
+MAX_FILE_BYTES = MIB
+_HOST_AND_PORT = re.compile(r"[\w.-]+:\d{1,5}")
+
+
+def load_settings(
+    model: str | os.PathLike[str],
+    config: str | os.PathLike[str] | None = None,
+    *,
+    pool: str | os.PathLike[str] | None = None,
+    role: str | None = None,
+    segment_size: int | str | None = None,
+    **overrides: Any,
+) -> Settings:
+    """Merge the file `config` with the arguments, which win. An argument of None counts as not given."""
+    data = read_mapping(Path(config)) if config else {}
+    given = {key: value for key, value in overrides.items() if value is not None}
+    data = _merge(data, {**given, "model": os.fspath(model)})
+    if pool is not None:
+        data["kv_connector_config"] = _with_pool(_section(data, "kv_connector_config"), os.fspath(pool))
+    for key, value in (("role", role), ("segment_size", segment_size)):
+        if value is not None:
+            data["kv_connector_config"] = _with_store_setting(_section(data, "kv_connector_config"), key, value)
+    try:
+        return Settings.model_validate(data)
+    except ValidationError as error:
+        raise ConfigError(explain(error)) from None
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    """Read a YAML or JSON file, in any Unicode encoding, whose top level is a mapping."""
+    try:
+        with path.expanduser().open("rb") as file:
+            raw = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    if len(raw) > MAX_FILE_BYTES:
+        raise ConfigError(f"{path} is larger than {format_size(MAX_FILE_BYTES)}")
+    data = _parse(raw, path)
+    if not isinstance(data, dict | None):
+        raise ConfigError(f"{path} must hold `key: value` pairs, not a {type(data).__name__}")
+    return data or {}
+
+
+def explain(error: ValidationError) -> str:
+    """One line for each fault, led by the dotted name of the setting."""
+    lines = []
+    for fault in error.errors():
+        where, message = ".".join(map(str, fault["loc"])), fault["msg"].removeprefix("Value error, ")
+        if fault["type"] not in ("value_error", "missing"):
+            message += f", not {fault['input']!r}"
+        lines.append(f"{where}: {message}" if where else message)
+    return "\n".join(lines)
+
+
+def is_host_and_port(pool: str) -> bool:
+    return _HOST_AND_PORT.fullmatch(pool) is not None
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML keeps the last of two equal keys, which would silently drop a whole section."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"{key.value!r} is set twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def _parse(raw: bytes, path: Path) -> Any:
+    try:
+        return json.loads(raw)  # first, because JSON may be indented with tabs and YAML may not
+    except (ValueError, RecursionError):
+        pass
+    try:
+        return yaml.load(raw, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        problem = "YAML takes spaces here, not a tab" if r"'\t'" in str(error.problem) else error.problem
+        raise ConfigError(f"{path}, line {line}: {problem}") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise ConfigError(f"{path} is not UTF-8 or UTF-16 YAML: {error}") from None
+
+
+def _merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in over.items():
+        both_sections = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        merged[key] = _merge(base[key], value) if both_sections else value
+    return merged
+
+
+def _section(data: Mapping[str, Any], key: str) -> dict[str, Any]:
+    section = data.get(key) or {}
+    if not isinstance(section, Mapping):
+        raise ConfigError(f"{key} must hold `key: value` pairs")
+    return dict(section)
+
+
+def _with_pool(connector: dict[str, Any], pool: str) -> dict[str, Any]:
+    folder = _folder_of(pool)
+    if folder is None:
+        connector.pop("folder_store", None)
+        return _merge(connector, {"connector": "mooncake-store", "mooncake_store": {"pool": pool}})
+    connector.pop("mooncake_store", None)
+    return _merge(connector, {"connector": "folder-store", "folder_store": {"path": folder}})
+
+
+def _folder_of(pool: str) -> str | None:
+    """The folder that `pool` names, or None if it names a Mooncake pool."""
+    scheme, separator, rest = pool.partition("://")
+    if not pool or (separator and (scheme not in ("dir", "file") or not rest)):
+        raise ConfigError(f"pool {pool!r} is not dir://FOLDER, file://MANIFEST, HOST:PORT or a path")
+    if separator:
+        return rest if scheme == "dir" else None
+    is_mooncake = is_host_and_port(pool) or pool.endswith(".json") or Path(pool).expanduser().is_file()
+    return None if is_mooncake else pool
+
+
+def _with_store_setting(connector: dict[str, Any], key: str, value: object) -> dict[str, Any]:
+    if not connector and "MOONCAKE_CONFIG_PATH" not in os.environ:
+        raise ConfigError(f"{key} needs a pool")
+    if "folder_store" in connector and key == "segment_size":
+        raise ConfigError("segment_size is memory lent to a Mooncake pool; a folder is limited by its max_size")
+    return _merge(connector, {"folder_store" if "folder_store" in connector else "mooncake_store": {key: value}})

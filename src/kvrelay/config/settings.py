@@ -1,0 +1,83 @@
+"""Everything that can be set on one server."""
+
+from collections.abc import Mapping
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, PositiveInt, model_validator
+
+from kvrelay.config.connector import KvConnectorConfig
+from kvrelay.config.section import AnyCase, Section, Size, UserPath
+
+ReusePolicy = Annotated[Literal["all_reusable", "per_request", "per_conversation"], AnyCase]
+CapacityPolicy = Annotated[Literal["max_utilization", "guaranteed_no_evict"], AnyCase]
+
+
+def _only(allowed: object, feature: str) -> BeforeValidator:
+    """For a key that other servers' files carry, at the one value that means "off"."""
+
+    def check(value: object) -> object:
+        if value != allowed:
+            raise ValueError(f"{feature} is not supported")
+        return value
+
+    return BeforeValidator(check)
+
+
+class BlockReuseConfig(Section):
+    policy: ReusePolicy = "all_reusable"
+    max_num_turns: Annotated[int, Field(ge=1, le=64)] = 1
+
+
+class KvCacheConfig(Section):
+    enable_block_reuse: bool = True
+    tokens_per_block: Annotated[int, Field(ge=1, le=4096)] = 32
+    max_tokens: PositiveInt | None = None
+    max_gpu_total_bytes: Size | None = None
+    free_gpu_memory_fraction: Annotated[float, Field(gt=0, le=1)] = 0.9
+    enable_partial_reuse: bool = True
+    host_cache_size: Size = 0
+    disk_cache_size: Size = 0
+    disk_cache_path: UserPath | None = None
+    block_reuse_config: BlockReuseConfig = BlockReuseConfig()
+
+    @model_validator(mode="after")
+    def _tiers_can_work(self) -> Self:
+        if self.disk_cache_size and self.disk_cache_path is None:
+            raise ValueError("disk_cache_size needs disk_cache_path")
+        if self.has_tiers and not self.enable_block_reuse:
+            raise ValueError("host_cache_size and disk_cache_size need enable_block_reuse")
+        return self
+
+    @property
+    def has_tiers(self) -> bool:
+        return bool(self.host_cache_size or self.disk_cache_size)
+
+
+class SchedulerConfig(Section):
+    capacity_scheduler_policy: CapacityPolicy = "max_utilization"
+    enable_prefix_aware_scheduling: bool = True
+
+
+class Settings(Section):
+    model: str
+    dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], AnyCase] = "auto"
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$"), AnyCase] = "auto"
+    load_format: Annotated[Literal["auto", "dummy"], AnyCase] = "auto"
+    enforce_eager: bool = False
+    max_batch_size: PositiveInt = 256
+    max_num_tokens: PositiveInt = 8192
+    max_seq_len: PositiveInt | None = None
+    max_queued_requests: PositiveInt = 8192
+    enable_chunked_prefill: bool = True
+    tensor_parallel_size: Annotated[int, _only(1, "tensor parallelism")] = 1
+    pipeline_parallel_size: Annotated[int, _only(1, "pipeline parallelism")] = 1
+    context_parallel_size: Annotated[int, _only(1, "context parallelism")] = 1
+    enable_attention_dp: Annotated[bool, _only(False, "attention data parallelism")] = False
+    kv_cache_config: KvCacheConfig = KvCacheConfig()
+    scheduler_config: SchedulerConfig = SchedulerConfig()
+    kv_connector_config: KvConnectorConfig | None = None
+
+    unsupported: ClassVar[Mapping[str, str]] = {
+        "speculative_config": "speculative decoding",
+        "cache_transceiver_config": "disaggregated serving",
+    }

@@ -1,0 +1,69 @@
+"""What goes into the engine, and what comes out."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from kvrelay.core.retention import Retention
+from kvrelay.core.sampling import SamplingParams
+
+Source = Literal["device", "host", "disk", "pool"]
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    id: int
+    """Never used twice on one engine."""
+    prompt: list[int]
+    params: SamplingParams
+    cache_salt: str | None = None
+    conversation_id: str | None = None
+    retention: Retention | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class CachedTokens:
+    """The prompt tokens that were not computed, by where their KV came from."""
+
+    device: int = 0
+    host: int = 0
+    disk: int = 0
+    pool: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.device + self.host + self.disk + self.pool
+
+
+@dataclass(frozen=True, slots=True)
+class Logprobs:
+    """Of the model's own distribution, before temperature, penalties and bias."""
+
+    chosen: float
+    top: tuple[tuple[int, float], ...]
+    """(token, logprob), likeliest first."""
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    """One generated token. A token that stops the request is delivered too."""
+
+    request_id: int
+    token: int
+    cached: CachedTokens | None = None
+    """Set on a request's first token only."""
+    finish_reason: FinishReason | None = None
+    logprobs: Logprobs | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """The end of a request that the engine refused or gave up on."""
+
+    request_id: int
+    kind: Literal["invalid", "overloaded", "engine"]
+    message: str
+    field: str = ""
+
+
+Output = Token | Failure

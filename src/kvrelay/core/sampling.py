@@ -1,0 +1,86 @@
+"""How a request's tokens are chosen, and when it stops."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+
+from kvrelay.errors import RequestError
+
+MAX_LOGPROBS = 20
+MAX_STOP_STRINGS = 64
+MAX_STOP_STRING_CHARS = 1024
+MAX_TOKEN_LIST = 4096
+_INT64 = 2**63 - 1
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SamplingParams:
+    """Checked on construction: a bad value raises `RequestError`, which names the field."""
+
+    max_tokens: int | None = 16
+    """None generates until the context, or the cache, is full."""
+    temperature: float = 1.0
+    """0 is greedy."""
+    top_k: int = 0
+    """0 or -1 keeps every token."""
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    min_tokens: int = 0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    logprobs: int | None = None
+    """How many of the likeliest tokens to report beside the chosen one. None reports nothing."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ()))
+        object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids or ()))
+        self._check_numbers()
+        self._check_lists()
+
+    @property
+    def reads_history(self) -> bool:
+        """Whether a token can be chosen only once all earlier ones are known."""
+        return self.repetition_penalty != 1 or bool(self.presence_penalty or self.frequency_penalty)
+
+    def _check_numbers(self) -> None:
+        if self.max_tokens is not None:
+            check_range("max_tokens", self.max_tokens, 1, _INT64)
+        if self.seed is not None:
+            check_range("seed", self.seed, -_INT64 - 1, 2 * _INT64 + 1)
+        if self.logprobs is not None:
+            check_range("logprobs", self.logprobs, 0, MAX_LOGPROBS)
+        check_range("min_tokens", self.min_tokens, 0, self.max_tokens or _INT64)
+        check_range("top_k", self.top_k, -1, _INT64)
+        check_range("temperature", self.temperature, 0.0, 100.0)
+        check_range("top_p", self.top_p, 0.0, 1.0)
+        check_range("min_p", self.min_p, 0.0, 1.0)
+        check_range("repetition_penalty", self.repetition_penalty, 0.01, 100.0)
+        check_range("presence_penalty", self.presence_penalty, -2.0, 2.0)
+        check_range("frequency_penalty", self.frequency_penalty, -2.0, 2.0)
+
+    def _check_lists(self) -> None:
+        if len(self.stop) > MAX_STOP_STRINGS:
+            raise RequestError("stop", f"stop takes at most {MAX_STOP_STRINGS} strings")
+        if not all(isinstance(text, str) and 0 < len(text) <= MAX_STOP_STRING_CHARS for text in self.stop):
+            raise RequestError("stop", f"each stop string must have 1 to {MAX_STOP_STRING_CHARS} characters")
+        for name, tokens in (("stop_token_ids", self.stop_token_ids), ("logit_bias", self.logit_bias)):
+            if len(tokens) > MAX_TOKEN_LIST:
+                raise RequestError(name, f"{name} takes at most {MAX_TOKEN_LIST} tokens")
+            for token in tokens:
+                check_range(name, token, 0, _INT64)
+        for bias in self.logit_bias.values():
+            check_range("logit_bias", bias, -100.0, 100.0)
+
+
+def check_range(name: str, value: object, low: float, high: float) -> None:
+    """Require `low <= value <= high`, and a whole number if `low` is one."""
+    kind, noun = (Integral, "an integer") if isinstance(low, int) else (Real, "a number")
+    if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high:  # type: ignore[operator]
+        limits = f"of at least {low}" if high == _INT64 else f"from {low} to {high}"
+        raise RequestError(name, f"{name} must be {noun} {limits}, not {str(value)[:40]}")

@@ -1,0 +1,48 @@
+"""The engine's figures, as plain values that can cross to another process."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+PoolHealth = Literal["ok", "degraded", "none"]
+
+METRICS = {
+    "pages_in_use": "Pages held by a request, a step or a transfer",
+    "pages_capacity": "Pages in the device cache",
+    "requests_running": "Requests that hold pages",
+    "requests_waiting": "Requests not yet admitted",
+    "prompt_tokens_computed_total": "Prompt tokens that this server ran through the model",
+    "generation_tokens_total": "Tokens generated",
+    "preemptions_total": "Times that a running request gave up its pages",
+    "quarantined_bytes": "Memory set aside because a read that was given up may still write to it",
+    "pool_saves_pending": "Computed pages not yet stored or given up",
+    "pool_lookups_total": "Requests looked up in the pool",
+    "pool_hits_total": "Lookups that found a usable prefix",
+    "pool_holes_total": "Lookups that met a missing block with stored ones behind it",
+    "pool_pages_saved_total": "Pages stored in the pool",
+    "pool_pages_loaded_total": "Pages loaded from the pool and verified",
+    "pool_pages_read_directly_total": "Loaded pages that came straight from a segment on this host",
+    "pool_pages_rejected_total": "Pages that failed the check of their size or checksum",
+    "pool_pages_shed_total": "Pages not saved, so that serving could go on",
+    "pool_bytes_saved_total": "Bytes stored in the pool",
+    "pool_bytes_loaded_total": "Bytes loaded from the pool and verified",
+    "pool_lookup_failures_total": "Lookups that failed or timed out",
+    "pool_load_failures_total": "Loads that ended without all of their pages",
+    "pool_save_failures_total": "Pages that the store did not take",
+    "pool_breaker_trips_total": "Times that the master or a peer was taken out of use",
+    "pool_lookup_seconds_total": "Time spent in lookups",
+    "pool_read_seconds_total": "Time spent reading pages from the store",
+    "pool_verify_seconds_total": "Time spent copying pages into the cache and verifying them",
+    "pool_stage_seconds_total": "Time spent checksumming pages and copying them out of the cache",
+    "pool_write_seconds_total": "Time spent writing pages to the store",
+    "tier_saves_pending": "Pages on their way down to the host or disk tier",
+    "tier_pages_saved_total": "Pages moved down to the host or disk tier",
+    "tier_pages_loaded_total": "Pages brought back from the host or disk tier",
+}
+"""Each metric's name, less the `kvrelay_` prefix, and its help. A name that ends in `_total` is a counter."""
+
+
+@dataclass(frozen=True, slots=True)
+class Stats:
+    pool: PoolHealth
+    values: dict[str, float]
+    """By the names in `METRICS`. One that is absent is 0."""

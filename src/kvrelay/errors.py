@@ -1,0 +1,25 @@
+"""Errors whose message is written for the user, and is shown without a traceback."""
+
+
+class KvRelayError(Exception):
+    """The base of every error that kvrelay raises on purpose."""
+
+
+class ConfigError(KvRelayError, ValueError):
+    """A setting, model or connector that the server cannot start with."""
+
+
+class RequestError(KvRelayError, ValueError):
+    """A request that cannot be served as written. `field` names the part at fault."""
+
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class OverloadedError(KvRelayError):
+    """The queue is full. The same request may pass later."""
+
+
+class EngineError(KvRelayError):
+    """The engine stopped, or gave up on a request."""

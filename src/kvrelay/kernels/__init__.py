@@ -1,0 +1,1 @@
+"""Each fast kernel, beside its plain PyTorch reference."""

@@ -1,0 +1,65 @@
+"""What crosses between the engine's process and its client, as MessagePack. Nothing is pickled."""
+
+import msgspec
+
+from kvrelay.core.request import Failure, Request, Token
+from kvrelay.core.stats import Stats
+
+
+class Message(msgspec.Struct, tag=True, frozen=True):
+    pass
+
+
+class Submit(Message, frozen=True):
+    request: Request
+
+
+class Abort(Message, frozen=True):
+    request_id: int
+
+
+class ResetCache(Message, frozen=True):
+    pass
+
+
+class Stop(Message, frozen=True):
+    """Drop every request, store what is computed, and exit."""
+
+
+class Ready(Message, frozen=True):
+    """The engine's first message: what it turned out to be."""
+
+    device: str
+    dtype: str
+    vocab_size: int
+    max_seq_len: int
+    tokens_per_block: int
+    cache_tokens: int
+    cache_bytes: int
+    kv_bytes_per_token: int
+    weight_bytes: int
+    pool: str | None
+    """The pool and this server's role in it, in words."""
+
+
+class Update(Message, frozen=True):
+    """Outputs, and the figures as they stand after them."""
+
+    tokens: list[Token]
+    failures: list[Failure]
+    stats: Stats
+
+
+class Died(Message, frozen=True):
+    """The engine's last message, if it failed."""
+
+    message: str
+    bad_config: bool
+
+
+Command = Submit | Abort | ResetCache | Stop
+Event = Ready | Update | Died
+
+encode = msgspec.msgpack.encode
+decode_command = msgspec.msgpack.Decoder(Command).decode
+decode_event = msgspec.msgpack.Decoder(Event).decode

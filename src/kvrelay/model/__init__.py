@@ -1,0 +1,1 @@
+"""transformers' model classes, with paged attention plugged in."""

@@ -1,0 +1,1 @@
+"""The shared pool's policy: keys, lookups, loads, saves and failure."""

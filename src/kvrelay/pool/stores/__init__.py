@@ -1,0 +1,1 @@
+"""The places where pages can be kept, behind one small protocol."""

@@ -1,0 +1,1 @@
+"""Turns requests into step plans: admission, budget, reservations and preemption."""

@@ -1,0 +1,1 @@
+"""Moves and checks the bytes of KV pages."""
