@@ -67,7 +67,7 @@ class KvConnectorConfig(Section):
     connector_module: str | None = None
     connector_scheduler_class: str | None = None
     connector_worker_class: str | None = None
-    connector_options: dict[str, Any] = {}
+    connector_options: dict[str, Any] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _names_one_connector(self) -> Self:

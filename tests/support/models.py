@@ -1,0 +1,74 @@
+"""Tiny random models, and transformers' own answers for them."""
+
+import random
+from functools import cache
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCAB = 512
+WINDOW = 48
+
+_BASE = {
+    "vocab_size": VOCAB,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 4096,
+    # Large weights make attention sharp, so that one wrong page changes the greedy answer.
+    "initializer_range": 0.2,
+    "tie_word_embeddings": False,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_SLIDING, _FULL = "sliding_attention", "full_attention"
+ARCHITECTURES = {
+    "llama": {},
+    "qwen2": {},
+    "qwen3": {"head_dim": 32},
+    "mistral": {"sliding_window": WINDOW},
+    "phi3": {"sliding_window": WINDOW},
+    "mixtral": {"num_local_experts": 4},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "gemma2": {"head_dim": 16, "sliding_window": WINDOW, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 8},
+    "gemma3_text": {
+        "head_dim": 16,
+        "sliding_window": WINDOW,
+        "query_pre_attn_scalar": 8,
+        "num_hidden_layers": 3,
+        "layer_types": [_SLIDING, _SLIDING, _FULL],
+    },
+    "gpt_oss": {"head_dim": 16, "sliding_window": WINDOW, "num_local_experts": 4, "num_experts_per_tok": 2},
+}
+
+
+def save_tiny_model(folder, model_type="llama", seed=0, **changes):
+    """A float32 checkpoint with no tokenizer, so it takes prompts as token ids."""
+    config = AutoConfig.for_model(model_type, **{**_BASE, **ARCHITECTURES.get(model_type, {}), **changes})
+    torch.manual_seed(seed)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder
+
+
+@cache
+def reference_model(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+def reference_tokens(folder, prompt, count=8):
+    """What transformers generates greedily when nothing ends the text, as with `ignore_eos`."""
+    model = reference_model(folder)
+    ids = torch.tensor([prompt])
+    out = model.generate(
+        ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False, eos_token_id=None
+    )
+    return out[0, len(prompt) :].tolist()
+
+
+def random_prompt(length, seed=0):
+    rng = random.Random(seed)
+    return [rng.randrange(3, VOCAB) for _ in range(length)]
