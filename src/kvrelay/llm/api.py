@@ -1,0 +1,143 @@
+"""`LLM`: the engine in a Python program."""
+
+import operator
+import os
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
+from typing import Any, Self, TypeVar, overload
+
+import msgspec
+
+from kvrelay.config.load import load_settings
+from kvrelay.core.retention import Retention
+from kvrelay.core.sampling import SamplingParams
+from kvrelay.errors import RequestError
+from kvrelay.llm.batch import run_batch
+from kvrelay.llm.frontend import CacheOptions, Frontend
+from kvrelay.llm.generation import Result
+from kvrelay.llm.tokenizer import ChatMessage
+
+T = TypeVar("T")
+Prompt = str | Sequence[int]
+Params = SamplingParams | Sequence[SamplingParams] | None
+RetentionLike = Retention | Mapping[str, Any] | None
+
+
+class LLM:
+    """A model in a process of its own, joined to `pool` if one is given. Safe to use from several threads.
+
+    `settings` are the keys of a server's settings file, and `config`, `role` and `segment_size` as for `kvrelay serve`.
+    """
+
+    def __init__(
+        self, model: str | os.PathLike[str], pool: str | os.PathLike[str] | None = None, **settings: Any
+    ) -> None:
+        loaded = load_settings(model, pool=pool, **settings)
+        self._max_open = min(loaded.max_queued_requests, 2 * loaded.max_batch_size)
+        self._frontend = Frontend(loaded, log_level="WARNING")
+        self._close = weakref.finalize(self, self._frontend.close)
+
+    @overload
+    def generate(  # type: ignore[overload-overlap]  # a string is a sequence of strings too
+        self,
+        prompts: Prompt,
+        sampling_params: Params = None,
+        *,
+        cache_salt: str | None = None,
+        conversation_id: str | None = None,
+        kv_cache_retention: RetentionLike = None,
+    ) -> Result: ...
+
+    @overload
+    def generate(
+        self,
+        prompts: Sequence[Prompt],
+        sampling_params: Params = None,
+        *,
+        cache_salt: str | None = None,
+        conversation_id: str | None = None,
+        kv_cache_retention: RetentionLike = None,
+    ) -> list[Result]: ...
+
+    def generate(
+        self,
+        prompts: Any,
+        sampling_params: Params = None,
+        *,
+        cache_salt: str | None = None,
+        conversation_id: str | None = None,
+        kv_cache_retention: RetentionLike = None,
+    ) -> Result | list[Result]:
+        """Continue one prompt, as text or token ids, or a list of them, which gives a list in the same order."""
+        is_single = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], Integral))
+        batch = [prompts] if is_single else prompts
+        jobs = zip(map(self._token_ids, batch), _params_for_each(sampling_params, len(batch)), strict=True)
+        retention = _checked("kv_cache_retention", kv_cache_retention, Retention) if kv_cache_retention else None
+        results = run_batch(self._frontend, jobs, CacheOptions(cache_salt, conversation_id, retention), self._max_open)
+        return results[0] if is_single else results
+
+    def chat(
+        self,
+        messages: Sequence[ChatMessage],
+        sampling_params: SamplingParams | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        cache_salt: str | None = None,
+        conversation_id: str | None = None,
+        kv_cache_retention: RetentionLike = None,
+    ) -> Result:
+        """The assistant's next turn in one conversation."""
+        return self.generate(
+            self._frontend.encode_chat(messages, chat_template_kwargs or {}),
+            sampling_params,
+            cache_salt=cache_salt,
+            conversation_id=conversation_id,
+            kv_cache_retention=kv_cache_retention,
+        )
+
+    def reset_prefix_cache(self) -> None:
+        """Empty the local cache, not the pool."""
+        self._frontend.engine.reset_prefix_cache()
+
+    def metrics(self) -> dict[str, float]:
+        """The figures of a server's `/metrics`, less the `kvrelay_` prefix."""
+        return self._frontend.engine.metrics()
+
+    def close(self) -> None:
+        """Store what is computed in the pool, and end the engine's process."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _token_ids(self, prompt: Prompt) -> list[int]:
+        if isinstance(prompt, str):
+            return self._frontend.encode(prompt)
+        try:
+            tokens = list(map(operator.index, prompt))
+        except TypeError:
+            raise RequestError("prompt", "a prompt must be a string or a list of token ids") from None
+        if tokens and not 0 <= min(tokens) <= max(tokens) < self._frontend.info.vocab_size:
+            raise RequestError("prompt", f"token ids must be from 0 to {self._frontend.info.vocab_size - 1}")
+        return tokens
+
+
+def _params_for_each(params: Params, count: int) -> Iterable[SamplingParams]:
+    if not isinstance(params, Sequence):
+        return [_checked("sampling_params", params or SamplingParams(), SamplingParams)] * count
+    if len(params) != count:
+        raise RequestError("sampling_params", f"got {len(params)} sampling_params for {count} prompts")
+    return [_checked("sampling_params", each, SamplingParams) for each in params]
+
+
+def _checked(field: str, value: object, kind: type[T]) -> T:
+    """Rebuild `value` from exactly the types that `kind` declares, as the engine can read no others."""
+    try:
+        plain = msgspec.msgpack.encode(value, enc_hook=lambda numpy_scalar: numpy_scalar.item())
+        return msgspec.msgpack.decode(plain, type=kind)
+    except (ValueError, AttributeError, OverflowError, msgspec.MsgspecError) as error:
+        raise RequestError(field, f"{field}: {error}") from None

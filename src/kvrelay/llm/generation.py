@@ -1,0 +1,94 @@
+"""One request's outputs, as text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from kvrelay.core.request import CachedTokens, Failure, FinishReason, Logprobs, Output, Request, Token
+from kvrelay.errors import EngineError, KvRelayError, OverloadedError, RequestError
+from kvrelay.llm.client import EngineClient
+from kvrelay.llm.detokenizer import Detokenizer
+from kvrelay.llm.stop_strings import StopStrings
+from kvrelay.llm.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True, slots=True)
+class Delta:
+    """One generated token, and the text that became final with it."""
+
+    token: int
+    text: str
+    logprobs: Logprobs | None
+    finish_reason: FinishReason | None
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    text: str
+    """Without the stop string or the stopping token."""
+    token_ids: list[int]
+    """Every generated token, the stopping one included."""
+    finish_reason: FinishReason
+    prompt_token_ids: list[int]
+    cached_tokens_by_source: CachedTokens
+    logprobs: list[Logprobs] | None
+    """One for each of `token_ids`, if they were asked for."""
+
+    @property
+    def cached_tokens(self) -> int:
+        return self.cached_tokens_by_source.total
+
+
+class Generation:
+    """A submitted request. Its owner passes each output to `accept`, and calls `cancel` if it leaves early."""
+
+    def __init__(self, request: Request, engine: EngineClient, tokenizer: Tokenizer) -> None:
+        self.request = request
+        self.cached = CachedTokens()
+        self.num_tokens = 0
+        self._engine = engine
+        self._tokenizer = tokenizer
+        self._stops = StopStrings(request.params.stop)
+
+    def accept(self, output: Output) -> Delta:
+        """Raises if the output is a failure. Takes nothing after a delta with a finish reason."""
+        if isinstance(output, Failure):
+            raise _error_of(output)
+        self.cached = output.cached or self.cached
+        self.num_tokens += 1
+        text = self._stops.feed(self._text_of(output), may_stop=self.num_tokens > self.request.params.min_tokens)
+        if self._stops.found:
+            self.cancel()
+            return Delta(output.token, text, output.logprobs, "stop")
+        if output.finish_reason:
+            text += self._stops.held
+        return Delta(output.token, text, output.logprobs, output.finish_reason)
+
+    def cancel(self) -> None:
+        self._engine.abort(self.request.id)
+
+    def result(self, deltas: Sequence[Delta]) -> Result:
+        """Join all that `accept` returned."""
+        return Result(
+            text="".join(delta.text for delta in deltas),
+            token_ids=[delta.token for delta in deltas],
+            finish_reason=deltas[-1].finish_reason or "length",
+            prompt_token_ids=self.request.prompt,
+            cached_tokens_by_source=self.cached,
+            logprobs=[delta.logprobs for delta in deltas if delta.logprobs] or None,
+        )
+
+    @cached_property
+    def _detokenizer(self) -> Detokenizer:
+        # Made at the first token, by when the engine has checked the prompt's ids.
+        return Detokenizer(self._tokenizer.decode, self.request.prompt)
+
+    def _text_of(self, output: Token) -> str:
+        text = "" if output.finish_reason == "stop" else self._detokenizer.add(output.token)
+        return text + self._detokenizer.pending_text() if output.finish_reason else text
+
+
+def _error_of(failure: Failure) -> KvRelayError:
+    if failure.kind == "invalid":
+        return RequestError(failure.field, failure.message)
+    return OverloadedError(failure.message) if failure.kind == "overloaded" else EngineError(failure.message)
