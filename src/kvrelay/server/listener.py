@@ -1,0 +1,51 @@
+"""The server's port, claimed before the model loads and opened after."""
+
+import ipaddress
+import socket
+
+from kvrelay.errors import ConfigError
+
+
+class Listener:
+    """Until `open`, connections are refused, and on Linux no other server can take the port."""
+
+    def __init__(self, host: str, port: int) -> None:
+        try:
+            self._socket = _bind(host, port)
+        except (OSError, UnicodeError) as error:
+            raise ConfigError(f"cannot listen on {host}:{port}: {getattr(error, 'strerror', error)}") from None
+
+    @property
+    def url(self) -> str:
+        host, port = self._socket.getsockname()[:2]
+        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+    @property
+    def is_loopback(self) -> bool:
+        return ipaddress.ip_address(self._socket.getsockname()[0]).is_loopback
+
+    def open(self) -> socket.socket:
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            self._socket.listen()
+        except OSError as error:
+            raise ConfigError(f"cannot listen on {self.url}: {error.strerror}") from None
+        return self._socket
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    # IPv4 first, as `localhost` has both. The protocol matters too: asyncio sets TCP_NODELAY only if it is named.
+    family, kind, protocol, _, address = min(addresses, key=lambda each: each[0] != socket.AF_INET)
+    bound = socket.socket(family, kind, protocol)
+    try:
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # the last server's connections may linger
+        bound.bind(address)
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)  # or a second server could bind while we load
+    except OSError:
+        bound.close()
+        raise
+    return bound
