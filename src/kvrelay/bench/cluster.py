@@ -1,0 +1,101 @@
+"""A pool and servers on this host, as real processes that are always cleaned up."""
+
+import os
+import shutil
+import socket
+import tempfile
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from kvrelay.bench.client import ServerClient
+from kvrelay.bench.process import Process
+from kvrelay.config.load import load_settings
+
+_SHARED_MEMORY = Path("/dev/shm")
+
+
+@dataclass(frozen=True, slots=True)
+class Server:
+    process: Process
+    client: ServerClient
+
+    @property
+    def url(self) -> str:
+        return self.client.url
+
+    def wait_ready(self) -> Self:
+        self.process.wait_until(self.client.is_healthy)
+        return self
+
+
+class Cluster:
+    """A context manager. An exception that passes through it gains the processes' logs as notes."""
+
+    def __init__(self) -> None:
+        self._cleanup = ExitStack()  # undoes in reverse, so servers stop before their pool
+        self._processes: list[Process] = []
+        self._ports: set[int] = set()
+        self._run_dir = self._temporary_folder(None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception):
+            for process in self._processes:
+                error.add_note(f"\n--- log of {process.name} ---\n{process.log_tail()}")
+        self._cleanup.close()
+
+    def start_pool(self, store: str, size_bytes: int) -> dict[str, Any]:
+        """Start a `folder` or `mooncake` pool, and return the settings with which a server joins it.
+
+        A folder holds `size_bytes` in all. For Mooncake, each server that joins lends that much.
+        """
+        if store == "mooncake":
+            return {"pool": f"file://{self._start_master()}", "segment_size": size_bytes}
+        fits_in_memory = os.access(_SHARED_MEMORY, os.W_OK) and shutil.disk_usage(_SHARED_MEMORY).free > size_bytes
+        folder = self._temporary_folder(_SHARED_MEMORY if fits_in_memory else None)
+        return {"pool": f"dir://{folder}", "kv_connector_config": {"folder_store": {"max_size": size_bytes}}}
+
+    def start_server(self, name: str, model: str | os.PathLike[str], *flags: str, **settings: Any) -> Server:
+        """Returns before the server is ready, so that several can load at once. `settings` are as for `LLM`."""
+        config = self._run_dir / f"{len(self._processes)}.json"
+        config.write_text(load_settings(model, **settings).model_dump_json(exclude_unset=True), encoding="utf-8")
+        port = self._free_port()
+        process = self._start(name, "serve", model, "--port", port, "--config", config, *flags)
+        client = ServerClient(f"http://127.0.0.1:{port}")
+        self._cleanup.callback(client.close)
+        return Server(process, client)
+
+    def _start_master(self) -> Path:
+        manifest = self._run_dir / f"{len(self._processes)}-pool.json"
+        ports = ("--rpc-port", self._free_port(), "--metrics-port", self._free_port())
+        self._start("the Mooncake master", "mooncake-master", "--pool-file", manifest, *ports).wait_until(
+            manifest.exists
+        )
+        return manifest
+
+    def _start(self, name: str, *arguments: object) -> Process:
+        process = Process(name, arguments, self._run_dir / f"{len(self._processes)}.log")
+        self._cleanup.callback(process.stop)
+        self._processes.append(process)
+        return process
+
+    def _temporary_folder(self, parent: Path | None) -> Path:
+        folder = tempfile.TemporaryDirectory(prefix="kvrelay-", dir=parent, ignore_cleanup_errors=True)
+        return Path(self._cleanup.enter_context(folder))
+
+    def _free_port(self) -> int:
+        # A port that was handed out looks free until its process has bound it.
+        while (port := free_port()) in self._ports:
+            pass
+        self._ports.add(port)
+        return port
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
