@@ -1,0 +1,88 @@
+"""Decides what a page is worth once its request has let go of it."""
+
+import math
+
+from kvrelay.cache.conversations import Conversations, Plan
+from kvrelay.cache.pages import PagePool
+from kvrelay.cache.probation import PROBATION, RecentPrompts
+from kvrelay.cache.table import Content, PageTable
+from kvrelay.config.settings import KvCacheConfig
+from kvrelay.core.eviction import NORMAL, Clock, Priority
+from kvrelay.core.layout import CacheSpec, PageRef
+from kvrelay.core.request import Request
+
+
+class RetentionPolicy:
+    """The reuse policy, `kv_cache_retention` and probation, applied to pages as they are published and reused."""
+
+    def __init__(self, spec: CacheSpec, pool: PagePool, config: KvCacheConfig, clock: Clock) -> None:
+        self._spec, self._pool, self._clock = spec, pool, clock
+        self._reuses = config.enable_block_reuse
+        self._policy = config.block_reuse_config.policy
+        self._recent = RecentPrompts(pool.capacity)
+        self.conversations = Conversations(pool, config.block_reuse_config.max_num_turns)
+
+    def begin(self, request: Request) -> None:
+        if self._policy == "per_conversation":
+            self.conversations.begin(request)
+
+    def resume(self, table: PageTable) -> None:
+        """The request's hit is final, and it is about to compute."""
+        if self._spec.sliding_groups:
+            table.on_probation = self._recent.came_too_late(table.content.prefix.hashes[table.num_published :])
+
+    def publish(self, table: PageTable, ref: PageRef) -> None:
+        passing = self._policy != "all_reusable" and self.is_passing(table.content, ref)
+        self._pool.publish(ref.page, (ref.group, ref.block_hash), transient=passing or not self._reuses)
+        if table.on_probation and self._pool.priority(ref.page) == NORMAL:
+            self._pool.set_priority(ref.page, PROBATION)
+        self._apply_rule(table.content, ref)
+
+    def reuse(self, content: Content, ref: PageRef) -> None:
+        """A page that served a hit has proved its worth."""
+        if self._reuses:
+            self._pool.keep(ref.page)
+        if self._pool.priority(ref.page) == PROBATION:
+            self._pool.set_priority(ref.page, NORMAL)
+        self._apply_rule(content, ref)
+
+    def keep_last_window(self, table: PageTable) -> None:
+        if self._reuses and self._policy != "all_reusable":
+            for page in table.tails_first():
+                self._pool.keep(page)
+
+    def end(self, request: Request, finished: PageTable | None) -> None:
+        """`finished` is the table of a request that ran to its end."""
+        if finished and self._spec.sliding_groups and not finished.on_probation:
+            for last_block in finished.content.prefix.hashes[-1:]:
+                self._recent.add(last_block)
+        if self._policy == "per_conversation" and request.conversation_id is not None:
+            self.conversations.end(request, self._plan(finished) if finished else None)
+
+    def is_passing(self, content: Content, ref: PageRef) -> bool:
+        """Whether the page slides by outside the window from which a follow-up to the prompt would resume."""
+        spec, layers = self._spec, self._spec.groups[ref.group]
+        if layers.window is None or ref.block < spec.blocks_for(layers.sink_tokens):
+            return False
+        in_reply = ref.block >= content.prompt_length // spec.tokens_per_block
+        return in_reply or ref.block in spec.skipped_blocks(ref.group, content.prompt_length - 1)
+
+    def _apply_rule(self, content: Content, ref: PageRef) -> None:
+        retention, size = content.request.retention, self._spec.tokens_per_block
+        rule = retention and retention.rule_for(ref.block * size, (ref.block + 1) * size, content.prompt_length)
+        if rule:
+            lasts = math.inf if rule.duration_ms is None else rule.duration_ms / 1000
+            self._pool.set_priority(ref.page, Priority(rule.priority, self._clock() + lasts))
+
+    def _plan(self, table: PageTable) -> Plan | None:
+        """The windows at the reply's end and at the prompt's, as a chat template may cut the reply from history."""
+        spec, content = self._spec, table.content
+        reply_end = table.num_published * spec.tokens_per_block
+        plan = frozenset(
+            (group, content.hashes.whole[block])
+            for group in spec.sliding_groups
+            for first, end in ((content.prompt_length - 1, content.prompt_length), (reply_end, reply_end))
+            for block in range(spec.skipped_blocks(group, first).stop, end // spec.tokens_per_block)
+            if block >= spec.blocks_for(spec.groups[group].sink_tokens)
+        )
+        return plan if all(self._pool.find(key) is not None for key in plan) else None

@@ -1,0 +1,38 @@
+"""The public connector API. docs/connectors.md is the guide."""
+
+from kvrelay.connector.halves import KvCacheConnectorScheduler, KvCacheConnectorWorker
+from kvrelay.connector.values import (
+    ASK_AGAIN,
+    NO_OFFER,
+    ConnectorContext,
+    ConnectorRequest,
+    KvCacheLayout,
+    LoadReport,
+    Offer,
+    PageSave,
+    PrefixLoad,
+    Region,
+    SchedulerOutput,
+)
+from kvrelay.core.layout import CacheSpec, LayerGroup, PageRef
+from kvrelay.core.step import Chunk
+
+__all__ = [
+    "ASK_AGAIN",
+    "NO_OFFER",
+    "CacheSpec",
+    "Chunk",
+    "ConnectorContext",
+    "ConnectorRequest",
+    "KvCacheConnectorScheduler",
+    "KvCacheConnectorWorker",
+    "KvCacheLayout",
+    "LayerGroup",
+    "LoadReport",
+    "Offer",
+    "PageRef",
+    "PageSave",
+    "PrefixLoad",
+    "Region",
+    "SchedulerOutput",
+]

@@ -1,0 +1,130 @@
+"""The values that pass between the engine and a connector."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Final, NamedTuple
+
+from kvrelay.core.eviction import NORMAL, Priority
+from kvrelay.core.layout import CacheSpec, HasPage, PageRef
+from kvrelay.core.request import Source
+from kvrelay.core.step import Chunk
+
+
+@dataclass(frozen=True, slots=True)
+class ConnectorContext:
+    """What both halves are constructed with."""
+
+    spec: CacheSpec
+    model_fingerprint: str
+    """Of the weights and of the config that shapes KV. A key needs this, `spec`, the group and the block hash."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """`kv_connector_config.connector_options`."""
+
+
+@dataclass(frozen=True, slots=True)
+class ConnectorRequest:
+    request_id: int
+    block_hashes: Sequence[bytes]
+    """One for each block that may be loaded. Each covers the salt and every token up to the block's end."""
+    max_tokens: int
+    """The longest prefix that may be loaded. The last token is always computed."""
+    spec: CacheSpec
+    is_local: HasPage
+    """Whether the device cache has a page at this moment, so that it need not be loaded."""
+
+    def longest_prefix(self, is_stored: HasPage) -> int:
+        """The tokens that the store and the device cache can serve between them, in every layer group."""
+        is_local = self.is_local
+        return self.spec.longest_prefix(self.max_tokens, lambda *page: is_stored(*page) or is_local(*page))
+
+
+class Offer(NamedTuple):
+    num_tokens: int
+    """Beyond `num_computed_tokens`."""
+    is_async: bool = False
+    """If so the request is parked until its load is reported. If not it computes in the same step."""
+
+
+NO_OFFER: Final = Offer(0)
+ASK_AGAIN: Final = None
+"""The answer while a lookup is under way. The request is parked, and others run."""
+
+
+@dataclass(frozen=True, slots=True)
+class LoadReport:
+    """The end of a load, whether or not it worked. The connector may not touch the pages afterwards."""
+
+    reservation_id: int
+    arrived: Mapping[int, Collection[int]]
+    """For each layer group, the blocks whose pages now hold the right bytes. A `range` will do."""
+    sources: Mapping[int, Source] = field(default_factory=dict)
+    """By block, for usage figures. The default is `pool`."""
+    unsafe_pages: Collection[int] = ()
+    """Pages that a read which was given up may still write to. They are never used again."""
+
+
+@dataclass(frozen=True, slots=True)
+class PrefixLoad:
+    """Permission to write `pages`, which the load holds until it is reported, even if the client cancels."""
+
+    reservation_id: int
+    request_id: int
+    start: int
+    end: int
+    is_async: bool
+    pages: tuple[PageRef, ...]
+    """In order of block. Pages that are local, or outside their group's last window, are left out."""
+    recompute_seconds: float
+    """An estimate of what computing these tokens would take."""
+
+    def report(self, arrived: Collection[PageRef], **details: Any) -> LoadReport:
+        blocks: dict[int, set[int]] = {}
+        for ref in arrived:
+            blocks.setdefault(ref.group, set()).add(ref.block)
+        return LoadReport(self.reservation_id, blocks, **details)
+
+
+@dataclass(frozen=True, slots=True)
+class PageSave:
+    """Permission to read a computed page, which is held until `get_finished` names `save_id`."""
+
+    save_id: int
+    ref: PageRef
+    reused: bool = False
+    """It served a local hit, so it was offered before. The store may have lost it since."""
+    expendable: bool = False
+    """It is a sliding page that a follow-up to the same prompt would not need."""
+    priority: Priority = NORMAL
+
+
+@dataclass(frozen=True, slots=True)
+class SchedulerOutput:
+    """The transfers of one step. It is delivered even if the step computes nothing, and only if it has any."""
+
+    prefix_loads: tuple[PrefixLoad, ...] = ()
+    saves: tuple[PageSave, ...] = ()
+    chunks: tuple[Chunk, ...] = ()
+    """What the step computes, for the per-layer hooks."""
+    pages_wanted: int = 0
+    """Requests wait for this many pages. Saves that cannot begin soon should be given up."""
+
+
+@dataclass(frozen=True, slots=True)
+class Region:
+    """Page `n` starts at `address + n * stride_bytes`, and is `tensor[n]`."""
+
+    address: int
+    stride_bytes: int
+    num_pages: int
+    tensor: Any
+    """torch.uint8, `[num_pages, page_bytes]`, on the model's device."""
+
+
+@dataclass(frozen=True, slots=True)
+class KvCacheLayout:
+    """`spec.groups` has each group's window and layers. All groups draw their pages from the one region."""
+
+    spec: CacheSpec
+    region: Region
+    num_spare_pages: int = 0
+    """How many `unsafe_pages` can be replaced without the cache shrinking."""

@@ -1,0 +1,153 @@
+"""The shape of a model's KV cache, and the rule for which blocks a position needs.
+
+A *block* is a run of tokens. A *page* is the memory that holds one block for one layer group.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+CHECKSUM_BYTES = 8
+_ALIGNMENT_BYTES = 256
+_MAX_PADDING = 1 / 8
+
+HasPage = Callable[[int, int], bool]
+"""Answers for a (layer group, block)."""
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+@dataclass(frozen=True, slots=True)
+class LayerSpec:
+    """What one layer attends to."""
+
+    window: int | None = None
+    """Tokens that a query sees, itself included. None sees all."""
+    sink_tokens: int = 0
+    """Leading tokens that stay visible once they have left the window."""
+
+
+@dataclass(frozen=True, slots=True)
+class LayerGroup:
+    """Layers that need the same blocks, and so share pages."""
+
+    layers: tuple[int, ...]
+    window: int | None = None
+    sink_tokens: int = 0
+
+
+def group_layers(layers: Sequence[LayerSpec]) -> tuple[LayerGroup, ...]:
+    """Split into groups of one size, the largest that pads little, so that one free list serves them all."""
+    kinds: dict[LayerSpec, list[int]] = {}
+    for index, layer in enumerate(layers):
+        kinds.setdefault(layer, []).append(index)
+    counts = [len(indices) for indices in kinds.values()]
+    size = next(
+        size
+        for size in range(max(counts), 0, -1)
+        if sum(-count % size for count in counts) <= _MAX_PADDING * len(layers)
+    )
+    return tuple(
+        LayerGroup(tuple(indices[start : start + size]), kind.window, kind.sink_tokens)
+        for kind, indices in kinds.items()
+        for start in range(0, len(indices), size)
+    )
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """A page is `[KV head][layer][K, V][token][dim]`, then a checksum for each head, in memory and in a store."""
+
+    groups: tuple[LayerGroup, ...]
+    tokens_per_block: int
+    num_kv_heads: int
+    head_dim: int
+    dtype: str
+
+    @cached_property
+    def layers_per_page(self) -> int:
+        return max(len(group.layers) for group in self.groups)
+
+    @cached_property
+    def head_bytes(self) -> int:
+        return self.layers_per_page * 2 * self.tokens_per_block * self.head_dim * ITEM_BYTES[self.dtype]
+
+    @cached_property
+    def kv_bytes(self) -> int:
+        return self.num_kv_heads * self.head_bytes
+
+    @cached_property
+    def page_bytes(self) -> int:
+        return self.kv_bytes + self.num_kv_heads * CHECKSUM_BYTES
+
+    @cached_property
+    def page_stride_bytes(self) -> int:
+        """Aligned for wide loads, and so that all pages together are whole rows of `head_dim`."""
+        alignment = math.lcm(_ALIGNMENT_BYTES, self.head_dim * ITEM_BYTES[self.dtype])
+        return ceil_div(self.page_bytes, alignment) * alignment
+
+    @cached_property
+    def sliding_groups(self) -> tuple[int, ...]:
+        return tuple(index for index, group in enumerate(self.groups) if group.window is not None)
+
+    def blocks_for(self, num_tokens: int) -> int:
+        return ceil_div(num_tokens, self.tokens_per_block)
+
+    def skipped_blocks(self, group: int, position: int) -> range:
+        """The blocks between the sinks and the window, which nothing reads from `position`'s block on."""
+        layers, size = self.groups[group], self.tokens_per_block
+        if layers.window is None:
+            return range(0)
+        sinks = self.blocks_for(layers.sink_tokens)
+        window_start = (position // size * size - layers.window + 1) // size
+        return range(sinks, window_start) if window_start > sinks else range(0)
+
+    def needed_blocks(self, group: int, position: int) -> Iterator[int]:
+        """The blocks that a request needs in order to resume at `position`."""
+        skipped = self.skipped_blocks(group, position)
+        yield from range(skipped.start)
+        yield from range(skipped.stop, self.blocks_for(position))
+
+    def peak_pages(self, group: int, num_tokens: int, chunk_tokens: int) -> int:
+        """The most pages of `group` that a request holds while it computes `chunk_tokens` at a time."""
+        layers, blocks = self.groups[group], self.blocks_for(num_tokens)
+        if layers.window is None:
+            return blocks
+        behind = self.blocks_for(layers.sink_tokens) + self.blocks_for(layers.window - 1)
+        return min(blocks, behind + 1 + self.blocks_for(chunk_tokens - 1))
+
+    def longest_prefix(self, max_tokens: int, has_page: HasPage) -> int:
+        """The longest prefix, in tokens, that every group can serve. It is whole blocks, or all of `max_tokens`."""
+        size, groups = self.tokens_per_block, range(len(self.groups))
+        whole = blocks = max_tokens // size
+        for group in groups:
+            layers = self.groups[group]
+            leading = blocks if layers.window is None else min(blocks, self.blocks_for(layers.sink_tokens))
+            blocks = next((block for block in range(leading) if not has_page(group, block)), blocks)
+        while (gap := self._last_gap(blocks, has_page)) is not None:
+            blocks = gap  # every prefix between the gap and here has the gap in its window
+        if blocks == whole and max_tokens % size and all(has_page(group, whole) for group in groups):
+            return max_tokens
+        return blocks * size
+
+    def _last_gap(self, blocks: int, has_page: HasPage) -> int | None:
+        for group in self.sliding_groups:
+            window_start = self.skipped_blocks(group, blocks * self.tokens_per_block).stop
+            for block in range(blocks - 1, window_start - 1, -1):
+                if not has_page(group, block):
+                    return block
+        return None
+
+
+class PageRef(NamedTuple):
+    """A page of the cache, and the content that it holds or is to hold."""
+
+    group: int
+    block: int
+    block_hash: bytes
+    page: int

@@ -1,0 +1,119 @@
+"""Plan, launch, settle. Step n+1 is planned while step n runs."""
+
+from collections import deque
+from typing import Protocol
+
+from kvrelay.connector.protocol import Connector
+from kvrelay.connector.values import SchedulerOutput
+from kvrelay.core.request import Failure, Output, Request
+from kvrelay.core.stats import Stats
+from kvrelay.core.step import StepPlan, StepResult
+from kvrelay.errors import OverloadedError, RequestError
+from kvrelay.scheduler.scheduler import Scheduler
+
+
+class LaunchedStep(Protocol):
+    def is_done(self) -> bool: ...
+
+    def result(self) -> StepResult:
+        """Waits for the device."""
+        ...
+
+
+class Executor(Protocol):
+    def launch(self, plan: StepPlan) -> LaunchedStep:
+        """Queue the step behind the one before it. At most that one is still unsettled."""
+        ...
+
+
+class Engine:
+    def __init__(self, scheduler: Scheduler, executor: Executor, connector: Connector | None = None) -> None:
+        """A connector that is `capacity_only` must not have been given to the scheduler."""
+        self._scheduler, self._executor, self._connector = scheduler, executor, connector
+        self._hooks_every_step = connector is not None and connector.uses_layer_hooks
+        self._launched: deque[LaunchedStep] = deque()
+        self._refusals: list[Output] = []
+
+    def submit(self, request: Request) -> None:
+        try:
+            self._scheduler.add(request)
+        except RequestError as error:
+            self._refusals.append(Failure(request.id, "invalid", str(error), error.field))
+        except OverloadedError as error:
+            self._refusals.append(Failure(request.id, "overloaded", str(error)))
+
+    def abort(self, request_id: int) -> None:
+        self._scheduler.abort(request_id)
+
+    def abort_all(self) -> None:
+        self._scheduler.abort_all()
+
+    def reset_cache(self) -> None:
+        self._scheduler.reset_cache()
+        if self._connector and not self._connector.worker.capacity_only:
+            self._connector.scheduler.reset_cache()
+
+    def step(self) -> bool:
+        """Move everything on, waiting for one step at most. False means that only time can bring progress."""
+        self._collect_transfers()
+        plan, transfers = self._scheduler.plan()
+        worker_is_involved = self._start_transfers(transfers)
+        if plan:
+            self._launched.append(self._executor.launch(plan))
+        if self._connector and worker_is_involved:
+            self._connector.worker.wait_for_save()
+            self._collect_transfers()
+        progressed = bool(self._launched)
+        if len(self._launched) > (1 if plan else 0):
+            self._settle_oldest()
+        if self._launched and self._launched[0].is_done():  # on the CPU, always: its tokens need not wait a step
+            self._settle_oldest()
+        # Pages that have just become whole start on their way now, not after the next step.
+        self._start_transfers(SchedulerOutput(saves=self._scheduler.saves.take()))
+        return progressed
+
+    def take_outputs(self) -> list[Output]:
+        outputs, self._refusals = self._refusals, []
+        return outputs + self._scheduler.take_outputs()
+
+    @property
+    def is_idle(self) -> bool:
+        """No request, step or transfer is left, and everything computed is stored or given up."""
+        scheduler = self._scheduler
+        if scheduler.has_requests or self._launched or scheduler.loads or scheduler.saves:
+            return False
+        figures = self._connector.worker.stats() if self._connector else {}
+        return not any(value for name, value in figures.items() if name.endswith("_saves_pending"))
+
+    def stats(self) -> Stats:
+        values = self._scheduler.stats()
+        if self._connector is None:
+            return Stats("none", values)
+        worker = self._connector.worker
+        values.update(worker.stats())
+        if self._connector.scheduler.save_when == "evicted":  # a private tier, not a pool
+            return Stats("none", values)
+        values["pool_saves_pending"] = max(values.get("pool_saves_pending", 0), len(self._scheduler.saves))
+        return Stats("ok" if worker.is_healthy() else "degraded", values)
+
+    def shutdown(self) -> None:
+        if self._connector:
+            self._connector.worker.shutdown()
+
+    def _settle_oldest(self) -> None:
+        self._scheduler.settle(self._launched.popleft().result())
+
+    def _start_transfers(self, output: SchedulerOutput) -> bool:
+        """A step with nothing to transfer costs the connector nothing."""
+        is_pressed = output.pages_wanted and self._scheduler.saves
+        has_news = output.prefix_loads or output.saves or is_pressed or (output.chunks and self._hooks_every_step)
+        if not (self._connector and has_news):
+            return False
+        self._connector.worker.start_load_kv(self._connector.scheduler.build_connector_meta(output))
+        return True
+
+    def _collect_transfers(self) -> None:
+        if self._connector and self._scheduler.loads:
+            self._scheduler.finish_loads(self._connector.worker.get_finished_prefix_loads())
+        if self._connector and self._scheduler.saves:
+            self._scheduler.saves.finish(self._connector.worker.get_finished())

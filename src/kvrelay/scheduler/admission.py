@@ -1,0 +1,113 @@
+"""Decides whether a waiting request joins the batch, and from which prefix."""
+
+from collections.abc import Collection
+from enum import Enum, auto
+
+from kvrelay.cache.manager import CacheManager
+from kvrelay.cache.table import PageTable
+from kvrelay.config.settings import Settings
+from kvrelay.core.layout import PageRef
+from kvrelay.core.request import CachedTokens
+from kvrelay.scheduler.batch import Batch
+from kvrelay.scheduler.chunking import Chunker
+from kvrelay.scheduler.loads import Loads, Reservation
+from kvrelay.scheduler.makers import Makers
+from kvrelay.scheduler.saves import Saves
+from kvrelay.scheduler.sequence import Sequence
+
+
+class Verdict(Enum):
+    ADMITTED = auto()
+    PARKED = auto()
+    """It waits for a lookup or for another request. Those behind it may pass."""
+    REJECTED = auto()
+    """There is no budget or no room. Nobody passes, or a large request would never get in."""
+
+
+class Admission:
+    def __init__(
+        self, settings: Settings, cache: CacheManager, loads: Loads, saves: Saves, chunker: Chunker, asks_late: bool
+    ) -> None:
+        self._cache, self._loads, self._saves, self._chunker = cache, loads, saves, chunker
+        self._asks_late = asks_late or not settings.scheduler_config.enable_prefix_aware_scheduling
+        self._never_evicts = settings.scheduler_config.capacity_scheduler_policy == "guaranteed_no_evict"
+        self._chunk_tokens = settings.max_num_tokens
+        self._promised = 0
+        self._is_alone = True
+        self.makers = Makers(cache.spec.tokens_per_block)
+
+    def open(self, running: Collection[Sequence]) -> None:
+        """Begin a round of `consider`, by counting the pages that running requests are still to take."""
+        self._promised = sum(self._pages_to_come(seq, seq.table) for seq in running if seq.table)
+        self._is_alone = not running
+
+    def consider(self, seq: Sequence, batch: Batch) -> Verdict:
+        if self.makers.is_waiting(seq):
+            return Verdict.PARKED
+        start = self._cache.match(seq.content, seq.content.prefix.num_tokens) if self._cache.reuses else 0
+        if self._cache.reuses and self.makers.wait(seq, start):
+            return Verdict.PARKED
+        return self._ask_late(seq, start, batch) if self._asks_late else self._ask_first(seq, start, batch)
+
+    def _ask_first(self, seq: Sequence, start: int, batch: Batch) -> Verdict:
+        """Reserve, then charge the budget only for what is left to compute."""
+        reservation = self._loads.reserve(seq, start)
+        if reservation is None:
+            return Verdict.PARKED
+        parks = reservation.is_async and reservation.end > start
+        if parks or self._has_budget(seq, reservation.end, batch):
+            table, holes = self._cache.attach(seq.content, reservation.end)
+            if self._has_room(seq, table, len(holes), batch):
+                self._admit(seq, reservation, table, holes, batch)
+                return Verdict.ADMITTED
+            self._cache.pool.release(table.tails_first())
+        self._loads.release(reservation)
+        return Verdict.REJECTED
+
+    def _ask_late(self, seq: Sequence, start: int, batch: Batch) -> Verdict:
+        """Give the request its place and its charge as if there were no connector, and only then ask."""
+        if not self._has_budget(seq, start, batch):
+            return Verdict.REJECTED
+        local, _ = self._cache.attach(seq.content, start)
+        verdict = Verdict.REJECTED
+        if self._has_room(seq, local, 0, batch):
+            budget_after = max(0, batch.budget - (len(seq.content.tokens) - start))
+            verdict = self._ask_first(seq, start, batch)
+            if verdict is Verdict.ADMITTED:
+                batch.budget = budget_after
+        self._cache.pool.release(local.tails_first())
+        return verdict
+
+    def _has_budget(self, seq: Sequence, start: int, batch: Batch) -> bool:
+        return batch.budget >= self._chunker.smallest(seq, len(seq.content.tokens) - start)
+
+    def _has_room(self, seq: Sequence, table: PageTable, num_holes: int, batch: Batch) -> bool:
+        pool = self._cache.pool
+        # The estimate is generous, and `Intake` has seen to it that a request fits when it runs alone.
+        needed = num_holes + (0 if self._is_alone else self._promised + self._pages_to_come(seq, table))
+        short = max(needed - pool.num_unheld, num_holes - pool.num_ready)
+        if short > 0:
+            batch.pages_wanted += short
+            batch.stuck = batch.stuck or (seq if self._is_alone else None)
+        return short <= 0
+
+    def _pages_to_come(self, seq: Sequence, table: PageTable) -> int:
+        length = seq.max_length - 1 if self._never_evicts else len(seq.content.tokens)
+        return self._cache.pages_to_reach(table, length, self._chunk_tokens)
+
+    def _admit(
+        self, seq: Sequence, reservation: Reservation, table: PageTable, holes: list[PageRef], batch: Batch
+    ) -> None:
+        self._saves.offer(seq.content, self._cache.reused(table), reused=True)
+        seq.resume(table, reservation.end)
+        self.makers.add(seq, reservation.start)
+        if holes:
+            self._loads.accept(reservation, seq, table, holes)
+        else:
+            self._loads.release(reservation)
+            seq.count_cached(CachedTokens(device=reservation.end))
+        if not (holes and reservation.is_async):
+            self._chunker.add(seq, batch, batch.budget)
+        seq.is_loading = bool(holes)
+        self._promised += self._pages_to_come(seq, table)
+        self._is_alone = False

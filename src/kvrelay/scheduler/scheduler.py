@@ -1,0 +1,256 @@
+"""Plans steps, and settles their results."""
+
+import logging
+from collections import Counter, OrderedDict, deque
+from collections.abc import Iterable
+
+from kvrelay.cache.manager import CacheManager
+from kvrelay.cache.table import PageTable
+from kvrelay.config.settings import Settings
+from kvrelay.connector.protocol import Connector
+from kvrelay.connector.values import LoadReport, SchedulerOutput
+from kvrelay.core.eviction import Clock
+from kvrelay.core.request import CachedTokens, Failure, Output, Request
+from kvrelay.core.step import Chunk, StepPlan, StepResult
+from kvrelay.errors import OverloadedError
+from kvrelay.scheduler.admission import Admission, Verdict
+from kvrelay.scheduler.batch import Batch
+from kvrelay.scheduler.chunking import Chunker
+from kvrelay.scheduler.intake import Intake, ModelLimits
+from kvrelay.scheduler.loads import Load, Loads
+from kvrelay.scheduler.pace import Pace
+from kvrelay.scheduler.saves import PATIENCE_SECONDS, Saves
+from kvrelay.scheduler.sequence import Sequence
+
+log = logging.getLogger(__name__)
+
+
+class Scheduler:
+    """`plan` may be called while one step is in flight. Steps settle in the order in which they were planned."""
+
+    def __init__(
+        self, settings: Settings, limits: ModelLimits, cache: CacheManager, connector: Connector | None, clock: Clock
+    ) -> None:
+        self._settings, self._cache, self._clock = settings, cache, clock
+        half = connector.scheduler if connector else None
+        self._intake = Intake(settings, limits, cache)
+        self._pace = Pace()
+        self._chunker = Chunker(cache, settings.enable_chunked_prefill)
+        self.loads = Loads(cache, half, self._pace, clock)
+        self.saves = Saves(cache, half.save_when if half else "never", settings.max_num_tokens, clock)
+        asks_late = connector is not None and connector.asks_late
+        self._admission = Admission(settings, cache, self.loads, self.saves, self._chunker, asks_late)
+
+        self._waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self._running: dict[int, Sequence] = {}
+        """Oldest first."""
+        self._in_flight: deque[Batch] = deque()
+        self._must_drain = False
+        self._outputs: list[Output] = []
+        self._counts: Counter[str] = Counter()
+
+    # Requests
+
+    @property
+    def has_requests(self) -> bool:
+        return bool(self._waiting or self._running)
+
+    def add(self, request: Request) -> None:
+        if len(self._waiting) >= self._settings.max_queued_requests:
+            raise OverloadedError(f"{len(self._waiting)} requests are queued, which is max_queued_requests")
+        self._waiting[request.id] = self._intake.accept(request)
+        self._cache.retention.begin(request)
+
+    def abort(self, request_id: int) -> None:
+        if seq := self._running.get(request_id) or self._waiting.get(request_id):
+            self._remove(seq, finished=False)
+
+    def abort_all(self) -> None:
+        for request_id in [*self._running, *self._waiting]:
+            self.abort(request_id)
+
+    def reset_cache(self) -> None:
+        self._cache.pool.clear()
+
+    def take_outputs(self) -> list[Output]:
+        outputs, self._outputs = self._outputs, []
+        return outputs
+
+    def stats(self) -> dict[str, float]:
+        return {
+            **self._counts,
+            "pages_in_use": self._cache.pool.num_held,
+            "pages_capacity": self._cache.pool.capacity,
+            "requests_running": len(self._running),
+            "requests_waiting": len(self._waiting),
+        }
+
+    # Planning
+
+    def plan(self) -> tuple[StepPlan | None, SchedulerOutput]:
+        """The next step, if there is anything to compute, and the transfers to begin before it."""
+        batch = Batch(self._settings.max_num_tokens, self._clock())
+        self._must_drain &= bool(self._in_flight)
+        if not self._must_drain:
+            self._give_up_overdue_loads()
+            self._continue_running(batch)
+            self._admit_waiting(batch)
+        self.saves.spill(batch.pages_wanted)
+        plan = batch.to_plan()
+        if plan:
+            self._in_flight.append(batch)
+        elif batch.stuck and not self._in_flight:
+            self._check_deadlock(batch.stuck)
+        chunks = plan.chunks if plan else ()
+        return plan, SchedulerOutput(self.loads.take(), self.saves.take(), chunks, batch.pages_wanted)
+
+    def _continue_running(self, batch: Batch) -> None:
+        runnable = [(seq, num_tokens) for seq in self._running.values() if (num_tokens := seq.num_runnable)]
+        # Set aside, so that an older request's prefill does not hold up a newer one's stream.
+        decodes_left = sum(num_tokens == 1 for _, num_tokens in runnable)
+        for seq, num_tokens in runnable:
+            decodes_left -= num_tokens == 1
+            budget = batch.budget if num_tokens == 1 else batch.budget - decodes_left
+            while seq.table and (pages := self._chunker.add(seq, batch, budget)):
+                if batch.stuck or not self._make_room(seq, pages):
+                    batch.stuck = batch.stuck or seq
+                    break
+                batch.pages_wanted = 0
+
+    def _make_room(self, seq: Sequence, pages: int) -> bool:
+        """Preempt the newest request, unless waiting for a transfer will do or `seq` is itself the newest."""
+        if self._cache.pool.num_unheld >= pages or self.saves.will_free_pages():
+            return False
+        victim = next(other for other in reversed(self._running.values()) if not other.is_loading)
+        if victim is seq:
+            return False
+        if self._in_flight:  # the victim's pages are in use until then, and the step may free others
+            self._must_drain = True
+            return False
+        assert victim.table is not None
+        self._cache.suspend(victim.table, victim.num_settled)
+        self._detach(victim)
+        self._waiting[victim.id] = self._running.pop(victim.id)
+        self._waiting.move_to_end(victim.id, last=False)
+        self._counts["preemptions_total"] += 1
+        return True
+
+    def _admit_waiting(self, batch: Batch) -> None:
+        free_seats = self._settings.max_batch_size - len(self._running)
+        if batch.pages_wanted or not free_seats or not self._waiting:
+            return
+        self._admission.open(self._running.values())
+        admitted = []
+        for seq in self._waiting.values():
+            verdict = self._admission.consider(seq, batch)
+            if verdict is Verdict.ADMITTED:
+                admitted.append(seq.id)
+            if verdict is Verdict.REJECTED or len(admitted) == free_seats:
+                break
+        for request_id in admitted:
+            self._running[request_id] = self._waiting.pop(request_id)
+
+    def _check_deadlock(self, seq: Sequence) -> None:
+        """Nothing runs and `seq` has no page. That is only a wait, as long as some transfer can still end."""
+        if self.saves.will_free_pages() or len(self.loads) > len(self.loads.overdue()):
+            return
+        pool = self._cache.pool
+        message = (
+            f"deadlock: the request needs a KV page, but {pool.num_held} of {pool.capacity} are held and nothing can "
+            f"run; the connector has not ended {len(self.loads)} loads and {len(self.saves)} saves "
+            f"within {PATIENCE_SECONDS:.0f} s"
+        )
+        log.error("request %d: %s", seq.id, message)
+        self._outputs.append(Failure(seq.id, "engine", message))
+        self._remove(seq, finished=False)
+
+    # Settling
+
+    def settle(self, result: StepResult) -> None:
+        batch = self._in_flight.popleft()
+        draw, prefill_tokens = -1, 0
+        for seq, table, chunk in batch.entries:
+            draw += chunk.draw is not None
+            if seq.table is not table or seq.is_loading:
+                continue  # it has ended or started over, or it ran on pages whose load nobody has vouched for
+            prefill_tokens += max(0, min(chunk.end, seq.content.prompt_length) - chunk.start)
+            self._settle_chunk(seq, table, chunk)
+            if chunk.draw is not None:
+                self._emit(seq, result, draw)
+        self._cache.pool.release(batch.held)
+        self._counts["prompt_tokens_computed_total"] += prefill_tokens
+        self._pace.record(prefill_tokens, batch.planned_at, self._clock())
+
+    def _settle_chunk(self, seq: Sequence, table: PageTable, chunk: Chunk) -> None:
+        seq.settle(chunk)
+        if chunk.end // self._cache.spec.tokens_per_block > table.num_published:
+            # Offered first, so that a save holds each page before it can leave the window.
+            self.saves.offer(seq.content, self._cache.publish(table, chunk.end))
+            self._cache.slide(table, chunk.end)
+
+    def _emit(self, seq: Sequence, result: StepResult, draw: int) -> None:
+        token = seq.append(result.tokens[draw], result.logprobs.get(draw))
+        self._outputs.append(token)
+        self._counts["generation_tokens_total"] += 1
+        if token.finish_reason:
+            self._remove(seq, finished=True)
+
+    # Loads
+
+    def finish_loads(self, reports: Iterable[LoadReport]) -> None:
+        for report in reports:
+            if load := self.loads.find(report):
+                self.loads.publish(load, report)
+                if load.is_awaited:
+                    self._resume_after(load, report)
+                self.loads.close(load)
+
+    def _resume_after(self, load: Load, report: LoadReport) -> None:
+        seq = load.seq
+        complete = len(load.arrived(report)) == len(load.pages)
+        seq.may_load = complete  # what failed once is recomputed, even if the store still lists it
+        if complete and any(other is seq for batch in self._in_flight for other, _, _ in batch.entries):
+            seq.is_loading = False  # a synchronous load, whose step stands
+        else:
+            self._match_afresh(seq, load.reservation.end)
+        seq.count_cached(load.cached_tokens(report, seq.num_settled))
+
+    def _give_up_overdue_loads(self) -> None:
+        for load in self.loads.overdue():
+            if load.is_awaited:
+                log.warning("request %d: the connector has not reported its load; recomputing", load.seq.id)
+                load.seq.may_load = False
+                self._match_afresh(load.seq, load.reservation.start)
+                load.seq.count_cached(CachedTokens(device=load.seq.num_settled))
+
+    def _match_afresh(self, seq: Sequence, loaded_tokens: int) -> None:
+        """Resume at the longest prefix that every group can serve, by the same rule as on admission."""
+        limit = seq.content.prefix.num_tokens if self._cache.reuses else loaded_tokens
+        num_tokens = self._cache.match(seq.content, limit)
+        table, _ = self._cache.attach(seq.content, num_tokens)
+        self._release_table(seq)
+        seq.resume(table, num_tokens)
+
+    # Leaving
+
+    def _remove(self, seq: Sequence, *, finished: bool) -> None:
+        table = seq.table
+        if table and not seq.is_loading:
+            self._cache.retire(table, seq.num_settled)
+        self._detach(seq)
+        del (self._running if table else self._waiting)[seq.id]
+        self._cache.retention.end(seq.content.request, table if finished else None)
+        self.loads.request_finished(seq)
+
+    def _detach(self, seq: Sequence) -> None:
+        self._admission.makers.remove(seq)
+        self._release_table(seq)
+        seq.resume(None, 0)
+
+    def _release_table(self, seq: Sequence) -> None:
+        if seq.table is None:
+            return
+        if self._in_flight and seq.num_scheduled > seq.num_settled:
+            self._in_flight[-1].held.extend(seq.table.tails_first())
+        else:
+            self._cache.pool.release(seq.table.tails_first())
