@@ -24,6 +24,8 @@ class ConnectorContext:
 @dataclass(frozen=True, slots=True)
 class ConnectorRequest:
     request_id: int
+    attempt: int
+    """How often it was preempted. What a connector knows of an earlier attempt is out of date."""
     block_hashes: Sequence[bytes]
     """One for each block that may be loaded. Each covers the salt and every token up to the block's end."""
     max_tokens: int
@@ -106,7 +108,8 @@ class SchedulerOutput:
     chunks: tuple[Chunk, ...] = ()
     """What the step computes, for the per-layer hooks."""
     pages_wanted: int = 0
-    """Requests wait for this many pages. Saves that cannot begin soon should be given up."""
+    blocking_saves: tuple[int, ...] = ()
+    """Requests wait for `pages_wanted` pages, and these saves alone hold some. Give up those that cannot begin soon."""
 
 
 @dataclass(frozen=True, slots=True)

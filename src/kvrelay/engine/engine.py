@@ -3,6 +3,7 @@
 from collections import deque
 from typing import Protocol
 
+from kvrelay.connector.halves import KvCacheConnectorWorker
 from kvrelay.connector.protocol import Connector
 from kvrelay.connector.values import SchedulerOutput
 from kvrelay.core.request import Failure, Output, Request
@@ -27,9 +28,18 @@ class Executor(Protocol):
 
 
 class Engine:
-    def __init__(self, scheduler: Scheduler, executor: Executor, connector: Connector | None = None) -> None:
-        """A connector that is `capacity_only` must not have been given to the scheduler."""
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        executor: Executor,
+        connector: Connector | None = None,
+        lender: KvCacheConnectorWorker | None = None,
+    ) -> None:
+        """`connector` moves KV, to a pool or to private tiers. `lender` is a worker that is `capacity_only`."""
         self._scheduler, self._executor, self._connector = scheduler, executor, connector
+        self._workers = [worker for worker in (connector.worker if connector else None, lender) if worker]
+        self._shares = connector is not None and connector.scheduler.save_when != "evicted"
+        self._pool = connector.worker if connector and self._shares else lender
         self._hooks_every_step = connector is not None and connector.uses_layer_hooks
         self._launched: deque[LaunchedStep] = deque()
         self._refusals: list[Output] = []
@@ -50,7 +60,7 @@ class Engine:
 
     def reset_cache(self) -> None:
         self._scheduler.reset_cache()
-        if self._connector and not self._connector.worker.capacity_only:
+        if self._connector:
             self._connector.scheduler.reset_cache()
 
     def step(self) -> bool:
@@ -87,27 +97,23 @@ class Engine:
 
     def stats(self) -> Stats:
         values = self._scheduler.stats()
-        if self._connector is None:
-            return Stats("none", values)
-        worker = self._connector.worker
-        values.update(worker.stats())
-        if self._connector.scheduler.save_when == "evicted":  # a private tier, not a pool
-            return Stats("none", values)
-        values["pool_saves_pending"] = max(values.get("pool_saves_pending", 0), len(self._scheduler.saves))
-        return Stats("ok" if worker.is_healthy() else "degraded", values)
+        for worker in self._workers:
+            values.update(worker.stats())
+        if self._shares:
+            values["pool_saves_pending"] = max(values.get("pool_saves_pending", 0), len(self._scheduler.saves))
+        return Stats("none" if self._pool is None else "ok" if self._pool.is_healthy() else "degraded", values)
 
     def shutdown(self) -> None:
-        if self._connector:
-            self._connector.worker.shutdown()
+        for worker in self._workers:
+            worker.shutdown()
 
     def _settle_oldest(self) -> None:
         self._scheduler.settle(self._launched.popleft().result())
 
     def _start_transfers(self, output: SchedulerOutput) -> bool:
         """A step with nothing to transfer costs the connector nothing."""
-        is_pressed = output.pages_wanted and self._scheduler.saves
-        has_news = output.prefix_loads or output.saves or is_pressed or (output.chunks and self._hooks_every_step)
-        if not (self._connector and has_news):
+        has_news = output.prefix_loads or output.saves or output.blocking_saves
+        if not (self._connector and (has_news or (output.chunks and self._hooks_every_step))):
             return False
         self._connector.worker.start_load_kv(self._connector.scheduler.build_connector_meta(output))
         return True

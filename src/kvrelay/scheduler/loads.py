@@ -144,4 +144,5 @@ class Loads:
 
     def _view(self, seq: Sequence) -> ConnectorRequest:
         prefix, cache = seq.content.prefix, self._cache
-        return ConnectorRequest(seq.id, prefix.hashes, prefix.num_tokens, cache.spec, cache.has_page(seq.content))
+        is_local = cache.has_page(seq.content)
+        return ConnectorRequest(seq.id, seq.attempt, prefix.hashes, prefix.num_tokens, cache.spec, is_local)

@@ -64,10 +64,10 @@ class Saves:
             else:
                 self._pool.release([ref.page])
 
-    def will_free_pages(self) -> bool:
-        """Whether some page is held by nothing but a save that can be expected to end."""
-        now = self._clock()
-        return any(self._pool.holders(hold.ref.page) == 1 and now < hold.overdue_at for hold in self._holds.values())
+    def blocking(self) -> tuple[int, ...]:
+        """The saves that are the last holders of their pages, and can still be expected to end."""
+        now, holders = self._clock(), self._pool.holders
+        return tuple(key for key, hold in self._holds.items() if holders(hold.ref.page) == 1 and now < hold.overdue_at)
 
     def _add(self, ref: PageRef, reused: bool, expendable: bool) -> None:
         save = PageSave(next(self._ids), ref, reused, expendable, self._pool.priority(ref.page))

@@ -102,7 +102,8 @@ class Scheduler:
         elif batch.stuck and not self._in_flight:
             self._check_deadlock(batch.stuck)
         chunks = plan.chunks if plan else ()
-        return plan, SchedulerOutput(self.loads.take(), self.saves.take(), chunks, batch.pages_wanted)
+        blocking = self.saves.blocking() if batch.pages_wanted else ()
+        return plan, SchedulerOutput(self.loads.take(), self.saves.take(), chunks, batch.pages_wanted, blocking)
 
     def _continue_running(self, batch: Batch) -> None:
         runnable = [(seq, num_tokens) for seq in self._running.values() if (num_tokens := seq.num_runnable)]
@@ -119,7 +120,7 @@ class Scheduler:
 
     def _make_room(self, seq: Sequence, pages: int) -> bool:
         """Preempt the newest request, unless waiting for a transfer will do or `seq` is itself the newest."""
-        if self._cache.pool.num_unheld >= pages or self.saves.will_free_pages():
+        if self._cache.pool.num_unheld >= pages or self.saves.blocking():
             return False
         victim = next(other for other in reversed(self._running.values()) if not other.is_loading)
         if victim is seq:
@@ -130,6 +131,7 @@ class Scheduler:
         assert victim.table is not None
         self._cache.suspend(victim.table, victim.num_settled)
         self._detach(victim)
+        victim.attempt += 1
         self._waiting[victim.id] = self._running.pop(victim.id)
         self._waiting.move_to_end(victim.id, last=False)
         self._counts["preemptions_total"] += 1
@@ -152,7 +154,7 @@ class Scheduler:
 
     def _check_deadlock(self, seq: Sequence) -> None:
         """Nothing runs and `seq` has no page. That is only a wait, as long as some transfer can still end."""
-        if self.saves.will_free_pages() or len(self.loads) > len(self.loads.overdue()):
+        if self.saves.blocking() or len(self.loads) > len(self.loads.overdue()):
             return
         pool = self._cache.pool
         message = (

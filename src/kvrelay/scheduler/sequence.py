@@ -34,6 +34,7 @@ class Sequence:
         """Whether anything was scheduled since the table was attached."""
         self.is_loading = False
         self.may_load = True
+        self.attempt = 0
         self.cached = CachedTokens()
         self._cached_is_final = False
 

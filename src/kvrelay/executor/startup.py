@@ -1,0 +1,42 @@
+"""Prepares a model for the GPU, so that no request pays for compiling and no step runs out of memory."""
+
+import logging
+
+from kvrelay.config.settings import Settings
+from kvrelay.core.layout import CacheSpec
+from kvrelay.core.sampling import SamplingParams
+from kvrelay.core.step import Chunk, Draw, StepPlan
+from kvrelay.executor.executor import ModelExecutor
+from kvrelay.executor.memory import KvMemory
+from kvrelay.model.paged_model import PagedModel
+
+log = logging.getLogger(__name__)
+
+_HUNGRIEST_DRAW = Draw(SamplingParams(top_p=0.5, logprobs=1), seed=0, generated=0)
+_LONG_CONTEXT = 8192 + 4096 + 2048
+"""Enough keys to bring out every shape that cuDNN is given."""
+
+
+def prepare_model(model: PagedModel, spec: CacheSpec, settings: Settings, max_seq_len: int) -> None:
+    if model.device.type != "cuda":
+        return
+    if model.is_static and not settings.enforce_eager:
+        log.info("compiling the model's layers")
+        model.compile()
+    _rehearse(ModelExecutor(model, KvMemory(spec, 0, model.device), settings.max_batch_size), settings, max_seq_len)
+
+
+def _rehearse(executor: ModelExecutor, settings: Settings, max_seq_len: int) -> None:
+    """Run each kind of step. torch keeps the memory that they took, so what is still free can go to the cache."""
+    chunk = executor.memory.scratch_chunk
+    budget = settings.max_num_tokens
+    longest = min(budget, max_seq_len)
+    steps: list[list[Chunk]] = [
+        # One token first gives that size a graph of its own. The next sets the tuning of the graph for all others.
+        [chunk(draw=_HUNGRIEST_DRAW)],
+        [chunk(longest, start=min(_LONG_CONTEXT, max_seq_len - longest))] * (budget // longest),
+        [chunk(2), chunk(draw=_HUNGRIEST_DRAW)],
+        [chunk(draw=_HUNGRIEST_DRAW)] * min(budget, settings.max_batch_size),
+    ]
+    for chunks in steps:
+        executor.launch(StepPlan(tuple(chunks))).result()

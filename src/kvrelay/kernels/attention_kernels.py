@@ -1,0 +1,170 @@
+"""The Triton kernels of paged attention. `attention_triton.py` launches them."""
+
+import triton
+import triton.language as tl
+
+_LOG2_E = tl.constexpr(1.4426950408889634)
+_FAR_BELOW = tl.constexpr(-1e30)
+"""A finite start for the running maximum, so that a row with no visible key gives 0 and not NaN."""
+
+# These point into the middle of the step's inputs. Left to specialise, Triton would compile again for each alignment.
+_UNALIGNED = ["positions", "table_starts", "tables", "tiles"]
+
+
+@triton.jit
+def _key_offsets(
+    table, positions, mask, GROUPS: tl.constexpr, PAGE_STRIDE: tl.constexpr, BLOCK: tl.constexpr, DIM: tl.constexpr
+):
+    """In int64: 32 bits overflow within a few gigabytes of pages."""
+    pages = tl.load(table + positions // BLOCK * GROUPS, mask=mask, other=0).to(tl.int64)
+    return pages * PAGE_STRIDE + positions % BLOCK * DIM
+
+
+@triton.jit(do_not_specialize=["num_tokens"], do_not_specialize_on_alignment=_UNALIGNED[:3])
+def move_kv(
+    k, v, memory, positions, table_starts, tables, num_tokens,
+    TO_PAGES: tl.constexpr, TOKENS: tl.constexpr,
+    GROUPS: tl.constexpr, PAGE_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, BLOCK: tl.constexpr,
+    KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
+):  # fmt: skip
+    """Between dense [tokens, KV heads, dim] and the pages. Grid: (tokens / TOKENS, KV heads)."""
+    tokens, head, dims = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tl.program_id(1), tl.arange(0, PADDED_DIM)
+    real = tokens < num_tokens
+    table = tables + tl.load(table_starts + tokens, mask=real, other=0) * GROUPS
+    offsets = _key_offsets(
+        table, tl.load(positions + tokens, mask=real, other=0), real, GROUPS, PAGE_STRIDE, BLOCK, DIM
+    )
+    paged = memory + head * HEAD_STRIDE + offsets[:, None] + dims[None, :]
+    dense = (tokens.to(tl.int64)[:, None] * KV_HEADS + head) * DIM + dims[None, :]
+    mask = real[:, None] & (dims < DIM)[None, :]
+    if TO_PAGES:
+        tl.store(paged, tl.load(k + dense, mask=mask), mask=mask)
+        tl.store(paged + BLOCK * DIM, tl.load(v + dense, mask=mask), mask=mask)
+    else:
+        tl.store(k + dense, tl.load(paged, mask=mask), mask=mask)
+        tl.store(v + dense, tl.load(paged + BLOCK * DIM, mask=mask), mask=mask)
+
+
+@triton.jit
+def _scan(
+    acc, top, total, queries, query_positions, head_memory, table, first_key, end_key, scale,
+    MASKED: tl.constexpr, KEYS: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr,
+    GROUPS: tl.constexpr, PAGE_STRIDE: tl.constexpr, BLOCK: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
+):  # fmt: skip
+    """Online softmax, in base 2, over a range of keys. Without MASKED every row must see every key."""
+    dims = tl.arange(0, PADDED_DIM)
+    for start in range(first_key, end_key, KEYS):
+        keys = start + tl.arange(0, KEYS)
+        real = keys < end_key
+        pointers = (
+            head_memory + _key_offsets(table, keys, real, GROUPS, PAGE_STRIDE, BLOCK, DIM)[:, None] + dims[None, :]
+        )
+        if MASKED or DIM != PADDED_DIM:
+            # Slots past the end hold whatever was there before, and a NaN survives a weight of 0.
+            mask = real[:, None] & (dims < DIM)[None, :]
+            k = tl.load(pointers, mask=mask, other=0.0)
+            v = tl.load(pointers + BLOCK * DIM, mask=mask, other=0.0)
+        else:
+            k = tl.load(pointers)
+            v = tl.load(pointers + BLOCK * DIM)
+        scores = tl.dot(queries, tl.trans(k), input_precision="ieee")
+        if SOFTCAP > 0:
+            scores = (2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1) * (SOFTCAP * _LOG2_E)
+        else:
+            scores *= scale * _LOG2_E
+        if MASKED:
+            visible = real[None, :] & (keys[None, :] <= query_positions[:, None])
+            if WINDOW > 0:
+                visible &= keys[None, :] > query_positions[:, None] - WINDOW
+            scores = tl.where(visible, scores, float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        total = total * decay + tl.sum(weights, 1)
+        acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None], input_precision="ieee")
+        top = new_top
+    return acc, top, total
+
+
+@triton.jit(do_not_specialize=["out_first_token"], do_not_specialize_on_alignment=_UNALIGNED)
+def attend(
+    q, memory, positions, table_starts, tables, tiles, sinks, out, lse, out_first_token, scale,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, HEADS: tl.constexpr,
+    GROUPS: tl.constexpr, PAGE_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, BLOCK: tl.constexpr,
+    KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
+):  # fmt: skip
+    """Grid: (KV heads, splits of the keys, tiles). A tile is (first token, tokens, first key) within one request.
+
+    Its rows are its tokens times the heads that share the KV head, so each key is read once for all of them.
+    `out` is [tokens, heads, splits, dim], and `lse` [tokens, heads, splits].
+    """
+    kv_head, split, num_splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    tile = tiles + 3 * tl.program_id(2)
+    first_token, num_tokens, first_key = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
+    position, table = tl.load(positions + first_token), tables + tl.load(table_starts + first_token) * GROUPS
+
+    rows, dims = tl.arange(0, ROWS), tl.arange(0, PADDED_DIM)
+    tokens, heads = rows // (HEADS // KV_HEADS), kv_head * (HEADS // KV_HEADS) + rows % (HEADS // KV_HEADS)
+    real = tokens < num_tokens
+    mask = real[:, None] & (dims < DIM)[None, :]
+    q_rows = (first_token + tokens).to(tl.int64) * HEADS + heads
+    queries = tl.load(q + q_rows[:, None] * DIM + dims[None, :], mask=mask, other=0.0)
+
+    if WINDOW > 0:
+        first_key = tl.maximum(first_key, position - WINDOW + 1)
+    share = tl.cdiv(position + num_tokens - first_key, num_splits * KEYS) * KEYS
+    first_key += split * share
+    end_key = tl.minimum(first_key + share, position + num_tokens)
+
+    acc = tl.zeros([ROWS, PADDED_DIM], tl.float32)
+    top, total = tl.full([ROWS], _FAR_BELOW, tl.float32), tl.zeros([ROWS], tl.float32)
+    if sinks is not None:
+        top = tl.where(split == 0, tl.load(sinks + heads).to(tl.float32) * _LOG2_E, top)
+        total = tl.where(split == 0, total + 1, total)
+    head_memory = memory + kv_head * HEAD_STRIDE
+    if WINDOW == 0:
+        seen_by_all = first_key + tl.maximum(tl.minimum(end_key, position + 1) - first_key, 0) // KEYS * KEYS
+        acc, top, total = _scan(
+            acc, top, total, queries, position + tokens, head_memory, table, first_key, seen_by_all, scale,
+            False, KEYS, WINDOW, SOFTCAP, GROUPS, PAGE_STRIDE, BLOCK, DIM, PADDED_DIM,
+        )  # fmt: skip
+        first_key = seen_by_all
+    acc, top, total = _scan(
+        acc, top, total, queries, position + tokens, head_memory, table, first_key, end_key, scale,
+        True, KEYS, WINDOW, SOFTCAP, GROUPS, PAGE_STRIDE, BLOCK, DIM, PADDED_DIM,
+    )  # fmt: skip
+
+    total = tl.maximum(total, 1e-30)
+    out_rows = (q_rows - out_first_token.to(tl.int64) * HEADS) * num_splits + split
+    tl.store(out + out_rows[:, None] * DIM + dims[None, :], (acc / total[:, None]).to(out.dtype.element_ty), mask=mask)
+    tl.store(lse + out_rows, (top + tl.log2(total)) / _LOG2_E, mask=real)
+
+
+@triton.jit(do_not_specialize=["num_splits"])
+def merge_splits(parts, lse, out, num_splits, MAX_SPLITS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr):
+    """Grid: (tokens * heads,). Weighs each split's result by its share of the softmax."""
+    row, splits, dims = tl.program_id(0).to(tl.int64), tl.arange(0, MAX_SPLITS), tl.arange(0, PADDED_DIM)
+    real, part_rows = splits < num_splits, row * num_splits + splits
+    sums = tl.load(lse + part_rows, mask=real, other=float("-inf"))
+    weights = tl.exp(sums - tl.max(sums, 0))
+    mask = real[:, None] & (dims < DIM)[None, :]
+    values = tl.load(parts + part_rows[:, None] * DIM + dims[None, :], mask=mask, other=0.0)
+    merged = tl.sum(values * weights[:, None], 0) / tl.sum(weights, 0)
+    tl.store(out + row * DIM + dims, merged.to(out.dtype.element_ty), mask=dims < DIM)
+
+
+@triton.jit(do_not_specialize_on_alignment=["lse"])
+def fold(
+    out, lse, more, more_lse, token_stride, head_stride, lse_head_stride,
+    HEADS: tl.constexpr, PADDED_HEADS: tl.constexpr, DIM: tl.constexpr,
+):  # fmt: skip
+    """Grid: (tokens,). Adds attention over further keys, `more`, to `out` [tokens, heads, dim] and its `lse`."""
+    token, heads, dims = tl.program_id(0), tl.arange(0, PADDED_HEADS), tl.arange(0, DIM)
+    real, rows = heads < HEADS, token * HEADS + heads
+    ours, theirs = tl.load(lse + rows, mask=real), tl.load(more_lse + heads * lse_head_stride + token, mask=real)
+    our_share = tl.sigmoid(ours - theirs)[:, None]
+    pointers = out + rows[:, None] * DIM + dims[None, :]
+    added = tl.load(more + token * token_stride + heads[:, None] * head_stride + dims[None, :], mask=real[:, None])
+    merged = tl.load(pointers, mask=real[:, None]) * our_share + added * (1 - our_share)
+    tl.store(pointers, merged.to(out.dtype.element_ty), mask=real[:, None])
+    tl.debug_barrier()  # other warps read the same `lse`
+    tl.store(lse + rows, tl.maximum(ours, theirs) + tl.log(1 + tl.exp(-tl.abs(ours - theirs))), mask=real)

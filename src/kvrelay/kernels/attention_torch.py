@@ -1,0 +1,124 @@
+"""Paged attention in plain PyTorch: the CPU's path, and the reference for the Triton kernels."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from kvrelay.kernels.paged import FlatBatch, PagedLayer, Scoring, Span
+
+_TILE_TOKENS = 512
+"""Queries of a prefill that attend at once. It bounds the mask, and the work wasted above the diagonal."""
+_BUNDLE_KEYS = 8192
+"""Keys gathered at once for decodes, so that they are still in the processor's cache when they are used."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Bundle:
+    """Requests whose keys are gathered together, padded to one length."""
+
+    tokens: Tensor
+    """[requests, queries]: rows of the flat batch."""
+    positions: Tensor
+    """[requests, queries]"""
+    key_positions: Tensor
+    """[requests, keys], counting on through the padding, so that the causal mask hides it."""
+    rows: Tensor
+    """[requests * KV heads * keys]. Padding repeats the last real key: a masked NaN would still spread."""
+
+
+class TorchAttention:
+    def __init__(self, batch: FlatBatch) -> None:
+        self._batch = batch
+        self._by_group: dict[int, tuple[Tensor, list[_Bundle]]] = {}
+
+    def __call__(self, layer: PagedLayer, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+        _, kv_heads, dim = k.shape
+        if layer.group not in self._by_group:
+            self._by_group[layer.group] = self._index(layer, kv_heads, dim)
+        new_rows, bundles = self._by_group[layer.group]
+        keys = layer.memory.view(-1, dim)
+        values = keys[layer.tokens_per_block :]
+        keys[new_rows], values[new_rows] = k, v
+        out = torch.empty_like(q)
+        for bundle in bundles:
+            shape = (len(bundle.tokens), kv_heads, -1, dim)
+            # In float32 whatever the model's type: torch's CPU attention is several times faster in it.
+            gathered = [source.index_select(0, bundle.rows).view(shape).float() for source in (keys, values)]
+            _attend_bundle(out, q, gathered[0], gathered[1], bundle, layer.window, scoring)
+        return out
+
+    def _index(self, layer: PagedLayer, kv_heads: int, dim: int) -> tuple[Tensor, list[_Bundle]]:
+        """Where the step's tokens go and where its keys are. All layers of a group share this."""
+        batch, device = self._batch, layer.memory.device
+        heads = torch.arange(kv_heads, device=device) * (layer.head_stride // dim)
+
+        def rows_of(table_starts: Tensor, positions: Tensor) -> Tensor:
+            pages = batch.tables[table_starts + positions // layer.tokens_per_block, layer.group].long()
+            return pages * (layer.page_stride // dim) + positions % layer.tokens_per_block
+
+        bundles = []
+        for spans in _bundle_spans(batch.spans, layer.window):
+            first_token, num_tokens, position, table_start = torch.tensor(spans, device=device).T[:, :, None]
+            queries = torch.arange(spans[0].num_tokens, device=device)
+            first_key = (position - layer.window + 1).clamp(min=0) if layer.window else torch.zeros_like(position)
+            key_positions = first_key + torch.arange(_num_keys(spans[0], layer.window), device=device)
+            rows = rows_of(table_start, torch.minimum(key_positions, position + num_tokens - 1))
+            rows = (rows[:, None, :] + heads[:, None]).flatten()
+            bundles.append(_Bundle(first_token + queries, position + queries, key_positions, rows))
+        return rows_of(batch.table_starts, batch.positions)[:, None] + heads, bundles
+
+
+def _num_keys(span: Span, window: int | None) -> int:
+    return span.num_tokens + (span.position if window is None else min(span.position, window - 1))
+
+
+def _bundle_spans(spans: Sequence[Span], window: int | None) -> Iterator[list[Span]]:
+    """Each prefill alone, and decodes of similar length together, the longest first."""
+    yield from ([span] for span in spans if span.num_tokens > 1)
+    bundle: list[Span] = []
+    for span in sorted((span for span in spans if span.num_tokens == 1), key=lambda span: -span.position):
+        longest = _num_keys(bundle[0], window) if bundle else 0
+        if longest * (len(bundle) + 1) > _BUNDLE_KEYS or longest > 2 * _num_keys(span, window) + 64:
+            yield bundle
+            bundle = []
+        bundle.append(span)
+    if bundle:
+        yield bundle
+
+
+def _attend_bundle(
+    out: Tensor, q: Tensor, keys: Tensor, values: Tensor, bundle: _Bundle, window: int | None, scoring: Scoring
+) -> None:
+    num_queries, num_keys = bundle.tokens.shape[1], keys.shape[2]
+    for start in range(0, num_queries, _TILE_TOKENS):
+        tile = slice(start, min(num_queries, start + _TILE_TOKENS))
+        behind = num_keys - num_queries
+        seen = slice(max(0, behind + start - window + 1) if window else 0, behind + tile.stop)
+        positions, key_positions = bundle.positions[:, None, tile, None], bundle.key_positions[:, None, None, seen]
+        visible = key_positions <= positions
+        if window:
+            visible &= key_positions > positions - window
+        tokens = bundle.tokens[:, tile]
+        result = _attend(q[tokens].float().transpose(1, 2), keys[:, :, seen], values[:, :, seen], visible, scoring)
+        out[tokens] = result.transpose(1, 2).to(out.dtype)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scoring: Scoring) -> Tensor:
+    """All [requests, heads, tokens, dim]."""
+    requests, _, num_queries, dim = q.shape
+    by_kv_head = q.reshape(requests, k.shape[1], -1, dim) if num_queries == 1 else q
+    if scoring.softcap is None and scoring.sinks is None:
+        # For a decode the heads that share a KV head pose as queries, so that its keys are read once.
+        out = scaled_dot_product_attention(by_kv_head, k, v, visible, scale=scoring.scale, enable_gqa=True)
+        return out.reshape(q.shape)
+    scores = (q.reshape(requests, k.shape[1], -1, dim) @ k.mT).view(*q.shape[:3], -1) * scoring.scale
+    if scoring.softcap is not None:
+        scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
+    scores = scores.masked_fill(~visible, -torch.inf)
+    total = scores.logsumexp(-1, keepdim=True)
+    if scoring.sinks is not None:
+        total = torch.logaddexp(total, scoring.sinks.float()[:, None, None])
+    return ((scores - total).exp().view(requests, k.shape[1], -1, k.shape[2]) @ v).view(q.shape)

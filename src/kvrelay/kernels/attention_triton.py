@@ -1,0 +1,144 @@
+"""Paged attention on the GPU. Triton reads pages in place; cuDNN takes the bulk of a long prefill."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from kvrelay.kernels import attention_kernels as kernels
+from kvrelay.kernels import dense_prefix
+from kvrelay.kernels.paged import FlatBatch, PagedLayer, Scoring, Span, upload
+
+_MAX_SPLITS = 32
+_MOVED_TOKENS = 16
+
+
+class Tiling(NamedTuple):
+    rows: int
+    keys: int
+    num_warps: int
+    num_stages: int
+    programs: int
+    """With fewer than this, each tile's keys are split among several programs to fill the device."""
+
+
+def decode_tiling(q: Tensor, heads_per_kv_head: int) -> Tiling:
+    rows = max(16, triton.next_power_of_2(heads_per_kv_head))
+    return Tiling(rows, 32 if _is_wide(q) else 64, num_warps=4, num_stages=3, programs=2048)
+
+
+def prefill_tiling(q: Tensor, heads_per_kv_head: int) -> Tiling:
+    if _is_wide(q):
+        return Tiling(max(32, triton.next_power_of_2(heads_per_kv_head)), 32, num_warps=4, num_stages=1, programs=256)
+    return Tiling(128, 64, num_warps=8, num_stages=3, programs=256)
+
+
+def _is_wide(q: Tensor) -> bool:
+    """Large tiles of these would not fit in shared memory."""
+    return q.dtype == torch.float32 or q.shape[2] > 128
+
+
+@dataclass(frozen=True, slots=True)
+class _Launch:
+    tokens: slice
+    tiles: Tensor
+    tiling: Tiling
+    dense: Sequence[Span] = ()
+    """Spans whose tiles leave their earlier keys to cuDNN."""
+
+
+class TritonAttention:
+    """For a batch of decodes alone nothing here depends on the inputs' values, so a CUDA graph can replay it."""
+
+    def __init__(self, batch: FlatBatch) -> None:
+        self._batch = batch
+        self._num_decodes = sum(span.num_tokens == 1 for span in batch.spans)
+        self._launches: dict[bool, list[_Launch]] = {}
+
+    def __call__(self, layer: PagedLayer, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+        batch, out = self._batch, torch.empty_like(q)
+        geometry = self._geometry(layer, k)
+        self._move(layer, k, v, batch.positions, batch.table_starts, to_pages=True)
+        may_be_dense = layer.window is None and scoring.softcap is None and dense_prefix.supports(q)
+        if may_be_dense not in self._launches:
+            self._launches[may_be_dense] = self._plan(q, q.shape[1] // k.shape[1], may_be_dense)
+        for launch in self._launches[may_be_dense]:
+            lse = self._attend(launch, layer, q, out[launch.tokens], scoring, geometry)
+            for span in launch.dense:
+                tokens = slice(span.first_token, span.first_token + span.num_tokens)
+                keys, values = self._gather(layer, span, k)
+                span_lse = lse[span.first_token - launch.tokens.start :]
+                dense_prefix.add(out[tokens], span_lse, q[tokens], keys, values, span, scoring.scale)
+        return out
+
+    def _plan(self, q: Tensor, heads_per_kv_head: int, may_be_dense: bool) -> list[_Launch]:
+        launches, decodes = [], self._num_decodes
+        if decodes:
+            tokens = torch.arange(decodes, dtype=torch.int32, device=q.device)
+            tiles = torch.stack([tokens, torch.ones_like(tokens), torch.zeros_like(tokens)], dim=1)
+            launches.append(_Launch(slice(0, decodes), tiles, decode_tiling(q, heads_per_kv_head)))
+        if spans := self._batch.spans[decodes:]:
+            tiling = prefill_tiling(q, heads_per_kv_head)
+            dense = [span for span in spans if may_be_dense and dense_prefix.num_keys(span)]
+            cut = [tile for span in spans for tile in _cut(span, tiling.rows // heads_per_kv_head, span in dense)]
+            cut.reverse()  # the last tiles have the most keys, and should not be left to run alone at the end
+            tiles = upload(torch.tensor(cut, dtype=torch.int32), q.device)
+            launches.append(_Launch(slice(decodes, len(q)), tiles, tiling, dense))
+        return launches
+
+    def _attend(
+        self, launch: _Launch, layer: PagedLayer, q: Tensor, out: Tensor, scoring: Scoring, geometry: dict[str, Any]
+    ) -> Tensor:
+        """Fills `out`, and gives the log-sum-exp of each split."""
+        batch, tiling, (tokens, heads, dim) = self._batch, launch.tiling, out.shape
+        programs = len(launch.tiles) * geometry["KV_HEADS"]
+        splits = 1 if launch.dense else max(1, min(_MAX_SPLITS, tiling.programs // programs))
+        lse = out.new_empty((tokens, heads, splits), dtype=torch.float32)
+        parts = out if splits == 1 else lse.new_empty((tokens, heads, splits, dim))
+        kernels.attend[geometry["KV_HEADS"], splits, len(launch.tiles)](
+            q, layer.memory, batch.positions, batch.table_starts, batch.tables[:, layer.group], launch.tiles,
+            scoring.sinks, parts, lse, launch.tokens.start, scoring.scale,
+            ROWS=tiling.rows, KEYS=tiling.keys, WINDOW=layer.window or 0, SOFTCAP=scoring.softcap or 0, HEADS=heads,
+            num_warps=tiling.num_warps, num_stages=tiling.num_stages, **geometry,
+        )  # fmt: skip
+        if splits > 1:
+            kernels.merge_splits[(tokens * heads,)](parts, lse, out, splits, _MAX_SPLITS, dim, geometry["PADDED_DIM"])
+        return lse
+
+    def _gather(self, layer: PagedLayer, span: Span, like: Tensor) -> tuple[Tensor, Tensor]:
+        positions = torch.arange(dense_prefix.num_keys(span), dtype=torch.int32, device=like.device)
+        keys, values = like.new_empty((2, len(positions), *like.shape[1:]))
+        self._move(layer, keys, values, positions, torch.full_like(positions, span.table_start), to_pages=False)
+        return keys, values
+
+    def _move(
+        self, layer: PagedLayer, k: Tensor, v: Tensor, positions: Tensor, table_starts: Tensor, *, to_pages: bool
+    ) -> None:
+        kernels.move_kv[triton.cdiv(len(k), _MOVED_TOKENS), k.shape[1]](
+            k, v, layer.memory, positions, table_starts, self._batch.tables[:, layer.group], len(k),
+            TO_PAGES=to_pages, TOKENS=_MOVED_TOKENS, **self._geometry(layer, k),
+        )  # fmt: skip
+
+    def _geometry(self, layer: PagedLayer, k: Tensor) -> dict[str, Any]:
+        return {
+            "GROUPS": self._batch.tables.shape[1],
+            "PAGE_STRIDE": layer.page_stride,
+            "HEAD_STRIDE": layer.head_stride,
+            "BLOCK": layer.tokens_per_block,
+            "KV_HEADS": k.shape[1],
+            "DIM": k.shape[2],
+            "PADDED_DIM": max(16, triton.next_power_of_2(k.shape[2])),
+        }
+
+
+def _cut(span: Span, tile_tokens: int, is_dense: bool) -> list[tuple[int, int, int]]:
+    """(first token, tokens, first key) for each tile. None straddles two of cuDNN's slabs."""
+    slabs = dense_prefix.slabs(span) if is_dense else [dense_prefix.Slab(0, span.num_tokens, 0)]
+    return [
+        (span.first_token + start, min(tile_tokens, slab.end - start), slab.num_keys)
+        for slab in slabs
+        for start in range(slab.start, slab.end, tile_tokens)
+    ]

@@ -1,0 +1,37 @@
+"""The checksum of one KV head of a page. It is part of the stored format; docs/format.md defines it.
+
+    sum(word[i] * multiplier[i]) + seed + head * GOLDEN        modulo 2**64, over 32-bit words
+
+Each position has its own odd, random-looking multiplier. So a change of one word always shows, and a swapped,
+shifted or zeroed range escapes with a chance of about 2**-32 at worst. The seed ties the bytes to their key.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+@cache
+def multipliers(num_words: int) -> NDArray[np.uint64]:
+    """The first outputs of SplitMix64 from state 0, made odd."""
+    z = np.arange(1, num_words + 1, dtype=np.uint64) * GOLDEN
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    odd: NDArray[np.uint64] = (z ^ (z >> np.uint64(31))) | np.uint64(1)
+    return odd
+
+
+def bindings(seeds: Sequence[int], num_heads: int) -> NDArray[np.uint64]:
+    """[pages, heads]: the term that does not depend on the bytes."""
+    return np.array(seeds, dtype=np.uint64)[:, None] + np.arange(num_heads, dtype=np.uint64) * GOLDEN
+
+
+def weighted_sums(kv: NDArray[np.uint8], num_heads: int) -> NDArray[np.uint64]:
+    """[heads], from the KV bytes of one page."""
+    words = kv.view("<u4").reshape(num_heads, -1)
+    sums: NDArray[np.uint64] = np.einsum("hw,w->h", words, multipliers(words.shape[1]), dtype=np.uint64)
+    return sums

@@ -1,0 +1,80 @@
+"""Attention of a long chunk over the keys well behind it, which needs no mask, by cuDNN.
+
+On Hopper cuDNN is much faster than Triton at this. But it builds a plan for every new shape, which takes longer
+than a step, so the work is cut into a few fixed shapes and merged by log-sum-exp.
+"""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from kvrelay.kernels.attention_kernels import fold
+from kvrelay.kernels.paged import Span
+
+SLAB_TOKENS = 2048
+PIECE_KEYS = (8192, 4096, 2048)
+
+
+class Slab(NamedTuple):
+    """Queries `start` to `end` of a span, and how many leading keys cuDNN takes for them."""
+
+    start: int
+    end: int
+    num_keys: int
+
+
+def supports(q: Tensor) -> bool:
+    return q.is_cuda and q.dtype != torch.float32 and q.shape[2] in (64, 128) and _is_hopper_or_later(q.device)
+
+
+def slabs(span: Span) -> list[Slab]:
+    cut = []
+    for start in range(0, span.num_tokens, SLAB_TOKENS):
+        end = min(span.num_tokens, start + SLAB_TOKENS)
+        is_worth_padding = end - start > SLAB_TOKENS // 2
+        keys_behind = (span.position + start) // PIECE_KEYS[-1] * PIECE_KEYS[-1]
+        cut.append(Slab(start, end, keys_behind if is_worth_padding else 0))
+    return cut
+
+
+def num_keys(span: Span) -> int:
+    return max(slab.num_keys for slab in slabs(span))
+
+
+def add(out: Tensor, lse: Tensor, q: Tensor, keys: Tensor, values: Tensor, span: Span, scale: float) -> None:
+    """Fold each slab's leading keys into `out` and `lse`, which cover the rest. All are [tokens, heads, ...]."""
+    _, heads, dim = q.shape
+    for start, end, slab_keys in slabs(span):
+        queries = q[start:end]
+        if slab_keys and end - start < SLAB_TOKENS:
+            queries = torch.cat([queries, queries.new_zeros((SLAB_TOKENS - (end - start), heads, dim))])
+        for piece in _pieces(slab_keys):
+            more, more_lse = _attend(queries, keys[piece], values[piece], scale)
+            strides = (more.stride(2), more.stride(1), more_lse.stride(1))
+            fold[(end - start,)](
+                out[start:], lse[start:], more, more_lse, *strides, heads, triton.next_power_of_2(heads), dim
+            )
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """Gives [1, heads, tokens, dim] and its log-sum-exp. The public function does not return the latter."""
+    q, k, v = (tensor[None].transpose(1, 2) for tensor in (q, k, v))
+    out, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, scale=scale)
+    return out, lse
+
+
+def _pieces(keys: int) -> Iterator[slice]:
+    start = 0
+    for size in PIECE_KEYS:
+        while start + size <= keys:
+            yield slice(start, start + size)
+            start += size
+
+
+@cache
+def _is_hopper_or_later(device: torch.device) -> bool:
+    return bool(torch.backends.cudnn.is_available()) and torch.cuda.get_device_capability(device) >= (9, 0)

@@ -1,0 +1,76 @@
+"""What every implementation of paged attention is given."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from kvrelay.core.layout import ITEM_BYTES, CacheSpec
+
+
+class Span(NamedTuple):
+    """One request's run of tokens within the flat batch."""
+
+    first_token: int
+    num_tokens: int
+    position: int
+    table_start: int
+
+
+@dataclass(frozen=True, slots=True)
+class FlatBatch:
+    spans: Sequence[Span]
+    """Those of one token come first."""
+    positions: Tensor
+    """int32 [tokens]"""
+    table_starts: Tensor
+    """int32 [tokens]: the row of `tables` that has block 0 of the token's request."""
+    tables: Tensor
+    """int32 [blocks of all requests, layer groups]: pages."""
+
+
+@dataclass(frozen=True, slots=True)
+class PagedLayer:
+    """One layer's share of the pages. Strides are in elements."""
+
+    memory: Tensor
+    """Flat, from this layer's first key in page 0 on."""
+    group: int
+    window: int | None
+    page_stride: int
+    head_stride: int
+    tokens_per_block: int
+
+
+class Scoring(NamedTuple):
+    scale: float
+    softcap: float | None = None
+    sinks: Tensor | None = None
+    """[heads]: a learned logit that takes a share of the softmax and adds nothing."""
+
+
+class PagedAttention(Protocol):
+    """Made once a step from the `FlatBatch`, and called once a layer."""
+
+    def __call__(self, layer: PagedLayer, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+        """Write `k` and `v` to their pages, then attend. All are contiguous [tokens, heads, dim]."""
+        ...
+
+
+def paged_layers(spec: CacheSpec, pages: Tensor) -> dict[int, PagedLayer]:
+    """By layer, given `pages` as uint8 [pages, page stride]."""
+    item_bytes, size = ITEM_BYTES[spec.dtype], spec.tokens_per_block
+    memory = pages.view(-1).view(getattr(torch, spec.dtype))
+    strides = (spec.page_stride_bytes // item_bytes, spec.head_bytes // item_bytes)
+    return {
+        layer: PagedLayer(memory[slot * 2 * size * spec.head_dim :], index, group.window, *strides, size)
+        for index, group in enumerate(spec.groups)
+        for slot, layer in enumerate(group.layers)
+    }
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy without waiting for the device, which a copy from pageable memory may do."""
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)

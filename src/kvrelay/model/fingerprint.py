@@ -1,0 +1,51 @@
+"""Names a model by what it computes: the weights' content, and the config that shapes KV."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from hashlib import sha256
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvrelay.core.hashing import digest
+
+# A list of what counts, not of what does not: transformers adds keys from release to release, and servers on
+# different releases must agree. A test fails on any key of a served architecture that nobody has judged.
+KV_SHAPING_KEYS = (
+    "attn_logit_softcapping",
+    "head_dim",
+    "hidden_act",
+    "hidden_activation",
+    "layer_types",
+    "max_position_embeddings",
+    "model_type",
+    "norm_topk_prob",
+    "num_attention_heads",
+    "num_experts_per_tok",
+    "num_key_value_heads",
+    "partial_rotary_factor",
+    "query_pre_attn_scalar",
+    "rms_norm_eps",
+    "rope_parameters",
+    "sliding_window",
+    "swiglu_alpha",
+    "swiglu_limit",
+)
+_PIECE_BYTES = 64 << 20
+
+
+def fingerprint(module: Any) -> str:
+    """Taken from the tensors as loaded, so no path, file name or sharding has a say."""
+    config = {key: value for key in KV_SHAPING_KEYS if (value := getattr(module.config, key, None)) is not None}
+    named = sorted(module.named_parameters())
+    with ThreadPoolExecutor(min(16, torch.get_num_threads())) as threads:
+        weights = b"".join(threads.map(lambda pair: _hash_tensor(*pair), named))
+    return digest(config=json.dumps(config, sort_keys=True), weights=weights).hex()
+
+
+def _hash_tensor(name: str, tensor: Tensor) -> bytes:
+    content = sha256()
+    for piece in tensor.detach().contiguous().view(-1).view(torch.uint8).split(_PIECE_BYTES):
+        content.update(piece.cpu().numpy().data)
+    return digest(name=name, shape=str(tuple(tensor.shape)), dtype=str(tensor.dtype), content=content.digest())

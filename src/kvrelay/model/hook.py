@@ -1,0 +1,76 @@
+"""The attention function that transformers calls, and the operator that hides paging from `torch.compile`."""
+
+from typing import Any, Protocol
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from kvrelay.errors import ConfigError
+from kvrelay.kernels.paged import Scoring
+
+_NAME = "kvrelay"
+_HARMLESS_ARGUMENTS = ("dropout", "position_ids", "use_cache", "output_router_logits")
+
+
+class Receiver(Protocol):
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None, scoring: Scoring) -> Tensor: ...
+
+
+# An operator takes only tensors and numbers, so each attention module carries a ticket: its receiver's id and
+# its layer. As a tensor the ticket is an input and not a constant, and all layers share one compiled graph.
+_receivers: WeakValueDictionary[int, Receiver] = WeakValueDictionary()
+
+
+def register() -> str:
+    """Gives the `attn_implementation` to load a model with."""
+    AttentionInterface.register(_NAME, _attention)
+    return _NAME
+
+
+def connect(layers: nn.ModuleList, receiver: Receiver) -> None:
+    _receivers[id(receiver)] = receiver
+    for index, layer in enumerate(layers):
+        layer.get_submodule("self_attn").kvrelay_ticket = torch.tensor([id(receiver), index], device="cpu")
+
+
+def _attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    scaling: float,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """The flat batch comes as one sequence, [1, heads, tokens, dim]."""
+    for name, argument in {**others, "attention_mask": attention_mask}.items():
+        if argument is not None and name not in _HARMLESS_ARGUMENTS:
+            raise ConfigError(f"the model's attention takes {name!r}, which paged attention does not implement")
+    q, k, v = (tensor[0].transpose(0, 1).contiguous() for tensor in (query, key, value))
+    return _paged_attention(module.kvrelay_ticket, q, k, v, sliding_window, scaling, softcap, s_aux)[None], None
+
+
+# It writes to the pages, but nothing that the compiler can see reads them.
+@torch.library.custom_op("kvrelay::paged_attention", mutates_args=())
+def _paged_attention(
+    ticket: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    window: int | None,
+    scale: float,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    receiver, layer = ticket.tolist()
+    return _receivers[receiver].attend(layer, q, k, v, window, Scoring(scale, softcap, sinks))
+
+
+@_paged_attention.register_fake
+def _shape_of_result(ticket: Tensor, q: Tensor, *_: object) -> Tensor:
+    return torch.empty_like(q)

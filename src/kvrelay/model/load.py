@@ -1,0 +1,83 @@
+"""Loads a checkpoint onto a device."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from kvrelay.core.layout import ITEM_BYTES
+from kvrelay.errors import ConfigError
+from kvrelay.model import hook
+from kvrelay.model.architectures import check_config, check_model_type
+from kvrelay.model.paged_model import PagedModel
+
+_DUMMY_SEED = 0
+
+
+def pick_device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index = int(name.partition(":")[2] or 0)
+    if index >= torch.cuda.device_count():
+        raise ConfigError(f"device {name} is not there: torch sees {torch.cuda.device_count()} CUDA devices")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def load_model(folder: Path, dtype: str, device: torch.device, load_format: str) -> PagedModel:
+    module = load_module(folder, dtype, device, load_format, hook.register())
+    return PagedModel(module, _eos_tokens(folder, module.config))
+
+
+def load_module(folder: Path, dtype: str, device: torch.device, load_format: str, attention: str) -> Any:
+    """transformers' own class. Code that comes with a checkpoint is never run."""
+    check_model_type(_read_json(folder / "config.json"))
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    check_config(config)
+    options = {"dtype": getattr(torch, _pick_dtype(dtype, config)), "attn_implementation": attention}
+    if load_format == "dummy":
+        torch.manual_seed(_DUMMY_SEED)
+        with device:
+            module = AutoModelForCausalLM.from_config(config, **options)
+    else:
+        module = _read_weights(folder, config, options)
+        for parameter in module.parameters():
+            # A copy even on the CPU: weights left mapped from the file could change after their fingerprint is taken.
+            parameter.data = parameter.data.to(device, copy=True)
+    return module.to(device).eval().requires_grad_(False)
+
+
+def _read_weights(folder: Path, config: Any, options: dict[str, Any]) -> Any:
+    try:
+        module, report = AutoModelForCausalLM.from_pretrained(
+            folder, config=config, use_safetensors=True, output_loading_info=True, **options
+        )
+    except Exception as error:  # transformers and safetensors raise many kinds for a bad file
+        raise ConfigError(f"cannot load the weights in {folder}: {error}") from error
+    if missing := sorted(report["missing_keys"]):
+        raise ConfigError(f"the checkpoint in {folder} lacks {len(missing)} tensors, such as {missing[0]}")
+    return module
+
+
+def _pick_dtype(asked: str, config: Any) -> str:
+    dtype = str(config.dtype or "float32").removeprefix("torch.") if asked == "auto" else asked
+    if dtype not in ITEM_BYTES:
+        raise ConfigError(f"the model's dtype is {dtype}; choose one of {', '.join(ITEM_BYTES)}")
+    return dtype
+
+
+def _eos_tokens(folder: Path, config: Any) -> frozenset[int]:
+    generation = folder / "generation_config.json"
+    eos = _read_json(generation).get("eos_token_id") if generation.is_file() else None
+    eos = config.eos_token_id if eos is None else eos
+    tokens = eos if isinstance(eos, list) else [eos]
+    return frozenset(token for token in tokens if token is not None and 0 <= token < config.vocab_size)
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, TypeError, ValueError) as error:
+        raise ConfigError(f"cannot read {path}: {error}") from None
