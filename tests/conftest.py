@@ -1,8 +1,26 @@
+import os
 from functools import cache
 
 import pytest
+import torch
 
+from kvrelay.errors import ConfigError
+from kvrelay.pool.mooncake.library import import_store
+from tests.support.engines import LocalEngine
 from tests.support.models import save_tiny_model
+from tests.support.mooncake import Master
+
+torch.set_num_threads(1)  # tiny models gain nothing from more, and servers under test need the other cores
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("mooncake"):
+        try:
+            import_store()
+        except ConfigError as error:
+            (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(str(error))
 
 
 @pytest.fixture(scope="session")
@@ -14,3 +32,49 @@ def tiny_model(tmp_path_factory):
         return save_tiny_model(tmp_path_factory.mktemp(model_type), model_type)
 
     return folder
+
+
+@pytest.fixture
+def llama(tiny_model):
+    return tiny_model("llama")
+
+
+@pytest.fixture
+def gemma(tiny_model):
+    """Two sliding layers and a full one, so three layer groups."""
+    return tiny_model("gemma3_text")
+
+
+@pytest.fixture
+def start_master(tmp_path):
+    masters = []
+
+    def start(*flags, **options):
+        masters.append(Master(tmp_path, *flags, **options))
+        return masters[-1].start()
+
+    yield start
+    for master in masters:
+        master.stop()
+
+
+@pytest.fixture
+def start_engine(start_master):
+    """Depends on `start_master` only so that engines leave a pool before its master stops."""
+    engines = []
+
+    def start(model, **settings):
+        engines.append(LocalEngine(model, **settings))
+        return engines[-1]
+
+    yield start
+    for engine in engines:
+        engine.close()
+
+
+@pytest.fixture(params=["folder", pytest.param("mooncake", marks=pytest.mark.mooncake)])
+def pool(request, tmp_path, start_master):
+    """The settings that join a fresh pool, on each store."""
+    if request.param == "folder":
+        return {"pool": f"dir://{tmp_path}/pool"}
+    return {"pool": f"file://{start_master().pool}", "segment_size": "32MiB"}

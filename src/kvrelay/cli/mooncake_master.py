@@ -1,0 +1,46 @@
+"""`kvrelay mooncake-master`."""
+
+import signal
+import threading
+from pathlib import Path
+from typing import Annotated
+
+from typer import BadParameter, Option
+
+
+def mooncake_master(
+    pool_file: Annotated[Path, Option(dir_okay=False, help="Where to publish the manifest that servers join by.")],
+    host: Annotated[str, Option(help="The address to listen on. Mooncake has no authentication.")] = "127.0.0.1",
+    rpc_port: Annotated[int, Option(min=1, max=65535)] = 50051,
+    metrics_port: Annotated[int, Option(min=1, max=65535)] = 9004,
+    protocol: Annotated[str, Option(help="How servers move pages between hosts: tcp or rdma.")] = "tcp",
+    namespace: Annotated[str | None, Option(help="The servers' default. Only equal namespaces share pages.")] = None,
+    eviction_ratio: Annotated[float, Option(min=0.001, max=1, help="The share evicted when the pool is full.")] = 0.05,
+    run_dir: Annotated[Path | None, Option(file_okay=False, help="Where to keep a record for the report.")] = None,
+    segment_size: Annotated[str, Option(metavar="SIZE", help="Memory to lend, which outlives the servers.")] = "0",
+) -> None:
+    """Run the master of a Mooncake pool."""
+    stop = threading.Event()
+    for signal_number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(signal_number, lambda *_: stop.set())
+    from kvrelay.config.sizes import parse_size
+    from kvrelay.pool.mooncake.master import MasterOptions, run_master
+
+    if protocol.lower() not in ("tcp", "rdma"):
+        raise BadParameter("it must be tcp or rdma", param_hint="--protocol")
+    try:
+        lent = parse_size(segment_size)
+    except ValueError as error:
+        raise BadParameter(str(error), param_hint="--segment-size") from None
+    options = MasterOptions(
+        pool_file=pool_file.expanduser(),
+        host=host,
+        rpc_port=rpc_port,
+        metrics_port=metrics_port,
+        protocol="rdma" if protocol.lower() == "rdma" else "tcp",
+        namespace=namespace,
+        eviction_ratio=eviction_ratio,
+        run_dir=run_dir and run_dir.expanduser(),
+        segment_size=lent,
+    )
+    run_master(options, stop)

@@ -1,0 +1,144 @@
+"""The engine's process: `python -m kvrelay.llm.engine_process FD`. Its first message is the settings, as JSON."""
+
+import gc
+import logging
+import os
+import select
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+from kvrelay.config.settings import Settings
+from kvrelay.core.request import Failure, Token
+from kvrelay.core.stats import Stats
+from kvrelay.engine.engine import Engine
+from kvrelay.errors import ConfigError, KvRelayError
+from kvrelay.llm.messages import Abort, Died, Event, ResetCache, Stop, Submit, Update, decode_command, encode
+
+log = logging.getLogger("kvrelay.engine")
+
+DRAIN_SECONDS = 10.0
+_BUSY_POLL_SECONDS = 0.0005
+"""While a transfer or a lookup is all there is to wait for."""
+_IDLE_POLL_SECONDS = 0.1
+_MAX_COMMANDS_PER_STEP = 1024
+
+
+class EngineLoop:
+    def __init__(self, engine: Engine, connection: Connection) -> None:
+        self._engine, self._connection = engine, connection
+        self._is_stopping = False
+        self._sent: Stats | None = None
+
+    def stop(self, *_: object) -> None:
+        self._is_stopping = True
+
+    def run(self) -> None:
+        wait = 0.0
+        while not self._is_stopping:
+            self._take_commands(wait)
+            progressed = self._engine.step()
+            # Asked before the figures are sent, so that the last ones sent are those of the idle engine.
+            wait = 0 if progressed else _IDLE_POLL_SECONDS if self._engine.is_idle else _BUSY_POLL_SECONDS
+            self._send_update()
+        self._drain()
+
+    def _take_commands(self, wait: float) -> None:
+        for _ in range(_MAX_COMMANDS_PER_STEP):
+            if self._is_stopping or not select.select([self._connection], [], [], wait)[0]:
+                return
+            wait = 0
+            match _receive(self._connection):
+                case Submit(request):
+                    self._engine.submit(request)
+                case Abort(request_id):
+                    self._engine.abort(request_id)
+                case ResetCache():
+                    self._engine.reset_cache()
+                case Stop():
+                    self.stop()
+
+    def _send_update(self) -> None:
+        outputs, stats = self._engine.take_outputs(), self._engine.stats()
+        if outputs or stats != self._sent:
+            tokens = [output for output in outputs if isinstance(output, Token)]
+            failures = [output for output in outputs if isinstance(output, Failure)]
+            _send(self._connection, Update(tokens, failures, stats))
+            self._sent = stats
+
+    def _drain(self) -> None:
+        self._engine.abort_all()
+        deadline = time.monotonic() + DRAIN_SECONDS
+        while not self._engine.is_idle and time.monotonic() < deadline:
+            if not self._engine.step():
+                time.sleep(_BUSY_POLL_SECONDS)
+        if not self._engine.is_idle:
+            log.warning("stopping with pages unsaved, after waiting %.0f s for the pool", DRAIN_SECONDS)
+        self._engine.shutdown()
+
+
+def _receive(connection: Connection) -> Submit | Abort | ResetCache | Stop:
+    try:
+        command: Submit | Abort | ResetCache | Stop = decode_command(connection.recv_bytes())
+    except (EOFError, OSError):  # the client is gone
+        return Stop()
+    return command
+
+
+def _send(connection: Connection, event: Event) -> None:
+    with suppress(OSError):  # the next receive will notice
+        connection.send_bytes(encode(event))
+
+
+def _exit_if_told_to(connection: Connection, is_ready: threading.Event) -> None:
+    """Before the engine is ready, a client has nothing to say but stop, and there is nothing to save."""
+    while not is_ready.is_set():
+        if connection.poll(_IDLE_POLL_SECONDS) and not is_ready.is_set():
+            os._exit(0)
+
+
+def _serve(connection: Connection) -> None:
+    settings = Settings.model_validate_json(connection.recv_bytes())
+    is_ready = threading.Event()
+    threading.Thread(target=_exit_if_told_to, args=(connection, is_ready), daemon=True).start()
+    from kvrelay.llm.build import build_engine  # seconds of imports, during which a stop is already heard
+
+    engine, ready = build_engine(settings)
+    loop = EngineLoop(engine, connection)
+    for signal_number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(signal_number, loop.stop)
+    gc.collect()
+    gc.freeze()  # a full collection over torch's and transformers' objects would stall every stream for a moment
+    is_ready.set()
+    _send(connection, ready)
+    loop.run()
+
+
+def _set_up_logging() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    level = os.environ.get("KVRELAY_LOG_LEVEL", "INFO").upper()
+    logging.getLogger("kvrelay").setLevel(logging.getLevelNamesMapping().get(level, logging.INFO))
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+def main() -> None:
+    _set_up_logging()
+    connection, status = Connection(int(sys.argv[1])), 1
+    try:
+        _serve(connection)
+        status = 0
+    except KvRelayError as error:
+        _send(connection, Died(str(error), bad_config=isinstance(error, ConfigError)))
+    except Exception as error:
+        log.exception("the engine failed")
+        _send(connection, Died(f"{type(error).__name__}: {error}", bad_config=False))
+    sys.stderr.flush()
+    os._exit(status)  # a thread that is stuck in the store would keep a normal exit waiting
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,131 @@
+"""A store that cannot hang: every call has a deadline, and a failing store is no longer called."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+from kvrelay.pool.background import MAX_DATA_CALLS, MAX_INDEX_CALLS, Background
+from kvrelay.pool.breaker import Breakers
+from kvrelay.pool.figures import Figures
+from kvrelay.pool.stores.protocol import Location, PageWrite, Read, Store, StoreError, Write
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_PROBE_SECONDS = 0.5
+_PROBE_KEY = "kvrelay-probe"
+_MAX_DISTRUSTED = 1 << 16
+_MAX_WRITES = 4
+
+
+class OutOfTime(StoreError):
+    """The caller's own deadline came first, which says nothing against the store."""
+
+
+class StoreClient:
+    def __init__(self, store: Store, background: Background, page_bytes: int, timeout: float) -> None:
+        self._store, self._background, self._page_bytes = store, background, page_bytes
+        self.timeout = timeout
+        self.now = background.loop.time
+        self.figures = Figures(self.now)
+        self.breakers = Breakers(self.figures, self.now)
+        self._index_calls = asyncio.Semaphore(MAX_INDEX_CALLS)
+        self._reads = asyncio.Semaphore(MAX_DATA_CALLS - _MAX_WRITES)
+        self._writes = asyncio.Semaphore(_MAX_WRITES)
+        self._distrusted: dict[str, None] = {}
+        self._is_closed = False
+        self.calls_in_progress = 0
+
+    async def contains(self, keys: Sequence[str]) -> list[bool]:
+        return await self._ask_index(lambda: self._store.contains(keys), self.timeout)
+
+    async def locate(self, keys: Sequence[str], timeout: float) -> list[Location | None]:
+        return await self._ask_index(lambda: self._store.locate(keys), timeout)
+
+    async def remove(self, keys: Sequence[str], timeout: float) -> None:
+        await self._ask_index(lambda: self._store.remove(keys), timeout)
+
+    async def read(self, peer: str, keys: Sequence[str], addresses: Sequence[int], timeout: float) -> list[Read]:
+        try:
+            results = await self._call(
+                self._reads, lambda: self._store.read(keys, addresses, self._page_bytes), timeout
+            )
+        except OutOfTime:
+            return [Read.FAILED] * len(keys)
+        except StoreError:
+            results = [Read.FAILED] * len(keys)
+        if Read.FAILED in results:
+            self.breakers.peer_failed(peer)
+        else:
+            self.breakers.peer_answered(peer)
+        return results
+
+    async def write(self, pages: Sequence[PageWrite], timeout: float) -> list[Write]:
+        """On StoreError the pages' memory may still be read."""
+        # A store ignores a second write of a key, so one whose copy is in doubt has to be removed first.
+        if doubtful := [page.key for page in pages if page.key in self._distrusted]:
+            for key in doubtful:
+                self._distrusted.pop(key, None)
+            await self.remove(doubtful, self.timeout)
+        return await self._call(self._writes, lambda: self._store.write(pages, self._page_bytes), timeout)
+
+    def distrust(self, keys: Iterable[str]) -> None:
+        """The store lists these but did not deliver. If we compute them, our copies replace the stored ones."""
+        self._distrusted.update(dict.fromkeys(keys))
+        if len(self._distrusted) > _MAX_DISTRUSTED:
+            self._distrusted = dict.fromkeys(list(self._distrusted)[-_MAX_DISTRUSTED // 2 :])
+
+    async def watch(self) -> None:
+        """Notices a fault while there is no traffic, and its end while traffic stays away."""
+        while True:
+            await asyncio.sleep(_PROBE_SECONDS)
+            try:
+                await self._call(self._index_calls, lambda: self._store.contains([_PROBE_KEY]), self.timeout)
+            except StoreError as error:
+                self.breakers.index_failed(str(error))
+            else:
+                self.breakers.index_answered()
+
+    def close(self) -> bool:
+        """Begin no further call. Gives whether the store was answering."""
+        self._is_closed = True
+        return self.breakers.index_is_up
+
+    async def _ask_index(self, call: Callable[[], T], timeout: float) -> T:
+        if not self.breakers.index_is_up:
+            raise StoreError("the pool is out of use")
+        try:
+            return await self._call(self._index_calls, call, timeout)
+        except OutOfTime:
+            raise
+        except StoreError as error:
+            self.breakers.index_failed(str(error))
+            raise
+
+    async def _call(self, threads: asyncio.Semaphore, call: Callable[[], T], timeout: float) -> T:
+        """A call cannot be interrupted. It is abandoned instead, and counts against `threads` until it returns."""
+
+        def ended(job: asyncio.Future[T]) -> None:
+            self.calls_in_progress -= 1
+            threads.release()
+            job.exception()  # nobody else reads it once the call is abandoned
+
+        try:
+            async with asyncio.timeout(timeout):
+                await threads.acquire()
+                if self._is_closed:
+                    await asyncio.Event().wait()  # until the loop cancels us: this is no fault of the store
+                self.calls_in_progress += 1
+                job = self._background.call_store(call)
+                job.add_done_callback(ended)
+                return await asyncio.shield(job)
+        except TimeoutError:
+            kind = OutOfTime if timeout < self.timeout else StoreError
+            raise kind(f"no answer within {timeout * 1000:.0f} ms") from None
+        except StoreError:
+            raise
+        except Exception as error:  # whatever a store's library throws must cost a hit, not the engine
+            log.debug("a call to the store failed", exc_info=True)
+            raise StoreError(repr(error)) from error

@@ -1,0 +1,73 @@
+"""Asks the store which of a request's pages it has, without making the scheduler wait."""
+
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from kvrelay.connector import ConnectorRequest
+from kvrelay.pool.background import Background
+from kvrelay.pool.client import StoreClient
+from kvrelay.pool.keys import KeySpace
+from kvrelay.pool.stores.protocol import StoreError
+
+RENEW_SECONDS = 0.5
+"""A lookup leases what it finds, and that lease is the reservation. It is renewed while the request waits."""
+
+Stored = frozenset[tuple[int, int]]
+"""(layer group, block)"""
+
+
+@dataclass(slots=True)
+class _Lookup:
+    attempt: int
+    asked_at: float
+    pending: Future[Stored] | None
+    stored: Stored | None = None
+
+
+class Lookups:
+    """Lives on the engine's thread, with one entry for each request."""
+
+    def __init__(self, client: StoreClient, keys: KeySpace, background: Background) -> None:
+        self._client, self._keys, self._background = client, keys, background
+        self._lookups: dict[int, _Lookup] = {}
+
+    def __len__(self) -> int:
+        return len(self._lookups)
+
+    def stored(self, request: ConnectorRequest, start: int) -> Stored | None:
+        """The latest answer, or None until there is one."""
+        now, lookup = self._client.now(), self._lookups.get(request.request_id)
+        if lookup is None or lookup.attempt != request.attempt:
+            first = self._background.start(self._ask(request, start, counted=True))
+            lookup = self._lookups[request.request_id] = _Lookup(request.attempt, now, first)
+        if lookup.pending and lookup.pending.done():
+            lookup.stored, lookup.pending = lookup.pending.result(), None
+        elif lookup.pending is None and now - lookup.asked_at > RENEW_SECONDS:
+            lookup.asked_at, lookup.pending = now, self._background.start(self._ask(request, start, counted=False))
+        return lookup.stored
+
+    def forget(self, request: ConnectorRequest) -> None:
+        self._lookups.pop(request.request_id, None)
+
+    async def _ask(self, request: ConnectorRequest, start: int, *, counted: bool) -> Stored:
+        spec, figures = request.spec, self._client.figures
+        blocks = range(start // spec.tokens_per_block, spec.blocks_for(request.max_tokens))
+        pages = [(group, block) for block in blocks for group in range(len(spec.groups))]
+        try:
+            with figures.timing("lookup"):
+                found = await self._client.contains([self._keys.key(g, request.block_hashes[b]) for g, b in pages])
+        except StoreError:
+            figures.add("lookup_failures")
+            return frozenset()
+        stored = frozenset(page for page, is_found in zip(pages, found, strict=True) if is_found)
+        if counted:
+            end = spec.longest_prefix(request.max_tokens, lambda *page: page[1] < blocks.start or page in stored)
+            figures.add("lookups")
+            figures.add("hits", end > start)
+            figures.add("holes", _has_hole(found, len(spec.groups), spec.blocks_for(end) - blocks.start))
+        return stored
+
+
+def _has_hole(found: list[bool], num_groups: int, usable_blocks: int) -> bool:
+    """Whether anything is stored beyond the first block that could not be used."""
+    return any(found[(usable_blocks + 1) * num_groups :])

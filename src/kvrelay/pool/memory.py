@@ -1,0 +1,40 @@
+"""Memory as the pool sees it: addresses, and somebody who can copy between them and the device."""
+
+import mmap
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Protocol, Self
+
+import numpy as np
+
+Pinner = Callable[[int, int], Callable[[], None]]
+"""Prepares (address, size) for fast copies to the device, and gives the function that undoes it."""
+
+
+class PageMover(Protocol):
+    """Calls block until the bytes have moved, and may come from several threads."""
+
+    def save(self, pages: Sequence[int], seeds: Sequence[int], targets: Sequence[int] | None) -> None:
+        """Write each page's checksums into it, then copy it to its target address, if there are any."""
+
+    def load(self, pages: Sequence[int], seeds: Sequence[int], sources: Sequence[int] | None) -> list[bool]:
+        """Copy each page from its source address, if there are any, then check the copy that the model will read."""
+        ...
+
+
+class HostMemory:
+    """A mapping, pinned for as long as this object is referred to."""
+
+    def __init__(self, mapping: mmap.mmap, pinner: Pinner) -> None:
+        self.size = len(mapping)
+        self.address: int = np.frombuffer(mapping, np.uint8).ctypes.data
+        weakref.finalize(self, _let_go, mapping, pinner(self.address, self.size)).atexit = False
+
+    @classmethod
+    def allocate(cls, size: int, pinner: Pinner) -> Self:
+        return cls(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), pinner)
+
+
+def _let_go(mapping: mmap.mmap, unpin: Callable[[], None]) -> None:
+    unpin()
+    mapping.close()

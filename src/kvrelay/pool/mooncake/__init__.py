@@ -1,0 +1,1 @@
+"""Joining, lending memory to, and running a Mooncake pool."""

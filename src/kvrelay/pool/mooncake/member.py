@@ -1,0 +1,70 @@
+"""One process's membership of a Mooncake pool: its client, and the memory that it lends."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from kvrelay.errors import ConfigError
+from kvrelay.pool.mooncake.client_config import ClientConfig
+from kvrelay.pool.mooncake.ledger import Ledger, file_name
+from kvrelay.pool.mooncake.library import import_store
+from kvrelay.pool.mooncake.manifest import write_atomically
+from kvrelay.pool.mooncake.neighbours import Door
+from kvrelay.pool.mooncake.segment import lend
+
+log = logging.getLogger(__name__)
+
+_never_closed: list[Any] = []
+"""Destroying a client under a call crashes the process, and without a master it takes seconds. Exit frees these."""
+
+
+class Member:
+    def __init__(self, config: ClientConfig) -> None:
+        self.config = config
+        self.library = import_store()
+        self.store = self.library.MooncakeDistributedStore()
+        self._set_up()
+        size = config.global_segment_size
+        self.segment = lend(self.library, self.store, size, config.protocol) if size else None
+        self._door = Door(config.master_server_address, self.segment) if self.segment else None
+        self.ledger: Ledger | None = None
+        log.warning("Mooncake has no authentication, and listens on all interfaces (two ports in 15000-17000)")
+
+    def keep_record(self, run_dir: Path, **facts: object) -> None:
+        config, segment = self.config, self.segment
+        self.ledger = Ledger(
+            run_dir,
+            master_server_address=config.master_server_address,
+            segment_name=config.local_hostname,
+            endpoint=segment.endpoint if segment else "",
+            segment_bytes=segment.size if segment else 0,
+            **facts,
+        )
+        write_atomically(run_dir / file_name("mooncake", config.local_hostname), config)
+
+    def close(self, *, in_use: bool) -> None:
+        if self._door:
+            self._door.close()
+        if self.ledger:
+            self.ledger.close()
+        if in_use:
+            _never_closed.append(self.store)
+        else:
+            self.store.close()  # unmounts, so that the master does not go on listing our pages
+
+    def _set_up(self) -> None:
+        config = self.config
+        options = {
+            "local_hostname": config.local_hostname,
+            "metadata_server": config.metadata_server,
+            "global_segment_size": "0",  # the segment is our own shared memory, and is mounted afterwards
+            "local_buffer_size": str(config.local_buffer_size),
+            "protocol": config.protocol,
+            "rdma_devices": config.device_name,
+            "master_server_addr": config.master_server_address,
+        }
+        if (code := self.store.setup(options)) != 0:
+            raise ConfigError(
+                f"cannot join the Mooncake pool at {config.master_server_address} over {config.protocol} "
+                f"(error {code}); KVRELAY_LOG_LEVEL=DEBUG shows Mooncake's own log"
+            )

@@ -1,0 +1,211 @@
+"""Publishes computed pages in the background. Saving gives way to serving, never the other way round.
+
+A save waits in the *backlog*, holding its page; is *staged*, which lets the page go; and is then written.
+"""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from kvrelay.connector import PageSave
+from kvrelay.pool.keys import PageName, checksum_seed
+from kvrelay.pool.route import Route
+from kvrelay.pool.stores.protocol import PageWrite, StoreError, Write
+
+log = logging.getLogger(__name__)
+
+MAX_BACKLOG_PAGES = 1 << 15
+_WRITERS = 4
+_WRITE_SECONDS = 5.0
+_RETRY_PAUSES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.4, 0.8, 0.8)
+"""Together longer than a lease, since a pool evicts nothing that was just looked up."""
+
+
+class _Queued(NamedTuple):
+    save: PageSave
+    name: PageName
+    since: float
+
+
+class Saver:
+    def __init__(self, route: Route, grace_seconds: float, let_go: Callable[[Iterable[int]], None]) -> None:
+        """`grace_seconds` is how old the backlog may be before requests that want its pages get them."""
+        self._route, self._client = route, route.client
+        self._grace_seconds, self._let_go = grace_seconds, let_go
+        self._backlog: dict[int, _Queued] = {}
+        self._unchecked: dict[int, _Queued] = {}
+        self._staged: deque[PageWrite] = deque()
+        self._stagers = _Crew(route, 1, self._stage)
+        self._writers = _Crew(route, _WRITERS, self._write)
+        self._some_ended = asyncio.Event()
+        self.num_added = 0
+        self.num_ended = 0
+
+    @property
+    def num_quarantined(self) -> int:
+        return self._route.staging.num_set_aside
+
+    async def add(self, saves: Sequence[PageSave]) -> None:
+        self.num_added += len(saves)
+        now, name = self._client.now(), self._route.keys.name
+        for save in saves:
+            queued = _Queued(save, name(save.ref.group, save.ref.block_hash), now)
+            (self._unchecked if save.reused else self._backlog)[save.save_id] = queued
+        self._shed(self._backlog.values(), len(self._backlog) - MAX_BACKLOG_PAGES)
+        self._stagers.wake()
+        await self._check([self._unchecked[save.save_id] for save in saves if save.reused])
+
+    async def give_way(self, save_ids: Iterable[int], pages_wanted: int) -> None:
+        waiting = [queued for i in save_ids if (queued := self._backlog.get(i) or self._unchecked.get(i))]
+        if waiting and self._client.now() - min(queued.since for queued in waiting) > self._grace_seconds:
+            self._shed(waiting, pages_wanted)
+
+    async def catch_up(self) -> None:
+        """Wait until as many saves have ended as have been added by now."""
+        target = self.num_added
+        while self.num_ended < target:
+            self._some_ended.clear()
+            await self._some_ended.wait()
+
+    async def _check(self, reused: list[_Queued]) -> None:
+        """A head that stays hot on this server would otherwise never return to a pool that lost it."""
+        if not reused:
+            return
+        try:
+            found = await self._client.contains([queued.name.key for queued in reused])
+        except StoreError:
+            found = [True] * len(reused)
+        for queued, is_stored in zip(reused, found, strict=True):
+            if not is_stored and queued.save.save_id in self._unchecked:
+                self._backlog[queued.save.save_id] = self._unchecked.pop(queued.save.save_id)
+        self._drop([queued for queued in reused if queued.save.save_id in self._unchecked])
+        self._stagers.wake()
+
+    async def _stage(self) -> None:
+        while self._backlog:
+            if not self._client.breakers.index_is_up:
+                self._shed(self._backlog.values(), len(self._backlog))
+                return
+            cells = await self._route.staging.take(min(len(self._backlog), self._route.pages_per_call))
+            batch = [self._backlog.pop(save_id) for save_id in list(islice(self._backlog, len(cells)))]
+            try:
+                staged = await self._copy_out(await self._write_in_place(batch), cells)
+            except Exception:  # the pages must still be let go
+                log.exception("staging pages failed")
+                staged = []
+            self._let_go([queued.save.save_id for queued in batch])
+            self._route.staging.give_back(cells[len(staged) :])
+            self._end(len(batch) - len(staged))
+            self._staged += staged
+            self._writers.wake()
+
+    async def _write_in_place(self, batch: list[_Queued]) -> list[_Queued]:
+        """One try, straight from the KV pages. Gives those that have to wait for room, which they do in staging."""
+        if not self._route.in_place:
+            return batch
+        await self._copy_out(batch, None)
+        pages = [_to_write(queued, self._route.address(queued.save.ref.page)) for queued in batch]
+        try:
+            keys = {page.key for page in await self._try_write(pages, self._client.timeout)}
+        except StoreError as error:
+            self._give_up(len(pages), str(error))
+            return []
+        return [queued for queued in batch if queued.name.key in keys]
+
+    async def _copy_out(self, batch: list[_Queued], cells: list[int] | None) -> list[PageWrite]:
+        if not batch:
+            return []
+        pages, seeds = [queued.save.ref.page for queued in batch], [checksum_seed(queued.name.key) for queued in batch]
+        targets = cells and cells[: len(batch)]
+        with self._client.figures.timing("stage"):
+            await self._route.background.copy(lambda: self._route.mover.save(pages, seeds, targets))
+        return [_to_write(queued, cell) for queued, cell in zip(batch, cells or (), strict=False)]
+
+    async def _write(self) -> None:
+        while self._staged:
+            pages = [self._staged.popleft() for _ in range(min(len(self._staged), self._route.pages_per_call))]
+            if self._staged:
+                self._writers.wake()
+            try:
+                await self._write_patiently(pages)
+            except StoreError as error:
+                self._give_up(len(pages), str(error))
+                self._route.staging.set_aside(page.address for page in pages)
+            else:
+                self._route.staging.give_back(page.address for page in pages)
+            self._end(len(pages))
+
+    async def _write_patiently(self, pages: list[PageWrite]) -> None:
+        timeout = max(_WRITE_SECONDS, self._client.timeout)
+        for pause in _RETRY_PAUSES:
+            if not self._client.breakers.index_is_up:
+                return self._give_up(len(pages), "the pool is out of use")
+            if not (pages := await self._try_write(pages, timeout)):
+                return None
+            await asyncio.sleep(pause)
+        return self._give_up(len(pages), "the pool has no room")
+
+    async def _try_write(self, pages: list[PageWrite], timeout: float) -> list[PageWrite]:
+        """Gives the pages for which there was no room."""
+        with self._client.figures.timing("write"):
+            results = await self._client.write(pages, timeout)
+        self._route.count("saved", results.count(Write.DONE))
+        self._client.figures.add("save_failures", results.count(Write.FAILED))
+        return [page for page, result in zip(pages, results, strict=True) if result is Write.NO_ROOM]
+
+    def _give_up(self, num_pages: int, reason: str) -> None:
+        """The pages that wait would fare no better, and most are tails of the ones just lost."""
+        log.info("%d pages were not saved: %s", num_pages, reason)
+        self._client.figures.add("save_failures", num_pages + len(self._staged))
+        self._route.staging.give_back(page.address for page in self._staged)
+        self._end(len(self._staged))
+        self._staged.clear()
+        self._shed(self._backlog.values(), len(self._backlog))
+
+    def _shed(self, candidates: Iterable[_Queued], count: int) -> None:
+        if count > 0:
+            victims = sorted(candidates, key=_worth)[:count]
+            self._client.figures.add("pages_shed", len(victims))
+            self._drop(victims)
+
+    def _drop(self, victims: list[_Queued]) -> None:
+        for victim in victims:
+            self._backlog.pop(victim.save.save_id, None)
+            self._unchecked.pop(victim.save.save_id, None)
+        self._let_go([victim.save.save_id for victim in victims])
+        self._end(len(victims))
+
+    def _end(self, count: int) -> None:
+        self.num_ended += count
+        self._some_ended.set()
+
+
+def _worth(queued: _Queued) -> tuple[int, int]:
+    """Least first: pages that are probably stored, old sliding windows from the oldest on, then tails."""
+    save = queued.save
+    return (0, 0) if save.reused else (1, save.ref.block) if save.expendable else (2, -save.ref.block)
+
+
+def _to_write(queued: _Queued, address: int) -> PageWrite:
+    return PageWrite(queued.name.key, queued.name.block_id, address, queued.save.priority)
+
+
+class _Crew:
+    """Up to `size` tasks that each work until a queue is empty."""
+
+    def __init__(self, route: Route, size: int, work: Callable[[], Coroutine[None, None, None]]) -> None:
+        self._background, self._idle, self._work = route.background, size, work
+
+    def wake(self) -> None:
+        if self._idle:
+            self._idle -= 1
+            self._background.start(self._run())
+
+    async def _run(self) -> None:
+        try:
+            await self._work()
+        finally:
+            self._idle += 1

@@ -1,0 +1,208 @@
+"""The embedded store: one file for each page, in a folder that any number of servers share.
+
+A page is written under a temporary name and renamed, so it is whole or absent. Its modification time is its last
+use. The folder's size is a counter under a file lock; a recount corrects it whenever it reaches the limit.
+"""
+
+import errno
+import fcntl
+import os
+import secrets
+import shutil
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from kvrelay.config.sizes import GIB
+from kvrelay.errors import ConfigError
+from kvrelay.pool.stores.protocol import Location, PageWrite, Read, StoreError, Write, view
+
+_LAYOUT = "kvrelay-v1"
+_AUTO_MAX_BYTES = 32 * GIB
+_FILL_AFTER_EVICTION = 0.9
+"""Evicting in bulk spreads the cost of listing the folder over many writes."""
+_LOCK_SECONDS = 1.0
+_ABANDONED_AFTER_SECONDS = 60
+_COUNTER_BYTES = 20
+
+
+class _File(NamedTuple):
+    used_ns: int
+    size: int
+    path: Path
+
+
+class FolderStore:
+    def __init__(self, path: Path, max_bytes: int | None) -> None:
+        self._root = path / _LAYOUT
+        self._pages, self._incoming = self._root / "pages", self._root / "incoming"
+        try:
+            self._make_folders()
+            self.max_bytes = _auto_size(path) if max_bytes is None else max_bytes
+            with suppress(TimeoutError), self._locked() as counter:
+                _set_count(counter, self._evict_down_to(self.max_bytes))
+        except OSError as error:
+            raise ConfigError(f"cannot use {path} as a pool: {error.strerror}") from None
+
+    def contains(self, keys: Sequence[str]) -> list[bool]:
+        now = time.time_ns()
+        # Earlier keys are heads, and are made younger than the tails behind them.
+        return [self._touch(key, now - index) for index, key in enumerate(keys)]
+
+    def locate(self, keys: Sequence[str]) -> list[Location | None]:
+        return [self._locate(key) for key in keys]
+
+    def read(self, keys: Sequence[str], addresses: Sequence[int], size: int) -> list[Read]:
+        return [self._read(key, view(address, size)) for key, address in zip(keys, addresses, strict=True)]
+
+    def write(self, pages: Sequence[PageWrite], size: int) -> list[Write]:
+        results = {page.key: Write.DONE for page in pages}
+        new = [page for page in pages if not self._path(page.key).exists()]
+        results.update({page.key: Write.NO_ROOM for page in new})
+        try:
+            temporaries = self._reserve(len(new), size)
+        except OSError as error:
+            raise StoreError(f"cannot write to {self._root}: {error}") from None
+        for page, temporary in zip(new, temporaries, strict=False):
+            results[page.key] = self._write(page, temporary, size)
+        return [results[page.key] for page in pages]
+
+    def remove(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            with suppress(OSError):
+                self._path(key).unlink()
+
+    def register(self, address: int, size: int) -> None:
+        """Files need no notice."""
+
+    def close(self, *, in_use: bool) -> None:
+        """Nothing stays open between calls."""
+
+    def _path(self, key: str) -> Path:
+        return self._pages / key
+
+    def _touch(self, key: str, now_ns: int) -> bool:
+        try:
+            os.utime(self._path(key), ns=(now_ns, now_ns))
+        except FileNotFoundError:
+            return False
+        except OSError:  # the file is there, but its time cannot be set
+            return self._locate(key) is not None
+        return True
+
+    def _locate(self, key: str) -> Location | None:
+        try:
+            return Location(self._path(key).stat().st_size)
+        except OSError:
+            return None
+
+    def _read(self, key: str, buffer: memoryview) -> Read:
+        try:
+            with self._path(key).open("rb") as file:
+                return Read.DONE if file.readinto(buffer) == len(buffer) else Read.WRONG_SIZE
+        except OSError:
+            return Read.MISSING
+
+    def _write(self, page: PageWrite, temporary: Path, size: int) -> Write:
+        try:
+            with temporary.open("r+b") as file:
+                file.write(view(page.address, size))
+            temporary.rename(self._path(page.key))
+        except OSError as error:
+            temporary.unlink(missing_ok=True)
+            return self._make_room_on_disk() if error.errno in (errno.ENOSPC, errno.EDQUOT) else Write.FAILED
+        return Write.DONE
+
+    def _reserve(self, count: int, size: int) -> list[Path]:
+        """Temporary files of full size, so that a recount by another server sees writes that are under way."""
+        count = min(count, self.max_bytes // size)
+        if not count:
+            return []
+        self._make_folders()  # deleting the folder is how a pool is reset
+        with self._locked() as counter:
+            used = _get_count(counter)
+            if used is None or used + count * size > self.max_bytes:
+                used = self._evict_down_to(int(self.max_bytes * _FILL_AFTER_EVICTION) - count * size)
+            count = max(0, min(count, (self.max_bytes - used) // size))
+            _set_count(counter, used + count * size)
+            paths = [self._incoming / secrets.token_hex(12) for _ in range(count)]
+            for path in paths:
+                path.touch(mode=0o600)
+                os.truncate(path, size)
+        return paths
+
+    def _make_room_on_disk(self) -> Write:
+        """The disk filled up before the limit did. New pages are worth more than the oldest ones."""
+        with suppress(OSError), self._locked() as counter:
+            used = sum(file.size for file in _list(self._pages))
+            _set_count(counter, self._evict_down_to(int(used * _FILL_AFTER_EVICTION)))
+        return Write.NO_ROOM
+
+    def _evict_down_to(self, target: int) -> int:
+        """Recount, sweep what killed writers left, remove the least recently used, and give the size."""
+        cutoff = time.time_ns() - _ABANDONED_AFTER_SECONDS * 10**9
+        used = 0
+        for file in _list(self._incoming):  # first, so that a file renamed meanwhile is counted twice and not never
+            if file.used_ns < cutoff:
+                file.path.unlink(missing_ok=True)
+            else:
+                used += file.size
+        pages = sorted(_list(self._pages))
+        used += sum(file.size for file in pages)
+        for file in pages:
+            if used <= target:
+                break
+            file.path.unlink(missing_ok=True)
+            used -= file.size
+        return used
+
+    def _make_folders(self) -> None:
+        self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._pages.mkdir(exist_ok=True)
+        self._incoming.mkdir(exist_ok=True)
+
+    @contextmanager
+    def _locked(self) -> Iterator[int]:
+        """Gives the counter's file. A frozen holder of the lock costs the others a save, not a thread."""
+        counter = os.open(self._root / "size", os.O_RDWR | os.O_CREAT, 0o600)
+        deadline = time.monotonic() + _LOCK_SECONDS
+        try:
+            while not _try_lock(counter):
+                if time.monotonic() > deadline:
+                    raise TimeoutError("another server holds the folder's lock")
+                time.sleep(0.002)
+            yield counter
+        finally:
+            os.close(counter)
+
+
+def _try_lock(file: int) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _get_count(counter: int) -> int | None:
+    digits = os.pread(counter, _COUNTER_BYTES, 0)
+    return int(digits) if digits.isdigit() else None
+
+
+def _set_count(counter: int, used: int) -> None:
+    os.pwrite(counter, b"%0*d" % (_COUNTER_BYTES, used), 0)
+
+
+def _list(folder: Path) -> Iterator[_File]:
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            with suppress(FileNotFoundError):
+                stat = entry.stat()
+                yield _File(stat.st_mtime_ns, stat.st_size, Path(entry.path))
+
+
+def _auto_size(path: Path) -> int:
+    """From the file system's size and not its free space, so that all servers on the folder agree."""
+    return min(_AUTO_MAX_BYTES, shutil.disk_usage(path).total // 4)

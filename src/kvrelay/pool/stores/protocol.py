@@ -1,0 +1,70 @@
+"""What the pool asks of a store. Calls are batched, may block, and come from several threads at once."""
+
+import ctypes
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import NamedTuple, Protocol
+
+from kvrelay.core.eviction import NORMAL, Priority
+from kvrelay.core.request import Source
+
+
+class StoreError(Exception):
+    """The store as a whole did not answer."""
+
+
+class Location(NamedTuple):
+    size: int
+    peer: str = ""
+    """Who serves the bytes. Peers fail, and are avoided, one by one."""
+    address: int | None = None
+    """Where the bytes can be read in place, if they are on this host."""
+    anchor: object = None
+    """Keeps `address` valid for as long as it is referred to."""
+    source: Source = "pool"
+
+
+class PageWrite(NamedTuple):
+    key: str
+    block_id: str
+    address: int
+    priority: Priority = NORMAL
+
+
+class Read(Enum):
+    DONE = auto()
+    MISSING = auto()
+    WRONG_SIZE = auto()
+    FAILED = auto()
+    """The buffer may yet be written to."""
+
+
+class Write(Enum):
+    DONE = auto()
+    """Also if the key was there already: the first writer wins."""
+    NO_ROOM = auto()
+    FAILED = auto()
+
+
+class Store(Protocol):
+    def contains(self, keys: Sequence[str]) -> list[bool]:
+        """Also counts as a use, which puts off eviction."""
+        ...
+
+    def locate(self, keys: Sequence[str]) -> list[Location | None]: ...
+
+    def read(self, keys: Sequence[str], addresses: Sequence[int], size: int) -> list[Read]: ...
+
+    def write(self, pages: Sequence[PageWrite], size: int) -> list[Write]: ...
+
+    def remove(self, keys: Sequence[str]) -> None: ...
+
+    def register(self, address: int, size: int) -> None:
+        """Announce memory that reads and writes will use."""
+
+    def close(self, *, in_use: bool) -> None:
+        """`in_use` says that a call is still stuck in the store, or that it is not answering."""
+
+
+def view(address: int, size: int) -> memoryview:
+    return memoryview((ctypes.c_ubyte * size).from_address(address)).cast("B")

@@ -1,0 +1,86 @@
+"""Moves pages of a cache on the GPU by DMA, and checks them there, beside the model's own stream."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvrelay.config.sizes import format_size
+from kvrelay.connector import KvCacheLayout
+from kvrelay.kernels.checksum import bindings, multipliers
+from kvrelay.kernels.checksum_triton import weighted_sums
+from kvrelay.kernels.paged import upload
+from kvrelay.pool.stores.protocol import view
+
+log = logging.getLogger(__name__)
+
+_PORTABLE = 1
+
+
+def pin(device: torch.device, address: int, size: int) -> Callable[[], None]:
+    runtime = torch.cuda.cudart()
+    with torch.cuda.device(device):
+        error = int(runtime.cudaHostRegister(address, size, _PORTABLE))
+        if error:
+            log.warning("cannot pin %s (CUDA error %d); copies from it will be slower", format_size(size), error)
+            with suppress(RuntimeError):  # the error is reported once more, by this thread's next launch
+                torch.zeros(1, device=device)
+            return lambda: None
+
+    def unpin() -> None:
+        with torch.cuda.device(device):
+            runtime.cudaHostUnregister(address)
+
+    return unpin
+
+
+class CudaMover:
+    """It never waits for the model's stream: the scheduler hands over only pages whose steps have ended."""
+
+    def __init__(self, layout: KvCacheLayout) -> None:
+        self._spec = spec = layout.spec
+        self._pages: Tensor = layout.region.tensor
+        self._device = self._pages.device
+        self._stored = self._pages[:, spec.kv_bytes :].view(torch.int64)
+        self._multipliers = torch.from_numpy(multipliers(spec.head_bytes // 4).view(np.int64)).to(self._device)
+        self._threads = threading.local()
+        self.load([0], [0], None)  # compiles the kernel, which the first hit should not wait for
+
+    def save(self, pages: Sequence[int], seeds: Sequence[int], targets: Sequence[int] | None) -> None:
+        with self._own_stream():
+            indices, checksums = self._checksums(pages, seeds)
+            self._stored[indices] = checksums
+            for page, target in zip(pages, targets or (), strict=False):
+                self._at(target).copy_(self._pages[page], non_blocking=True)
+
+    def load(self, pages: Sequence[int], seeds: Sequence[int], sources: Sequence[int] | None) -> list[bool]:
+        with self._own_stream():
+            for page, source in zip(pages, sources or (), strict=False):
+                self._pages[page].copy_(self._at(source), non_blocking=True)
+            indices, checksums = self._checksums(pages, seeds)
+            passed = (self._stored[indices] == checksums).all(1).to("cpu", non_blocking=True)
+        return list(passed.tolist())
+
+    def _checksums(self, pages: Sequence[int], seeds: Sequence[int]) -> tuple[Tensor, Tensor]:
+        heads = self._spec.num_kv_heads
+        indices = upload(torch.tensor(pages), self._device)
+        bound = upload(torch.from_numpy(bindings(seeds, heads).view(np.int64)), self._device)
+        return indices, weighted_sums(self._pages, indices, self._multipliers, heads) + bound
+
+    def _at(self, address: int) -> Tensor:
+        return torch.frombuffer(view(address, self._spec.page_bytes), dtype=torch.uint8)
+
+    @contextmanager
+    def _own_stream(self) -> Iterator[None]:
+        """One for each thread. High priority, or a check would wait behind a whole prefill kernel."""
+        if not hasattr(self._threads, "stream"):
+            self._threads.stream = torch.cuda.Stream(self._device, priority=-1)
+        with torch.cuda.device(self._device), torch.cuda.stream(self._threads.stream):
+            try:
+                yield
+            finally:
+                self._threads.stream.synchronize()

@@ -1,0 +1,107 @@
+"""Every architecture against transformers' `generate`, token for token, on prompts several windows long."""
+
+import json
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+from kvrelay.core.request import CachedTokens
+from kvrelay.errors import ConfigError
+from kvrelay.model.architectures import DENSE, MIXTURES_OF_EXPERTS
+from kvrelay.model.fingerprint import KV_SHAPING_KEYS
+from tests.support.engines import whole_blocks
+from tests.support.models import WINDOW, random_prompt, reference_model, reference_tokens, save_tiny_model
+
+SERVED = DENSE + MIXTURES_OF_EXPERTS
+
+
+@pytest.mark.parametrize("model_type", SERVED)
+def test_a_mixed_batch_equals_transformers_cold_and_from_the_pool(model_type, tiny_model, start_engine, tmp_path):
+    model = tiny_model(model_type)
+    prompts = [random_prompt(length, seed=length) for length in (1, 30, 4 * WINDOW + 5)]
+    expected = [reference_tokens(model, prompt, 20) for prompt in prompts]
+
+    cold = start_engine(model, pool=tmp_path, max_num_tokens=37).generate_all(prompts, max_tokens=20)
+    hits = start_engine(model, pool=tmp_path, overlap=True).generate_all(prompts, max_tokens=20)
+
+    assert [answer.tokens for answer in cold] == expected
+    assert [answer.tokens for answer in hits] == expected
+    assert [answer.cached for answer in cold] == [CachedTokens()] * 3
+    assert [answer.cached for answer in hits] == [CachedTokens(pool=whole_blocks(prompt)) for prompt in prompts]
+
+
+@pytest.mark.parametrize("model_type", SERVED)
+def test_logprobs_equal_transformers(model_type, tiny_model, start_engine):
+    """Finer than tokens: it would show a soft cap or a sink that is left out."""
+    model, prompt = tiny_model(model_type), random_prompt(600)
+    expected = reference_model(model)(torch.tensor([prompt])).logits[0, -1].log_softmax(-1).topk(5)
+
+    top = start_engine(model).generate(prompt, max_tokens=1, logprobs=5).logprobs[0].top
+
+    assert [token for token, _ in top] == expected.indices.tolist()
+    assert [value for _, value in top] == pytest.approx(expected.values.tolist(), abs=2e-3)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_pool_hit_in_half_precision_equals_a_local_hit(dtype, llama, start_engine, tmp_path):
+    prompt = random_prompt(100)
+    a, b = (start_engine(llama, pool=tmp_path, dtype=dtype) for _ in range(2))
+    cold, local, remote = (engine.generate(prompt, logprobs=1) for engine in (a, a, b))
+
+    assert (local.cached, remote.cached) == (CachedTokens(device=96), CachedTokens(pool=96))
+    assert remote.logprobs == local.logprobs
+    assert remote.logprobs[0].chosen == pytest.approx(cold.logprobs[0].chosen, abs=0.1)
+
+
+def test_sliding_layers_of_qwen_follow_its_config(start_engine, tmp_path):
+    model = save_tiny_model(tmp_path, "qwen2", use_sliding_window=True, sliding_window=20, max_window_layers=1)
+    prompt = random_prompt(100)
+    assert start_engine(model).generate(prompt).tokens == reference_tokens(model, prompt)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"model_type": "llama4_text", "architectures": ["Llama4ForCausalLM"]}, "Llama4ForCausalLM"),
+        ({"model_type": "unheard_of"}, "unheard_of"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "RoPE type dynamic"),
+        ({"layer_types": ["full_attention", "chunked_attention"]}, "layer type chunked_attention"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantized"),
+    ],
+)
+def test_what_could_give_wrong_logits_is_refused_by_name(changes, words, llama, start_engine, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(json.loads((llama / "config.json").read_text()) | changes))
+    with pytest.raises(ConfigError, match=words):
+        start_engine(tmp_path, load_format="dummy")
+
+
+def test_a_checkpoint_that_lacks_tensors_is_refused(start_engine, tmp_path):
+    config = save_tiny_model(tmp_path) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"num_hidden_layers": 3}))
+    with pytest.raises(ConfigError, match="lacks 9 tensors"):
+        start_engine(tmp_path)
+
+
+SHOWN_BY_THE_WEIGHTS = {
+    *("vocab_size", "hidden_size", "intermediate_size", "moe_intermediate_size", "num_hidden_layers"),
+    *("num_experts", "num_local_experts", "decoder_sparse_step", "mlp_only_layers"),
+    *("attention_bias", "mlp_bias", "tie_word_embeddings"),
+}
+FOLDED_INTO_OTHER_KEYS = {
+    *("use_sliding_window", "max_window_layers", "_sliding_window_pattern", "original_max_position_embeddings"),
+}
+NO_EFFECT_ON_KV = {
+    *("attention_dropout", "embd_pdrop", "resid_pdrop", "initializer_range", "pretraining_tp", "use_cache"),
+    *("router_aux_loss_coef", "router_jitter_noise", "output_router_logits", "final_logit_softcapping"),
+    *("bos_token_id", "eos_token_id", "pad_token_id"),
+}
+REFUSED = {"use_bidirectional_attention"}
+
+
+@pytest.mark.parametrize("model_type", SERVED)
+def test_every_config_key_is_in_the_fingerprint_or_known_not_to_matter(model_type):
+    config = AutoConfig.for_model(model_type)
+    judged = {*KV_SHAPING_KEYS, *SHOWN_BY_THE_WEIGHTS, *FOLDED_INTO_OTHER_KEYS, *NO_EFFECT_ON_KV, *REFUSED}
+    common = set(type(config).__mro__[1]().to_dict())
+    assert set(config.to_dict()) - common - judged == set()

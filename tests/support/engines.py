@@ -1,0 +1,129 @@
+"""A real engine in the test's own process, which starts in milliseconds."""
+
+import time
+from dataclasses import dataclass, field
+from itertools import count
+
+from kvrelay.config.load import load_settings
+from kvrelay.core.request import CachedTokens, Failure, Request
+from kvrelay.core.sampling import SamplingParams
+from kvrelay.llm.build import build_engine
+
+BLOCK = 16
+
+
+@dataclass
+class Answer:
+    id: int
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    cached: CachedTokens = None
+    finish_reason: str = None
+    failure: Failure = None
+
+    @property
+    def is_done(self):
+        return bool(self.finish_reason or self.failure)
+
+
+def wait_until(condition, seconds=30, between=lambda: time.sleep(0.01)):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        between()
+
+
+def whole_blocks(prompt, block=BLOCK):
+    """The most that a hit can cover."""
+    return (len(prompt) - 1) // block * block
+
+
+class Driver:
+    """Submits requests to an engine and steps it."""
+
+    def __init__(self, engine):
+        self.engine = engine
+        self.answers = {}
+        self._ids = count()
+
+    def submit(self, prompt, max_tokens=8, cache_salt=None, conversation_id=None, retention=None, **sampling):
+        params = SamplingParams(**{"temperature": 0, "ignore_eos": True, "max_tokens": max_tokens, **sampling})
+        answer = Answer(next(self._ids))
+        self.answers[answer.id] = answer
+        self.engine.submit(Request(answer.id, list(prompt), params, cache_salt, conversation_id, retention))
+        return answer
+
+    def step(self):
+        if not self.engine.step():
+            self.rest()
+        for output in self.engine.take_outputs():
+            answer = self.answers[output.request_id]
+            assert not answer.is_done
+            if isinstance(output, Failure):
+                answer.failure = output
+                continue
+            answer.tokens.append(output.token)
+            answer.logprobs.append(output.logprobs)
+            answer.cached, answer.finish_reason = answer.cached or output.cached, output.finish_reason
+
+    def rest(self):
+        time.sleep(0.0005)
+
+    def run_until(self, condition, seconds=60):
+        wait_until(condition, seconds, self.step)
+
+    def finish(self, *answers):
+        self.run_until(lambda: all(answer.is_done for answer in answers))
+
+    def drain(self):
+        """Until everything computed is stored."""
+        self.run_until(lambda: self.engine.is_idle)
+
+    def generate(self, prompt, **options):
+        return self.generate_all([prompt], **options)[0]
+
+    def generate_all(self, prompts, **options):
+        answers = [self.submit(prompt, **options) for prompt in prompts]
+        self.finish(*answers)
+        self.drain()
+        return answers
+
+    def metric(self, name):
+        return self.engine.stats().values.get(name, 0)
+
+
+class LocalEngine(Driver):
+    def __init__(self, model, cache=None, overlap=False, **settings):
+        cache = {"tokens_per_block": BLOCK, "max_tokens": 4096, **(cache or {})}
+        engine, self.ready = build_engine(load_settings(model, kv_cache_config=cache, **{"device": "cpu", **settings}))
+        super().__init__(engine)
+        self._is_closed = False
+        if self.ready.device == "cpu" and self.ready.dtype == "float32":
+            self.pages[:-1].fill_(255)  # NaN, so that reading a slot that nothing wrote spoils the answer
+        if overlap:
+            _hide_completion(engine._executor)
+
+    @property
+    def pages(self):
+        return self.engine._executor.memory.pages
+
+    @property
+    def worker(self):
+        return self.engine._connector.worker
+
+    def close(self):
+        if not self._is_closed:
+            self._is_closed = True
+            self.engine.shutdown()
+
+
+def _hide_completion(executor):
+    """Makes the CPU look like a GPU, whose step is still running when the next one is planned."""
+    launch = executor.launch
+
+    def launch_unfinished(plan):
+        step = launch(plan)
+        step.is_done = lambda: False
+        return step
+
+    executor.launch = launch_unfinished
