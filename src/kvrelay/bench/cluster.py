@@ -12,6 +12,7 @@ from typing import Any, Self
 from kvrelay.bench.client import ServerClient
 from kvrelay.bench.process import Process
 from kvrelay.config.load import load_settings
+from kvrelay.llm.signals import signals_deferred
 
 _SHARED_MEMORY = Path("/dev/shm")
 
@@ -46,7 +47,8 @@ class Cluster:
         if isinstance(error, Exception):
             for process in self._processes:
                 error.add_note(f"\n--- log of {process.name} ---\n{process.log_tail()}")
-        self._cleanup.close()
+        with signals_deferred():
+            self._cleanup.close()
 
     def start_pool(self, store: str, size_bytes: int) -> dict[str, Any]:
         """Start a `folder` or `mooncake` pool, and return the settings with which a server joins it.
@@ -78,8 +80,9 @@ class Cluster:
         return manifest
 
     def _start(self, name: str, *arguments: object) -> Process:
-        process = Process(name, arguments, self._run_dir / f"{len(self._processes)}.log")
-        self._cleanup.callback(process.stop)
+        with signals_deferred():
+            process = Process(name, arguments, self._run_dir / f"{len(self._processes)}.log")
+            self._cleanup.callback(process.stop)
         self._processes.append(process)
         return process
 

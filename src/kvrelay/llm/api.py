@@ -118,12 +118,9 @@ class LLM:
         if isinstance(prompt, str):
             return self._frontend.encode(prompt)
         try:
-            tokens = list(map(operator.index, prompt))
+            return list(map(operator.index, prompt))
         except TypeError:
             raise RequestError("prompt", "a prompt must be a string or a list of token ids") from None
-        if tokens and not 0 <= min(tokens) <= max(tokens) < self._frontend.info.vocab_size:
-            raise RequestError("prompt", f"token ids must be from 0 to {self._frontend.info.vocab_size - 1}")
-        return tokens
 
 
 def _params_for_each(params: Params, count: int) -> Iterable[SamplingParams]:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from kvrelay.core.sampling import SamplingParams
 from kvrelay.errors import RequestError
 from kvrelay.llm.client import Deliver, EngineClient
 from kvrelay.llm.generation import Generation
+from kvrelay.llm.signals import signals_deferred
 from kvrelay.llm.tokenizer import ChatMessage, NoTokenizer, load_tokenizer
 from kvrelay.model.files import resolve_model
 
@@ -43,13 +45,13 @@ class Frontend:
     def __init__(self, settings: Settings, log_level: str = "INFO") -> None:
         folder = resolve_model(settings.model, weights=settings.load_format != "dummy")
         self._request_ids = itertools.count()
-        self.engine = EngineClient(settings.model_copy(update={"model": str(folder)}), log_level)
-        try:
+        with ExitStack() as on_failure:
+            with signals_deferred():
+                self.engine = EngineClient(settings.model_copy(update={"model": str(folder)}), log_level)
+                on_failure.callback(self.close)
             self.tokenizer = load_tokenizer(folder)  # while the engine loads the model
             self.info = self.engine.wait_ready()
-        except BaseException:
-            self.close()
-            raise
+            on_failure.pop_all()
 
     def encode(self, text: str) -> list[int]:
         self._check_text("prompt", text)
@@ -66,7 +68,10 @@ class Frontend:
             raise RequestError("stop", "this model has no tokenizer to find stop strings with; use stop_token_ids")
         request_id = next(self._request_ids)
         request = Request(request_id, prompt, params, cache.cache_salt, cache.conversation_id, cache.retention)
-        self.engine.submit(request, deliver)
+        try:
+            self.engine.submit(request, deliver)
+        except OverflowError:  # the engine checks every id that fits in a message
+            raise RequestError("prompt", f"token ids must be from 0 to {self.info.vocab_size - 1}") from None
         return Generation(request, self.engine, self.tokenizer)
 
     def close(self) -> None:

@@ -2,12 +2,13 @@
 
 import ipaddress
 import socket
+from typing import Any
 
 from kvrelay.errors import ConfigError
 
 
 class Listener:
-    """Until `open`, connections are refused, and on Linux no other server can take the port."""
+    """Until `open`, connections are refused, so a health probe fails at once instead of hanging."""
 
     def __init__(self, host: str, port: int) -> None:
         try:
@@ -25,7 +26,7 @@ class Listener:
         return ipaddress.ip_address(self._socket.getsockname()[0]).is_loopback
 
     def open(self) -> socket.socket:
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # connections inherit it, for a restart
         try:
             self._socket.listen()
         except OSError as error:
@@ -42,10 +43,18 @@ def _bind(host: str, port: int) -> socket.socket:
     family, kind, protocol, _, address = min(addresses, key=lambda each: each[0] != socket.AF_INET)
     bound = socket.socket(family, kind, protocol)
     try:
-        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # the last server's connections may linger
-        bound.bind(address)
-        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)  # or a second server could bind while we load
+        _claim(bound, address)
     except OSError:
         bound.close()
         raise
     return bound
+
+
+def _claim(bound: socket.socket, address: tuple[Any, ...]) -> None:
+    # With SO_REUSEADDR, a second server could bind the port while this one loads. So it is set only if the last
+    # server's connections still linger there.
+    try:
+        bound.bind(address)
+    except OSError:
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.bind(address)

@@ -25,7 +25,7 @@ def _or_else(field: str, expected: str) -> WrapValidator:
 
 # Without this, a long list of wrong items would make as long a list of errors.
 _FAIL_FAST = Field(fail_fast=True)
-TokenIds = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], _FAIL_FAST]
+TokenIds = Annotated[list[int], _FAIL_FAST]
 TokenIdKey = Annotated[str, Field(pattern=r"^[0-9]{1,10}$")]
 
 

@@ -1,0 +1,124 @@
+"""The commands, run as a user runs them."""
+
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+from contextlib import closing
+
+import psutil
+import pytest
+from transformers import AutoTokenizer
+
+import kvrelay
+from kvrelay.bench.cluster import free_port
+from kvrelay.errors import ConfigError
+from kvrelay.model.files import resolve_model
+from kvrelay.server.listener import Listener
+from tests.support.models import SMOL, save_tiny_model
+from tests.support.servers import eventually
+
+KVRELAY = [sys.executable, "-m", "kvrelay"]
+
+
+def run(*arguments):
+    return subprocess.run([*KVRELAY, *map(str, arguments)], capture_output=True, text=True, timeout=200)
+
+
+def test_version():
+    assert run("--version").stdout == f"kvrelay {kvrelay.__version__}\n"
+
+
+def test_help_imports_nothing_heavy():
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", *KVRELAY[1:], "--help"], capture_output=True, text=True
+    )
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"torch", "transformers", "fastapi", "pydantic", "numpy", "httpx"}
+
+
+def test_underscores_work_and_a_bad_setting_is_a_plain_message():
+    result = run("serve", "any", "--load_format", "[bold]")
+    assert (result.returncode, result.stderr) == (
+        1,
+        "error: load_format: Input should be 'auto' or 'dummy', not '[bold]'\n",
+    )
+
+
+def test_a_busy_port_fails_before_the_model_is_looked_for():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        result = run("serve", "./no-such-model", "--port", port)
+    assert (result.returncode, result.stderr) == (
+        1,
+        f"error: cannot listen on 127.0.0.1:{port}: Address already in use\n",
+    )
+
+
+def test_a_port_is_taken_while_its_server_still_loads():
+    port = free_port()
+    with closing(Listener("127.0.0.1", port)), pytest.raises(ConfigError, match="in use"):
+        Listener("127.0.0.1", port)
+
+
+def test_a_restarted_server_gets_its_port_back_while_old_connections_linger():
+    port = free_port()
+    with closing(Listener("127.0.0.1", port)) as first:
+        listening = first.open()
+        with socket.create_connection(("127.0.0.1", port)):
+            listening.accept()[0].close()
+    with closing(Listener("127.0.0.1", port)) as second:
+        assert second.open().getsockname()[1] == port
+
+
+def test_bench_reuse(model, tmp_path):
+    outputs = ["--json", tmp_path / "reuse.json", "--plot", tmp_path / "reuse.png"]
+    result = run(
+        "bench", "reuse", "--model", model, "--device", "cpu", "--lengths", "128,200", "--repeats", 2, *outputs
+    )
+    assert result.returncode == 0, result.stderr
+    report = json.loads((tmp_path / "reuse.json").read_text())
+
+    assert [(row["tokens"], row["remote_cached_tokens"]) for row in report["rows"]] == [(128, 96), (200, 192)]
+    assert [each["context_tokens"] for each in report["decode"]] == [16, 128, 200]
+    assert report["hardware"] in result.stdout
+    assert (tmp_path / "reuse.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_bench_reuse_fails_when_a_hit_is_not_from_the_other_server(tiny):
+    result = run("bench", "reuse", "--server", tiny.url, "--server", tiny.url, "--lengths", 128)
+    assert result.returncode == 1
+    assert "not a hit: 0 of 128 tokens came from the pool" in result.stderr
+
+
+def test_demo(tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(resolve_model(SMOL, weights=False))
+    tokenizer.save_pretrained(save_tiny_model(tmp_path, vocab_size=len(tokenizer)))
+    result = run("demo", "--model", tmp_path, "--device", "cpu")
+    assert result.returncode == 0, result.stderr
+    counts = re.findall(r"ms +([\d,]+) of ([\d,]+)", result.stdout)
+    (cold, length), (replayed, _) = ([int(number.replace(",", "")) for number in pair] for pair in counts)
+    assert (cold, replayed) == (0, (length - 1) // 32 * 32)
+
+
+def test_an_interrupted_demo_leaves_nothing(model, tmp_path):
+    with psutil.Popen([*KVRELAY, "demo", "--model", model], env=os.environ | {"TMPDIR": str(tmp_path)}) as demo:
+        eventually(lambda: len(demo.children(recursive=True)) >= 4)  # two servers and their engines
+        started = demo.children(recursive=True)
+        demo.terminate()
+        assert demo.wait(60) != 0
+    assert [process for process in started if process.is_running()] == []
+    assert list(tmp_path.glob("kvrelay-*")) == []
+
+
+def test_a_server_that_cannot_start_has_its_log_shown(model, tmp_path):
+    shutil.copy(model / "config.json", tmp_path)
+    (tmp_path / "tokenizer.json").write_text("broken")
+    result = run("demo", "--model", tmp_path)
+    assert result.returncode == 1
+    assert "cannot load the tokenizer" in result.stderr.partition("--- log of server A ---")[2]
+    assert result.stderr.endswith("error: server A exited with code 1\n")

@@ -1,0 +1,49 @@
+"""A client that leaves, or stops reading, holds nothing."""
+
+import asyncio
+import json
+from http.client import HTTPConnection
+from types import SimpleNamespace
+from urllib.parse import urlsplit
+
+import pytest
+
+from kvrelay import SamplingParams
+from kvrelay.core.request import Request, Token
+from kvrelay.errors import OverloadedError
+from kvrelay.llm.frontend import CacheOptions
+from kvrelay.llm.generation import Generation
+from kvrelay.llm.tokenizer import NoTokenizer
+from kvrelay.server.delta_stream import MAX_UNREAD_TOKENS, DeltaStream
+from tests.support.models import random_prompt
+from tests.support.servers import eventually
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_client_that_leaves_frees_its_pages(tiny, stream):
+    body = {"prompt": random_prompt(40, seed=300), "max_tokens": 130_000, "ignore_eos": True, "stream": stream}
+    connection = HTTPConnection(urlsplit(tiny.url).netloc)
+    connection.request("POST", "/v1/completions", json.dumps(body))
+    assert eventually(lambda: tiny.client.metrics()["requests_running"]) == 1
+
+    connection.close()
+    assert eventually(lambda: tiny.client.metrics()["pages_in_use"] == 0, timeout_s=20)
+    assert "Traceback" not in tiny.process.log_tail()
+
+
+def test_a_reader_that_falls_too_far_behind_is_dropped():
+    aborted = []
+
+    def start(prompt, params, cache, deliver):
+        for _ in range(MAX_UNREAD_TOKENS + 1):
+            deliver(Token(7, 3))
+        return Generation(Request(7, prompt, params), SimpleNamespace(abort=aborted.append), NoTokenizer())
+
+    async def read_late():
+        deltas = DeltaStream(SimpleNamespace(start=start), [3], SamplingParams(), CacheOptions())
+        await asyncio.sleep(0)
+        assert aborted == [7]
+        return [delta async for delta in deltas]
+
+    with pytest.raises(OverloadedError, match="behind"):
+        asyncio.run(read_late())

@@ -1,0 +1,89 @@
+"""Starting, stopping and dying."""
+
+import signal
+
+import httpx
+import openai
+import pytest
+
+from kvrelay.bench.cluster import Cluster
+from tests.support.models import random_prompt, reference_tokens
+from tests.support.servers import (
+    MODEL_NAME,
+    cached,
+    complete,
+    engine_process,
+    eventually,
+    sdk,
+    start_server,
+    token_ids,
+)
+
+ENDLESS = {"prompt": [3, 4, 5], "max_tokens": 130_000, "stream": True, "extra_body": {"ignore_eos": True}}
+
+
+@pytest.fixture(scope="module")
+def doomed(model, settings):
+    """Servers that one test each may end. They load together."""
+    flags = {signal.SIGTERM: (), signal.SIGINT: (), "guarded": ("--api-key", "secret")}
+    with Cluster() as cluster:
+        yield {name: start_server(cluster, model, *each, **settings) for name, each in flags.items()}
+
+
+def assert_exits(server, engine, code):
+    assert server.process.popen.wait(60) == code, server.process.log_tail()
+    assert not engine.is_running()
+    assert "Traceback" not in server.process.log_tail()
+
+
+def test_sigterm_stores_what_was_computed(doomed, tiny, model):
+    server, prompt = doomed[signal.SIGTERM].wait_ready(), random_prompt(2049, seed=400)
+    engine = engine_process(server)
+    complete(server, prompt, 1)
+    server.process.popen.send_signal(signal.SIGTERM)
+    assert_exits(server, engine, 0)
+
+    reply = complete(tiny, prompt)
+    assert (token_ids(reply), cached(reply)) == (reference_tokens(model, prompt), {"pool": 2048})
+
+
+def test_ctrl_c_ends_an_open_stream_and_stores_its_prompt(doomed, tiny):
+    server, prompt = doomed[signal.SIGINT].wait_ready(), random_prompt(257, seed=401)
+    engine = engine_process(server)
+    stream = complete(server, prompt, 130_000, stream=True)
+    server.process.popen.send_signal(signal.SIGINT)
+    with pytest.raises(openai.APIError, match="shutting down"):
+        list(stream)
+    assert_exits(server, engine, 0)
+    assert cached(complete(tiny, prompt)) == {"pool": 256}
+
+
+def test_the_api_key_guards_all_but_health(doomed):
+    server = doomed["guarded"].wait_ready()
+    routes = [("GET", "/metrics"), ("GET", "/v1/models"), ("POST", "/v1/completions"), ("POST", "/reset_prefix_cache")]
+    assert {httpx.request(method, server.url + path).status_code for method, path in routes} == {401}
+    with pytest.raises(openai.AuthenticationError):
+        sdk(server, "wrong").models.list()
+    assert sdk(server, "secret").models.list().data[0].id == MODEL_NAME
+    assert httpx.get(f"{server.url}/health").json()["status"] == "ok"
+
+
+def test_the_engines_death_fails_requests_and_health_and_the_process(doomed):
+    server = doomed["guarded"].wait_ready()
+    engine = engine_process(server)
+    stream = sdk(server, "secret").completions.create(model=MODEL_NAME, **ENDLESS)
+    with httpx.Client() as http:
+        engine.kill()
+        with pytest.raises(openai.APIError, match="signal 9"):
+            list(stream)
+        assert http.get(f"{server.url}/health").status_code == 503
+    assert_exits(server, engine, 1)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_during_start_up_is_a_clean_stop(model, number):
+    with Cluster() as cluster:
+        server = start_server(cluster, model)
+        engine = eventually(lambda: engine_process(server))
+        server.process.popen.send_signal(number)
+        assert_exits(server, engine, 0)
