@@ -1,0 +1,69 @@
+"""Whole engines on the GPU."""
+
+import pytest
+
+from kvrelay.core.request import CachedTokens
+from tests.support.engines import whole_blocks
+from tests.support.models import WINDOW, random_prompt, reference_tokens
+
+pytestmark = pytest.mark.gpu
+
+ON_GPU = {"device": "cuda", "max_batch_size": 4, "max_num_tokens": 64}
+EAGER = {**ON_GPU, "enforce_eager": True}
+PROMPTS = [random_prompt(length, seed=length) for length in (1, 30, 4 * WINDOW + 5)]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [("qwen3", ON_GPU), ("gemma3_text", ON_GPU)]
+    + [(name, EAGER) for name in ("llama", "qwen2", "mistral", "phi3", "gemma2", "mixtral", "qwen3_moe", "gpt_oss")],
+)
+def test_equals_transformers_and_a_cpu_reads_what_it_wrote(model_type, settings, tiny_model, start_engine, tmp_path):
+    model = tiny_model(model_type)
+    expected = [reference_tokens(model, prompt, 20) for prompt in PROMPTS]
+
+    cold = start_engine(model, pool=tmp_path, **settings).generate_all(PROMPTS, max_tokens=20)
+    on_cpu = start_engine(model, pool=tmp_path).generate_all(PROMPTS, max_tokens=20)
+
+    assert [answer.tokens for answer in cold] == [answer.tokens for answer in on_cpu] == expected
+    assert [answer.cached for answer in on_cpu] == [CachedTokens(pool=whole_blocks(prompt)) for prompt in PROMPTS]
+
+
+def test_a_pool_hit_equals_a_local_hit(pool, llama, start_engine):
+    a, b = (start_engine(llama, dtype="bfloat16", **pool, **EAGER) for _ in range(2))
+    prompt = random_prompt(1000)
+    _, local, remote = (engine.generate(prompt, max_tokens=20, logprobs=2) for engine in (a, a, b))
+
+    assert (local.cached, remote.cached) == (CachedTokens(device=992), CachedTokens(pool=992))
+    assert remote.logprobs == local.logprobs
+    assert b.metric("pool_pages_read_directly_total") == (62 if "segment_size" in pool else 0)
+
+
+def test_reads_what_a_cpu_wrote_and_rejects_an_altered_page(llama, start_engine, tmp_path):
+    prompt = random_prompt(49)
+    start_engine(llama, pool=tmp_path).generate(prompt, max_tokens=1)
+    reader = start_engine(llama, pool=tmp_path, **EAGER)
+    assert reader.generate(prompt).cached == CachedTokens(pool=48)
+
+    for page in tmp_path.glob("*/pages/*"):
+        page.write_bytes(bytes(4) + page.read_bytes()[4:])
+    reader.engine.reset_cache()
+    answer = reader.generate(prompt)
+    assert (answer.tokens, answer.cached) == (reference_tokens(llama, prompt), CachedTokens())
+    assert reader.metric("pool_pages_rejected_total") == 3
+
+
+def test_suspends_to_the_host_tier_and_resumes(llama, start_engine):
+    engine = start_engine(llama, cache={"max_tokens": 160, "host_cache_size": "8MiB"}, **EAGER)
+    prompts = [random_prompt(40, seed) for seed in range(3)]
+    answers = engine.generate_all(prompts, max_tokens=70)
+
+    assert [answer.tokens for answer in answers] == [reference_tokens(llama, prompt, 70) for prompt in prompts]
+    assert engine.metric("preemptions_total") > 0
+    assert engine.metric("tier_pages_loaded_total") > 0
+
+
+def test_sampling_gives_what_the_cpu_gives(llama, start_engine):
+    options = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "seed": 7, "repetition_penalty": 1.2, "max_tokens": 20}
+    on_gpu, on_cpu = (start_engine(llama, **settings).generate_all(PROMPTS, **options) for settings in (EAGER, {}))
+    assert [answer.tokens for answer in on_gpu] == [answer.tokens for answer in on_cpu]

@@ -1,0 +1,100 @@
+"""The Triton kernels against their PyTorch references. With TRITON_INTERPRET=1 the small cases run on a CPU."""
+
+import os
+import random
+from array import array
+
+import numpy as np
+import pytest
+import torch
+
+from kvrelay.core.layout import CacheSpec, LayerGroup
+from kvrelay.core.step import NO_PAGE, Chunk
+from kvrelay.executor.inputs import pack, unpack
+from kvrelay.executor.memory import KvMemory
+from kvrelay.kernels import checksum
+from kvrelay.kernels.attention_torch import TorchAttention
+from kvrelay.kernels.paged import Scoring
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
+pytestmark = [] if INTERPRETED else [pytest.mark.gpu]
+
+MIXED = [(70, 1), (0, 45), (0, 1), (37, 90), (300, 1), (200, 3)]
+"""(tokens behind, new tokens) for each request."""
+
+
+def attention_error(
+    dtype, heads, kv_heads, dim, requests, *, block=16, window=None, softcap=None, sinks=False, first=0
+):
+    """Both implementations get the same random pages. Every slot that no request has written is NaN."""
+    from kvrelay.kernels.attention_triton import TritonAttention
+
+    torch.manual_seed(0)
+    spec = CacheSpec((LayerGroup((0, 1), window), LayerGroup((2, 3), window)), block, kv_heads, dim, dtype)
+    needed = sum(spec.blocks_for(behind + new) for behind, new in requests)
+    free = iter(random.Random(0).sample(range(first, first + 2 * needed), 2 * needed))
+    tables = [[array("i", [next(free) for _ in range(spec.blocks_for(sum(r)))]) for _ in range(2)] for r in requests]
+    memory = KvMemory(spec, first + 2 * needed, DEVICE)
+    memory.pages[first:].fill_(255)
+    scoring = Scoring(dim**-0.5, softcap, torch.randn(heads, device=DEVICE) if sinks else None)
+
+    def step(spans):
+        chunks = [Chunk(0, start, array("i", [0]) * count, tuple(table)) for start, count, table in spans if count]
+        packed = pack(chunks)
+        batch = unpack(packed.buffer.to(DEVICE), packed.spans, 2).batch
+        shapes = [(len(batch.positions), count, dim) for count in (heads, kv_heads, kv_heads)]
+        q, k, v = (torch.randn(shape, device=DEVICE).to(getattr(torch, dtype)) for shape in shapes)
+        return batch, (memory.layers[3], 2 * q, k, v, scoring)
+
+    batch, inputs = step([(0, behind, table) for (behind, _), table in zip(requests, tables, strict=True)])
+    TorchAttention(batch)(*inputs)
+    for (behind, _), table in zip(requests, tables, strict=True):
+        for gone in spec.skipped_blocks(1, behind):
+            table[1][gone] = NO_PAGE
+    batch, inputs = step([(*request, table) for request, table in zip(requests, tables, strict=True)])
+    got = TritonAttention(batch)(*inputs).float()
+    written = memory.pages[first:].clone()
+    expected = TorchAttention(batch)(*inputs).float()
+    assert torch.equal(written, memory.pages[first:])
+    return ((got - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "options"),
+    [
+        ("float32", (4, 2, 16), {}),
+        ("float32", (6, 2, 24), {"block": 5, "window": 40, "softcap": 2.0, "sinks": True}),
+        ("float16", (9, 3, 64), {"sinks": True}),
+        ("bfloat16", (8, 2, 128), {"block": 32}),
+        ("bfloat16", (4, 1, 256), {"window": 64, "softcap": 50.0}),
+    ],
+)
+def test_attention_matches_its_reference(dtype, shape, options):
+    if INTERPRETED and dtype == "bfloat16":
+        pytest.skip("the interpreter has no bfloat16")
+    assert attention_error(dtype, *shape, MIXED, **options) < (1e-4 if dtype == "float32" else 2e-2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("shape", "sinks"), [((8, 2, 128), False), ((9, 3, 64), True)])
+def test_long_prefills_match_across_the_cudnn_split(shape, sinks):
+    requests = [(14500, 2048 + 1500), (20000, 1), (0, 4200), (9000, 40)]
+    assert attention_error("bfloat16", *shape, requests, block=32, sinks=sinks) < 2e-2
+
+
+@pytest.mark.gpu
+def test_pages_beyond_32_bit_offsets_are_addressed_rightly():
+    pages_in_10_gib = (10 << 30) // (2 * 2 * 2 * 32 * 128 * 2)
+    assert attention_error("bfloat16", 8, 2, 128, MIXED, block=32, first=pages_in_10_gib) < 2e-2
+
+
+@pytest.mark.parametrize("head_words", [100, 4096, 10000])
+def test_the_checksum_is_the_same_on_both_devices(head_words):
+    from kvrelay.kernels.checksum_triton import weighted_sums
+
+    memory = np.random.default_rng(0).integers(0, 256, (5, 3 * head_words * 4 + 256), dtype=np.uint8)
+    multipliers = torch.from_numpy(checksum.multipliers(head_words).view(np.int64))
+    got = weighted_sums(*(t.to(DEVICE) for t in (torch.from_numpy(memory), torch.tensor([4, 1]), multipliers)), 3)
+    expected = [checksum.weighted_sums(memory[page, :-256], 3).tolist() for page in (4, 1)]
+    assert got.cpu().numpy().view(np.uint64).tolist() == expected
