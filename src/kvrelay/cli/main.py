@@ -9,6 +9,7 @@ from kvrelay.cli.bench_reuse import bench_reuse
 from kvrelay.cli.demo import demo
 from kvrelay.cli.logs import configure_logging
 from kvrelay.cli.mooncake_master import mooncake_master
+from kvrelay.cli.mooncake_pool_report import mooncake_pool_report
 from kvrelay.cli.serve import serve
 from kvrelay.errors import KvRelayError
 
@@ -27,6 +28,7 @@ bench = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Run a ben
 app.command()(serve)
 app.command()(demo)
 app.command()(mooncake_master)
+app.command()(mooncake_pool_report)
 app.add_typer(bench, name="bench")
 bench.command("reuse")(bench_reuse)
 

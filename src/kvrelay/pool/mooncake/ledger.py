@@ -9,9 +9,9 @@ import time
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, NonNegativeInt
+from pydantic import BaseModel, Field, FiniteFloat
 
 from kvrelay.errors import ConfigError
 from kvrelay.pool.mooncake.manifest import write_atomically
@@ -23,6 +23,8 @@ RECORD_PATTERN = "record-*.json"
 HEARTBEAT_SECONDS = 1.0
 _MAX_ENDPOINTS = 4096
 
+Count = Annotated[int, Field(ge=0, lt=1 << 63)]
+
 
 class Record(BaseModel, frozen=True):
     format_version: int = RECORD_VERSION
@@ -31,17 +33,17 @@ class Record(BaseModel, frozen=True):
     rank: int = 0
     role: Literal["both", "producer", "consumer", "capacity", "master"]
     master_server_address: str
-    metrics_port: int | None
+    metrics_port: Annotated[int, Field(ge=1, le=65535)] | None
     segment_name: str
     endpoint: str
     """Empty if it lends nothing."""
-    segment_bytes: NonNegativeInt
-    started_at: float
-    updated_at: float
+    segment_bytes: Count
+    started_at: FiniteFloat
+    updated_at: FiniteFloat
     """Unix time of the last heartbeat, so that a member that was killed has an end too."""
     stopped: bool = False
-    page_bytes: NonNegativeInt = 0
-    pages_written: dict[str, NonNegativeInt]
+    page_bytes: Count = 0
+    pages_written: dict[str, Count]
     """By the endpoint where they landed. Eviction does not lower it."""
 
 
