@@ -2,31 +2,47 @@
 
 import os
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from typing import Any
+from urllib.parse import urlsplit
 
-import httpx
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
+from kvrelay.config.sizes import MIB
 from kvrelay.errors import KvRelayError
 
 REPLY_TIMEOUT_S = 1800
+CONNECT_TIMEOUT_S = 10
 SAVE_TIMEOUT_S = 300
+MAX_EVENT_BYTES = 16 * MIB
+PEER_BLOCK_TOKENS = 256
+"""Allowed for on a server that does not state its block size."""
+PEER_SAVE_WAIT_S = 2
+"""Given to a server that does not say when its saves are done."""
 
 
 @dataclass(slots=True)
 class TimedReply:
+    sent_at: float = 0
+    """By `time.perf_counter`."""
     chunk_times_s: list[float] = field(default_factory=list)
     """Since the request was sent."""
     text: str = ""
+    token_ids: list[int] = field(default_factory=list)
     usage: dict[str, Any] = field(default_factory=dict)
 
     @property
     def first_token_s(self) -> float:
         return self.chunk_times_s[0]
+
+    @property
+    def chunks_at(self) -> list[float]:
+        return [self.sent_at + time_s for time_s in self.chunk_times_s]
 
     @property
     def token_gap_s(self) -> float:
@@ -37,15 +53,20 @@ class TimedReply:
     def cached_tokens(self) -> int:
         return int(self._details.get("cached_tokens") or 0)
 
+    @property
+    def cached_by_source(self) -> dict[str, int]:
+        return self._details.get("cached_tokens_by_source") or {}
+
     def cached_from(self, source: str) -> int:
         """All cached tokens, if the server does not say where they came from."""
-        return int(self._details.get("cached_tokens_by_source", {}).get(source, self.cached_tokens))
+        return self.cached_by_source.get(source, self.cached_tokens)
 
-    def record(self, chunk: Mapping[str, Any], time_s: float) -> None:
+    def record(self, chunk: Mapping[str, Any], now: float) -> None:
         self.usage = chunk.get("usage") or self.usage
         for choice in chunk.get("choices", ()):
-            self.chunk_times_s.append(time_s)
+            self.chunk_times_s.append(now - self.sent_at)
             self.text += choice.get("text") or choice.get("delta", {}).get("content") or ""
+            self.token_ids += choice.get("token_ids") or ()
 
     @property
     def _details(self) -> dict[str, Any]:
@@ -53,24 +74,36 @@ class TimedReply:
 
 
 class ServerClient:
-    """Sends the key in KVRELAY_API_KEY, if there is one. Any failure is a `KvRelayError`."""
+    """Sends the key in KVRELAY_API_KEY, if there is one. Any failure is a `KvRelayError`. Threads may share it.
+
+    It is built on `http.client`, since httpx spends so long on each chunk that a GPU server can outrun it.
+    """
 
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/").removesuffix("/v1")
         key = os.environ.get("KVRELAY_API_KEY")
-        headers = {"content-type": "application/json"} | ({"authorization": f"Bearer {key}"} if key else {})
-        # No proxy from the environment: it would be timed too.
-        self._http = httpx.Client(headers=headers, timeout=httpx.Timeout(REPLY_TIMEOUT_S, connect=10), trust_env=False)
+        self._headers = {"content-type": "application/json"} | ({"authorization": f"Bearer {key}"} if key else {})
+
+    @cached_property
+    def card(self) -> dict[str, Any]:
+        with self._request("GET", "/v1/models") as response:
+            return dict(msgspec.json.decode(response.read())["data"][0])
+
+    @property
+    def engine(self) -> dict[str, Any]:
+        """What the server says of its device and cache. Empty if it is not kvrelay."""
+        return self.card.get("engine") or {}
+
+    @property
+    def block_tokens(self) -> int:
+        return int(self.engine.get("tokens_per_block", PEER_BLOCK_TOKENS))
 
     def is_healthy(self) -> bool:
         try:
-            return self._http.get(f"{self.url}/health", timeout=5).is_success
-        except httpx.HTTPError:
+            with self._request("GET", "/health", timeout_s=CONNECT_TIMEOUT_S):
+                return True
+        except KvRelayError:
             return False
-
-    def model_card(self) -> dict[str, Any]:
-        with self._request("GET", "/v1/models") as response:
-            return dict(msgspec.json.decode(response.read())["data"][0])
 
     def metrics(self) -> dict[str, float]:
         """By name, less the `kvrelay_` prefix."""
@@ -80,42 +113,68 @@ class ServerClient:
 
     def wait_for_saves(self) -> None:
         """Until all that the server has computed is in the pool, or given up."""
+        if not self.engine:
+            return time.sleep(PEER_SAVE_WAIT_S)
         deadline = time.monotonic() + SAVE_TIMEOUT_S
         while self.metrics().get("pool_saves_pending"):
             if time.monotonic() > deadline:
                 raise KvRelayError(f"{self.url} did not finish its saves within {SAVE_TIMEOUT_S} s")
             time.sleep(0.05)
+        return None
+
+    def reset_cache(self) -> None:
+        with self._request("POST", "/reset_prefix_cache") as response:
+            response.read()
 
     def stream(self, **fields: Any) -> TimedReply:
         """A streamed chat if `fields` has messages, else a streamed completion."""
-        path = "/v1/chat/completions" if "messages" in fields else "/v1/completions"
-        body = msgspec.json.encode({**fields, "stream": True, "stream_options": {"include_usage": True}})
-        reply, start = TimedReply(), time.perf_counter()
-        with self._request("POST", path, body) as response:
-            for chunk in self._chunks(response):
-                reply.record(chunk, time.perf_counter() - start)
+        reply = TimedReply()
+        for _ in self.follow(reply, **fields):
+            pass
         if not (reply.chunk_times_s and reply.usage):
             raise KvRelayError(f"{self.url} sent a stream with no tokens or no usage")
         return reply
 
-    def close(self) -> None:
-        self._http.close()
+    def follow(self, reply: TimedReply, /, **fields: Any) -> Generator[None, None, None]:
+        """Like `stream`, but pauses after each chunk that it adds to `reply`. Closing it cancels the request."""
+        path = "/v1/chat/completions" if "messages" in fields else "/v1/completions"
+        body = msgspec.json.encode({**fields, "stream": True, "stream_options": {"include_usage": True}})
+        reply.sent_at = time.perf_counter()
+        with self._request("POST", path, body) as response:
+            for chunk in self._chunks(response):
+                reply.record(chunk, time.perf_counter())
+                yield
 
-    def _chunks(self, response: httpx.Response) -> Iterator[dict[str, Any]]:
-        for line in response.iter_lines():
-            if line.startswith("data:") and not line.endswith("[DONE]"):
-                chunk = msgspec.json.decode(line.removeprefix("data:"))
+    def _chunks(self, response: HTTPResponse) -> Iterator[dict[str, Any]]:
+        while line := response.readline(MAX_EVENT_BYTES):
+            if line.startswith(b"data:") and not line.rstrip().endswith(b"[DONE]"):
+                chunk = msgspec.json.decode(line.removeprefix(b"data:"))
                 if "error" in chunk:
                     raise KvRelayError(f"{self.url} broke off a stream: {chunk['error']}")
                 yield chunk
 
     @contextmanager
-    def _request(self, method: str, path: str, body: bytes | None = None) -> Iterator[httpx.Response]:
+    def _request(
+        self, method: str, path: str, body: bytes | None = None, timeout_s: float = REPLY_TIMEOUT_S
+    ) -> Iterator[HTTPResponse]:
         try:
-            with self._http.stream(method, self.url + path, content=body) as response:
-                if not response.is_success:
-                    text = response.read()[:500].decode(errors="replace")
-                    raise KvRelayError(f"{self.url}{path} answered {response.status_code}: {text}")
-                yield response
-        except (httpx.HTTPError, httpx.InvalidURL, msgspec.DecodeError) as error:
+            with closing(self._connect(timeout_s)) as connection:
+                connection.request(method, urlsplit(self.url).path + path, body, self._headers)
+                with connection.getresponse() as response:
+                    if response.status != 200:
+                        text = response.read(500).decode(errors="replace")
+                        raise KvRelayError(f"{self.url}{path} answered {response.status}: {text}")
+                    yield response
+        except (OSError, ValueError, HTTPException, msgspec.DecodeError) as error:
             raise KvRelayError(f"{self.url}{path} failed: {error}") from None
+
+    def _connect(self, timeout_s: float) -> HTTPConnection:
+        """Anew for each request, since a server may close an idle connection just as it is reused."""
+        parts = urlsplit(self.url)
+        if parts.scheme not in ("http", "https") or not parts.hostname:
+            raise ValueError("a server's URL must be like http://HOST:PORT")
+        kind = HTTPSConnection if parts.scheme == "https" else HTTPConnection
+        connection = kind(parts.netloc, timeout=CONNECT_TIMEOUT_S)
+        connection.connect()
+        connection.sock.settimeout(timeout_s)
+        return connection

@@ -12,6 +12,7 @@ from typing import Any, Self
 from kvrelay.bench.client import ServerClient
 from kvrelay.bench.process import Process
 from kvrelay.config.load import load_settings
+from kvrelay.config.settings import Settings
 from kvrelay.llm.signals import signals_deferred
 
 _SHARED_MEMORY = Path("/dev/shm")
@@ -63,13 +64,15 @@ class Cluster:
 
     def start_server(self, name: str, model: str | os.PathLike[str], *flags: str, **settings: Any) -> Server:
         """Returns before the server is ready, so that several can load at once. `settings` are as for `LLM`."""
+        return self.serve(name, load_settings(model, **settings), *flags)
+
+    def serve(self, name: str, settings: Settings, *flags: str) -> Server:
+        """Like `start_server`, for settings that are already built."""
         config = self._run_dir / f"{len(self._processes)}.json"
-        config.write_text(load_settings(model, **settings).model_dump_json(exclude_unset=True), encoding="utf-8")
+        config.write_text(settings.model_dump_json(exclude_unset=True), encoding="utf-8")
         port = self._free_port()
-        process = self._start(name, "serve", model, "--port", port, "--config", config, *flags)
-        client = ServerClient(f"http://127.0.0.1:{port}")
-        self._cleanup.callback(client.close)
-        return Server(process, client)
+        process = self._start(name, "serve", settings.model, "--port", port, "--config", config, *flags)
+        return Server(process, ServerClient(f"http://127.0.0.1:{port}"))
 
     def _start_master(self) -> Path:
         manifest = self._run_dir / f"{len(self._processes)}-pool.json"

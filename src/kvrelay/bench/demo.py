@@ -11,7 +11,7 @@ from rich.text import Text
 from kvrelay.bench.client import ServerClient, TimedReply
 from kvrelay.bench.cluster import Cluster
 from kvrelay.bench.model_shape import ModelShape
-from kvrelay.bench.progress import BeginStep, progress
+from kvrelay.bench.progress import Steps, progress
 from kvrelay.errors import KvRelayError
 from kvrelay.model.files import resolve_model
 
@@ -22,14 +22,14 @@ MAX_ANSWER_TOKENS = 48
 
 
 def run_demo(model: str, store: str, **settings: Any) -> None:
-    with progress(6) as begin_step:
-        begin_step(f"fetching {model}")
+    with progress(6) as steps:
+        steps.begin(f"fetching {model}")
         resolve_model(model)
         with Cluster() as cluster:
-            begin_step(f"starting a {store} pool and two servers")
+            steps.begin(f"starting a {store} pool and two servers")
             a, b = _start_servers(cluster, model, store, settings)
-            cold, replayed = _ask_both(a, b, begin_step)
-            begin_step("cleaning up")
+            cold, replayed = _ask_both(a, b, steps)
+            steps.begin("cleaning up")
     _show(cold, replayed)
 
 
@@ -43,14 +43,14 @@ def _start_servers(cluster: Cluster, model: str, store: str, settings: dict[str,
     return [server.client for server in servers]
 
 
-def _ask_both(a: ServerClient, b: ServerClient, begin_step: BeginStep) -> tuple[TimedReply, TimedReply]:
+def _ask_both(a: ServerClient, b: ServerClient, steps: Steps) -> tuple[TimedReply, TimedReply]:
     document = files(__package__).joinpath("demo_document.txt").read_text(encoding="utf-8")
     prompt = f"{document}\n{QUESTION}"
-    begin_step("asking server A, which has to read the whole document")
+    steps.begin("asking server A, which has to read the whole document")
     cold = _ask(a, prompt, max_tokens=MAX_ANSWER_TOKENS)
-    begin_step("waiting for A's pages to reach the pool")
+    steps.begin("waiting for A's pages to reach the pool")
     a.wait_for_saves()
-    begin_step("asking server B, which has never seen it")
+    steps.begin("asking server B, which has never seen it")
     replayed = _ask(b, prompt, max_tokens=MAX_ANSWER_TOKENS)
     if not replayed.cached_from("pool"):
         raise KvRelayError("server B found nothing in the pool")

@@ -1,73 +1,48 @@
 """`kvrelay bench reuse`."""
 
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
-from typer import BadParameter, Option
+from typer import BadParameter, Context, Option
 
+from kvrelay.cli import bench_options as shared
+from kvrelay.cli.bench_output import save
 from kvrelay.cli.options import SMALL_MODEL, Config, Device, Dtype, LoadFormat, Model, Store, StoreKind
 from kvrelay.cli.signals import interrupt_on_signals
-from kvrelay.errors import KvRelayError
-
-if TYPE_CHECKING:
-    from kvrelay.bench.reuse_report import Report
 
 MIN_LENGTH = 64
 
 
 def bench_reuse(
+    context: Context,
+    lengths: Annotated[str, Option(help="Prompt lengths in tokens, with commas between.")] = "512,2048",
+    repeats: Annotated[int, Option(min=1, help="Timed runs at each length, after one to warm up.")] = 3,
+    compute_floors: shared.ComputeFloors = False,
     model: Model = SMALL_MODEL,
-    store: Store = StoreKind.FOLDER,
-    server: Annotated[
-        list[str] | None, Option(metavar="URL", help="Give it twice to measure running servers that share a pool.")
-    ] = None,
     dtype: Dtype = None,
     device: Device = None,
     load_format: LoadFormat = None,
     config: Config = None,
-    segment_size: Annotated[
-        str | None, Option(metavar="SIZE", help="The pool's size. By default, enough for the whole run.")
-    ] = None,
-    cache_tokens: Annotated[
-        int | None, Option(min=1, help="Each server's cache. By default, a little over the longest prompt.")
-    ] = None,
-    lengths: Annotated[str, Option(help="Prompt lengths in tokens, with commas between.")] = "512,2048",
-    repeats: Annotated[int, Option(min=1, help="Timed runs at each length, after one to warm up.")] = 3,
-    seed: Annotated[int, Option(help="Of the random prompts.")] = 0,
-    compute_floors: Annotated[
-        bool, Option("--compute-floors", help="Also measure a one-pass prefill, and decode's memory floor.")
-    ] = False,
-    json: Annotated[Path | None, Option(metavar="FILE", help="Write the figures here.")] = None,
-    plot: Annotated[Path | None, Option(metavar="FILE", help="Draw them here, as PNG, SVG or PDF.")] = None,
+    server: shared.Urls = None,
+    store: Store = StoreKind.FOLDER,
+    segment_size: shared.SegmentSize = None,
+    cache_tokens: shared.CacheTokens = None,
+    direct_reads: shared.DirectReads = True,
+    seed: shared.Seed = 0,
+    json: shared.Json = None,
+    plot: shared.Plot = None,
 ) -> None:
     """Time the first token cold, on a local hit, and on a hit from another server."""
     if server and len(server) != 2:
         raise BadParameter("give it exactly twice", param_hint="--server")
-    _check_outputs(json, plot)
     prompt_lengths = _parse_lengths(lengths)
     interrupt_on_signals()
-    from kvrelay.bench.reuse import ReuseOptions, run_reuse
-    from kvrelay.bench.reuse_table import print_report
+    from kvrelay.bench.reuse.plot import save_plot
+    from kvrelay.bench.reuse.run import run_reuse
+    from kvrelay.bench.reuse.table import print_report
 
-    options = ReuseOptions(
-        model=model,
-        config=config,
-        overrides={"dtype": dtype, "device": device, "load_format": load_format},
-        urls=server or [],
-        store=store.value,
-        segment_size=segment_size,
-        cache_tokens=cache_tokens,
-        lengths=prompt_lengths,
-        repeats=repeats,
-        seed=seed,
-        compute_floors=compute_floors,
-    )
-    report = run_reuse(options)
+    report = run_reuse(shared.target_options(context), prompt_lengths, repeats, compute_floors)
     print_report(report)
-    try:
-        _save(report, json, plot)
-    except OSError as error:
-        raise KvRelayError(f"cannot write {error.filename}: {error.strerror}") from None
+    save(report, json, plot, save_plot)
 
 
 def _parse_lengths(text: str) -> list[int]:
@@ -75,23 +50,3 @@ def _parse_lengths(text: str) -> list[int]:
     if not words or not all(word.isdecimal() and int(word) >= MIN_LENGTH for word in words):
         raise BadParameter(f"write numbers of at least {MIN_LENGTH}, such as 512,2048", param_hint="--lengths")
     return sorted(set(map(int, words)))
-
-
-def _check_outputs(json: Path | None, plot: Path | None) -> None:
-    """Now, and not after minutes of measuring."""
-    for flag, path in (("--json", json), ("--plot", plot)):
-        if path and not path.parent.is_dir():
-            raise BadParameter(f"the folder {path.parent} does not exist", param_hint=flag)
-    if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise BadParameter("the name must end in .png, .svg or .pdf", param_hint="--plot")
-
-
-def _save(report: "Report", json: Path | None, plot: Path | None) -> None:
-    if json:
-        import msgspec
-
-        json.write_bytes(msgspec.json.format(msgspec.json.encode(report)) + b"\n")
-    if plot:
-        from kvrelay.bench.reuse_plot import save_plot
-
-        save_plot(report, plot)

@@ -5,7 +5,10 @@ from typing import Annotated
 import typer
 
 from kvrelay import __version__
+from kvrelay.cli.bench_multiturn import bench_multiturn
 from kvrelay.cli.bench_reuse import bench_reuse
+from kvrelay.cli.bench_throughput import bench_throughput
+from kvrelay.cli.bench_trace import bench_trace
 from kvrelay.cli.demo import demo
 from kvrelay.cli.logs import configure_logging
 from kvrelay.cli.mooncake_master import mooncake_master
@@ -31,6 +34,9 @@ app.command()(mooncake_master)
 app.command()(mooncake_pool_report)
 app.add_typer(bench, name="bench")
 bench.command("reuse")(bench_reuse)
+bench.command("throughput")(bench_throughput)
+bench.command("multiturn")(bench_multiturn)
+bench.command("trace")(bench_trace)
 
 
 def _print_version(asked: bool) -> None:

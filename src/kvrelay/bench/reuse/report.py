@@ -4,7 +4,27 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Self
 
-from kvrelay.bench.reuse_trials import Trial
+from kvrelay.bench.conditions import Conditions
+from kvrelay.bench.reuse.trials import Trial
+
+
+@dataclass(frozen=True, slots=True)
+class Stream:
+    """The token gaps of a stream on the other server, before and while it loads a hit. Medians over the trials."""
+
+    usual_gap_s: float
+    mean_gap_s: float
+    worst_gap_s: float
+    mean_over_usual: float
+    worst_over_usual: float
+
+    @classmethod
+    def of(cls, trials: list[Trial]) -> Self | None:
+        if not (seen := [trial.disturbance for trial in trials if trial.disturbance]):
+            return None
+        usual_s = median(each.usual_gap_s for each in seen)
+        mean_s, worst_s = median(each.mean_gap_s for each in seen), median(each.worst_gap_s for each in seen)
+        return cls(usual_s, mean_s, worst_s, mean_s / usual_s, worst_s / usual_s)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -22,6 +42,7 @@ class Row:
     cold_over_remote_hit: float
     remote_hit_over_copy_floor: float
     cold_over_prefill_floor: float | None
+    stream: Stream | None
     trials: list[Trial]
 
     @classmethod
@@ -40,6 +61,7 @@ class Row:
             cold_over_remote_hit=cold_s / remote_hit_s,
             remote_hit_over_copy_floor=remote_hit_s / copy_floor_s,
             cold_over_prefill_floor=cold_s / prefill_floor_s if prefill_floor_s else None,
+            stream=Stream.of(trials),
             trials=trials,
         )
 
@@ -59,16 +81,11 @@ class Decode:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Report:
-    model: str
-    dtype: str
-    hardware: str
-    """Of the machine that ran the benchmark and measured the floors."""
-    pool: str
+class Report(Conditions):
     kv_bytes_per_token: int
     rows: list[Row]
     decode: list[Decode]
 
     @property
     def caption(self) -> str:
-        return f"{self.model} in {self.dtype}, {self.pool}\n{self.hardware}; medians of {len(self.rows[0].trials)}"
+        return f"{self.in_words}; medians of {len(self.rows[0].trials)}"

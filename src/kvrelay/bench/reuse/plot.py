@@ -4,7 +4,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from kvrelay.bench.reuse_report import Report
+from kvrelay.bench.reuse.report import Report
 
 _LINES = {
     "cold": ("cold_s", "o-"),

@@ -1,0 +1,90 @@
+"""Sends a workload's calls, a bounded number at a time."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from kvrelay.bench.client import REPLY_TIMEOUT_S, ServerClient, TimedReply
+from kvrelay.bench.load.calls import Call, Exchange, Workload
+from kvrelay.bench.prompts import Prompts
+from kvrelay.errors import KvRelayError
+
+
+class Driver:
+    def __init__(self, servers: Sequence[ServerClient], prompts: Prompts, concurrency: int) -> None:
+        self.servers, self.prompts, self.concurrency = servers, prompts, concurrency
+
+    def run(self, workload: Workload, on_progress: Callable[[int, int], None] | None = None) -> list[Exchange]:
+        """In the order in which they were sent. The first failure ends the run."""
+        run, exchanges = _Run(workload, self._send), list[Exchange]()
+        try:
+            for _ in range(min(self.concurrency, len(workload))):
+                # Daemons, so that a failure or Ctrl-C does not wait for the streams that are open.
+                threading.Thread(target=run.work, daemon=True).start()
+            while len(exchanges) < len(workload):
+                exchanges.append(run.next_exchange())
+                if on_progress:
+                    on_progress(len(exchanges), len(workload))
+        finally:
+            run.stopped.set()
+        return sorted(exchanges, key=lambda exchange: exchange.reply.sent_at)
+
+    def _send(self, call: Call) -> TimedReply:
+        server = self.servers[call.server % len(self.servers)]
+        fields = self.prompts.fields(server, call.prompt, call.max_tokens)
+        if call.conversation is not None:
+            fields |= {"conversation_params": {"conversation_id": f"c{call.conversation}"}, "return_token_ids": True}
+        reply = server.stream(**fields)
+        counts = reply.usage.get("prompt_tokens"), reply.usage.get("completion_tokens")
+        if counts != (call.prompt_tokens, call.max_tokens):
+            raise KvRelayError(
+                f"{server.url} was asked for {call.max_tokens} tokens after {call.prompt_tokens}, "
+                f"but its usage was {reply.usage}"
+            )
+        return reply
+
+
+class _Run:
+    """What the threads of one run share."""
+
+    def __init__(self, workload: Workload, send: Callable[[Call], TimedReply]) -> None:
+        self._workload, self._send = workload, send
+        self._lock = threading.Lock()
+        self._results: queue.Queue[Exchange | Exception] = queue.Queue(len(workload))
+        self._began = self._last_due = time.perf_counter()
+        self.stopped = threading.Event()
+
+    def work(self) -> None:
+        try:
+            while call := self._take():
+                exchange = self._exchange(call)
+                with self._lock:
+                    self._workload.finish(exchange)
+                self._results.put(exchange)
+        except Exception as error:
+            self._results.put(error)
+
+    def next_exchange(self) -> Exchange:
+        while True:
+            try:
+                result = self._results.get(timeout=REPLY_TIMEOUT_S)
+            except queue.Empty:
+                if time.perf_counter() > self._last_due + REPLY_TIMEOUT_S:  # else it is a lull in a trace
+                    raise KvRelayError(f"no request ended within {REPLY_TIMEOUT_S} s") from None
+            else:
+                if isinstance(result, Exception):
+                    raise result
+                return result
+
+    def _take(self) -> Call | None:
+        """The next call, once it is due."""
+        with self._lock:
+            call = self._workload.take()
+            due = self._began + (call.due_s or 0 if call else 0)
+            self._last_due = max(self._last_due, due)
+        return None if self.stopped.wait(max(0, due - time.perf_counter())) else call
+
+    def _exchange(self, call: Call) -> Exchange:
+        reply = self._send(call)
+        return Exchange(call, reply, None if call.due_s is None else reply.sent_at - self._began - call.due_s)

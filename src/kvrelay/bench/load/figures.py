@@ -1,0 +1,112 @@
+"""Figures that follow from a run's exchanges alone."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from statistics import mean, median
+from typing import Self
+
+import numpy as np
+
+from kvrelay.bench.load.calls import Exchange
+from kvrelay.bench.load.ideal import ideal_hits
+
+
+@dataclass(frozen=True, slots=True)
+class Spread:
+    mean_s: float
+    p50_s: float
+    p90_s: float
+    p99_s: float
+
+    @classmethod
+    def of(cls, seconds: Sequence[float]) -> Self | None:
+        return cls(float(np.mean(seconds)), *np.percentile(seconds, (50, 90, 99)).tolist()) if seconds else None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Speed:
+    requests: int
+    seconds: float
+    """From the first request to the last token."""
+    requests_per_s: float
+    prompt_tokens_per_s: float
+    output_tokens_per_s: float
+    first_token: Spread | None
+    follow_up_first_token: Spread | None
+    token_gap: Spread | None
+    sent_late: Spread | None
+
+    @classmethod
+    def of(cls, exchanges: Sequence[Exchange]) -> Self:
+        replies = [each.reply for each in exchanges]
+        seconds = max(reply.chunks_at[-1] for reply in replies) - min(reply.sent_at for reply in replies)
+        return cls(
+            requests=len(exchanges),
+            seconds=seconds,
+            requests_per_s=len(exchanges) / seconds,
+            prompt_tokens_per_s=sum(each.call.prompt_tokens for each in exchanges) / seconds,
+            output_tokens_per_s=sum(each.call.max_tokens for each in exchanges) / seconds,
+            first_token=Spread.of([reply.first_token_s for reply in replies]),
+            follow_up_first_token=Spread.of([each.reply.first_token_s for each in exchanges if each.call.turn]),
+            token_gap=Spread.of([end - start for reply in replies for start, end in pairwise(reply.chunk_times_s)]),
+            sent_late=Spread.of([each.late_s for each in exchanges if each.late_s is not None]),
+        )
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Hits:
+    """Rates are shares of all prompt tokens."""
+
+    rate: float
+    rate_by_source: dict[str, float]
+    """Of the sources that gave any."""
+    ideal_rate: float
+    rate_over_ideal: float | None
+    hot_share: float | None
+    """Of the follow-up turns, those that were served all that the ideal cache would have."""
+
+    @classmethod
+    def of(cls, exchanges: Sequence[Exchange], block_tokens: int) -> Self:
+        ideal = ideal_hits(exchanges, block_tokens)
+        total = sum(each.call.prompt_tokens for each in exchanges)
+        cached = sum(each.reply.cached_tokens for each in exchanges)
+        by_source = sum((Counter(each.reply.cached_by_source) for each in exchanges), Counter[str]())
+        hot = [each.reply.cached_tokens >= best for each, best in zip(exchanges, ideal, strict=True) if each.call.turn]
+        return cls(
+            rate=cached / total,
+            rate_by_source={source: tokens / total for source, tokens in by_source.items()},
+            ideal_rate=sum(ideal) / total,
+            rate_over_ideal=cached / sum(ideal) if sum(ideal) else None,
+            hot_share=sum(hot) / len(hot) if hot else None,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class DecodeStep:
+    batch: int
+    context_tokens: int
+    """The mean, over the steps that were timed."""
+    step_s: float
+    memory_floor_s: float | None = None
+    step_over_memory_floor: float | None = None
+
+    @classmethod
+    def of(cls, wave: Sequence[Exchange]) -> Self | None:
+        """The median gap between the last stream's first token and the first stream's end, if there is such a time."""
+        times = [each.reply.chunks_at for each in wave]
+        all_began, one_ended = max(each[0] for each in times), min(each[-1] for each in times)
+        steps = [
+            (exchange.call.prompt_tokens + generated, end - start)
+            for exchange, chunks_at in zip(wave, times, strict=True)
+            for generated, (start, end) in enumerate(pairwise(chunks_at), 1)
+            if all_began <= start and end <= one_ended
+        ]
+        if not steps:
+            return None
+        contexts, gaps = zip(*steps, strict=True)
+        return cls(len(wave), round(mean(contexts)), median(gaps))
+
+    def against(self, memory_floor_s: float) -> Self:
+        return replace(self, memory_floor_s=memory_floor_s, step_over_memory_floor=self.step_s / memory_floor_s)

@@ -1,0 +1,81 @@
+"""The throughput benchmark: what a pool costs when nothing ever hits."""
+
+from dataclasses import asdict, dataclass, replace
+
+from kvrelay.bench.client import ServerClient
+from kvrelay.bench.conditions import Conditions
+from kvrelay.bench.load.calls import distinct_calls
+from kvrelay.bench.load.driver import Driver
+from kvrelay.bench.load.figures import DecodeStep
+from kvrelay.bench.load.measure import STEPS_A_RUN, measure, require_context, warm_up_tokens
+from kvrelay.bench.load.report import Report, Run, compare
+from kvrelay.bench.progress import Steps, progress
+from kvrelay.bench.target import ServerPlan, Target, TargetOptions
+
+_SERVERS = (ServerPlan("pool off", pooled=False), ServerPlan("pool on"))
+_SPARE_TOKENS_A_STREAM = 96
+"""For rounding up to whole blocks, and for pages that a save still holds."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Throughput:
+    requests: int
+    input_tokens: int
+    output_tokens: int
+    concurrency: int
+    decode_input_tokens: int
+    """The prompts of the one wave of requests in which the decode step is timed."""
+
+    @property
+    def longest_tokens(self) -> int:
+        return max(self.input_tokens, self.decode_input_tokens) + self.output_tokens
+
+    @property
+    def total_tokens(self) -> int:
+        wave = self.concurrency * (self.decode_input_tokens + self.output_tokens)
+        return self.requests * (self.input_tokens + self.output_tokens) + wave + warm_up_tokens(self.input_tokens, 1)
+
+
+def run_throughput(options: TargetOptions, load: Throughput, compute_floors: bool) -> Report:
+    cache_tokens = load.concurrency * (load.longest_tokens + _SPARE_TOKENS_A_STREAM)
+    target = Target(options, cache_tokens=cache_tokens, pool_tokens=load.total_tokens)
+    labels = options.urls or [plan.name for plan in _SERVERS]
+    with progress(1 + len(labels) * (STEPS_A_RUN + 1) + compute_floors) as steps:
+        steps.begin("waiting for the servers")
+        with target.servers(_SERVERS) as servers:
+            require_context(servers, load.longest_tokens)
+            runs = [_run(label, server, target, load, steps) for label, server in zip(labels, servers, strict=True)]
+        conditions = Conditions.of(target, servers[0].card)
+        if compute_floors:
+            steps.begin("measuring the floor")
+            runs = _with_floors(runs, conditions, target)
+    return compare(conditions, asdict(load), runs)
+
+
+def _run(label: str, server: ServerClient, target: Target, load: Throughput, steps: Steps) -> Run:
+    driver = Driver([server], target.prompts(server), load.concurrency)
+    calls = distinct_calls(driver.prompts, "throughput", load.requests, load.input_tokens, load.output_tokens)
+    run = measure(label, driver, calls, load.input_tokens, steps)
+    steps.begin(f"{label}: timing the decode step")
+    wave = distinct_calls(driver.prompts, "decode", load.concurrency, load.decode_input_tokens, load.output_tokens)
+    decode = DecodeStep.of(driver.run(wave))
+    server.wait_for_saves()  # or they would run into the next server's turn
+    return replace(run, decode=decode, saved_share=_saved_share(run, server, load))
+
+
+def _saved_share(run: Run, server: ServerClient, load: Throughput) -> float | None:
+    blocks = load.requests * ((load.input_tokens + load.output_tokens - 1) // server.block_tokens)
+    if not (blocks and any(name.startswith("pool_") for name in run.counters)):
+        return None
+    pages_a_block = server.metrics()["pages_capacity"] // (server.engine["cache_tokens"] // server.block_tokens)
+    return float(run.counters.get("pool_pages_saved_total", 0) / (blocks * pages_a_block))
+
+
+def _with_floors(runs: list[Run], conditions: Conditions, target: Target) -> list[Run]:
+    floors = conditions.measure_floors(target, lengths=[])
+    return [
+        replace(run, decode=step.against(floors.decode_s(step.context_tokens, step.batch)))
+        if (step := run.decode)
+        else run
+        for run in runs
+    ]

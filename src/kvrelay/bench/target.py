@@ -1,0 +1,103 @@
+"""The servers that a benchmark measures: running ones, or ones that it starts."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kvrelay.bench.client import ServerClient
+from kvrelay.bench.cluster import Cluster
+from kvrelay.bench.model_shape import ModelShape
+from kvrelay.bench.prompts import Prompts
+from kvrelay.config.load import load_settings
+from kvrelay.config.memory import available_memory
+from kvrelay.config.settings import Settings
+from kvrelay.config.sizes import MIB, format_size, parse_size
+from kvrelay.errors import ConfigError
+from kvrelay.model.files import resolve_model
+
+MAX_POOL_SHARE = 0.6
+"""Of the free memory, for a pool whose size was not given."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TargetOptions:
+    model: str
+    config: Path | None
+    overrides: dict[str, Any]
+    """Settings that beat those in `config`."""
+    urls: list[str]
+    """Running servers, or none to start them here."""
+    store: str
+    segment_size: str | None
+    cache_tokens: int | None
+    direct_reads: bool
+    seed: int
+
+
+@dataclass(frozen=True, slots=True)
+class ServerPlan:
+    name: str
+    pooled: bool = True
+    lends: bool = True
+    reuse_policy: str | None = None
+
+
+class Target:
+    def __init__(self, options: TargetOptions, *, cache_tokens: int, pool_tokens: int) -> None:
+        """The sizes are what the workload needs. Those in the options beat them."""
+        if not (options.direct_reads or options.urls or options.store == "mooncake"):
+            raise ConfigError("--no-direct-reads needs --store mooncake")
+        self.options = options
+        self.settings = load_settings(options.model, options.config, **options.overrides)
+        self._cache_tokens = options.cache_tokens or self.settings.kv_cache_config.max_tokens or cache_tokens
+        self._pool_bytes = 0 if options.urls else self._size_pool(pool_tokens)
+
+    @property
+    def pool_description(self) -> str:
+        reads = "" if self.options.direct_reads else ", no direct reads"
+        return " and ".join(self.options.urls) or f"{self.options.store} pool of {format_size(self._pool_bytes)}{reads}"
+
+    @contextmanager
+    def servers(self, plans: Sequence[ServerPlan]) -> Iterator[list[ServerClient]]:
+        """The running servers if there are any, else one for each plan, all started at once."""
+        if self.options.urls:
+            yield [ServerClient(url) for url in self.options.urls]
+            return
+        resolve_model(self.options.model, weights=self.settings.load_format != "dummy")  # one download, not several
+        with Cluster() as cluster:
+            pool = cluster.start_pool(self.options.store, self._pool_bytes) if any(p.pooled for p in plans) else {}
+            num_lenders = sum(plan.pooled and plan.lends for plan in plans)
+            started = [cluster.serve(plan.name, self.settings_for(plan, pool, num_lenders)) for plan in plans]
+            yield [server.wait_ready().client for server in started]
+
+    def prompts(self, server: ServerClient) -> Prompts:
+        vocab_size = server.engine.get("vocab_size") or ModelShape.read(self.options.model, "auto").vocab_size
+        return Prompts(vocab_size, self.options.seed)
+
+    def _size_pool(self, tokens: int) -> int:
+        if self.options.segment_size is None:
+            wanted = ModelShape.read(self.options.model, self.settings.dtype).pool_bytes(tokens)
+            return min(wanted, int(available_memory() * MAX_POOL_SHARE) // MIB * MIB)
+        try:
+            return parse_size(self.options.segment_size)
+        except ValueError as error:
+            raise ConfigError(f"--segment-size: {error}") from None
+
+    def settings_for(self, plan: ServerPlan, pool: dict[str, Any], num_lenders: int) -> Settings:
+        """`pool` is what `Cluster.start_pool` gave."""
+        policy = {"block_reuse_config": {"policy": plan.reuse_policy}} if plan.reuse_policy else {}
+        given = {"kv_cache_config": {"max_tokens": self._cache_tokens, **policy}, **self.options.overrides}
+        if not plan.pooled:
+            settings = load_settings(self.options.model, self.options.config, **given)
+            return settings.model_copy(update={"kv_connector_config": None})  # the file may tune the pool
+        if self.options.store == "mooncake":
+            pool = pool | {"segment_size": self._pool_bytes // num_lenders if plan.lends else 0}
+        if not self.options.direct_reads:
+            pool = pool | {"kv_connector_config": {"mooncake_store": {"direct_reads": False}}}
+        return load_settings(self.options.model, self.options.config, **given, **pool)
+
+
+def pooled_servers(count: int) -> list[ServerPlan]:
+    return [ServerPlan(f"server {number + 1}") for number in range(count)]
