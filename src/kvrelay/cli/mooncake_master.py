@@ -1,5 +1,7 @@
 """`kvrelay mooncake-master`."""
 
+import atexit
+import os
 import signal
 import threading
 from pathlib import Path
@@ -43,4 +45,10 @@ def mooncake_master(
         run_dir=run_dir and run_dir.expanduser(),
         segment_size=lent,
     )
-    run_master(options, stop)
+    status = 1
+    try:
+        run_master(options, stop)
+        status = 0
+    finally:
+        if lent:  # or Mooncake's exit handler spends ten seconds unmounting from a master that is gone
+            atexit.register(os._exit, status)

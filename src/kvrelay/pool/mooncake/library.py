@@ -1,8 +1,10 @@
 """Mooncake's own wheel, imported late: it needs system libraries that a folder pool does not."""
 
+import ctypes
 import importlib
 import logging
 import os
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -19,14 +21,12 @@ _ENVIRONMENT = {
     # The default of 2,048 buffers can wedge a connection for good.
     "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",
 }
-_QUIET = {"MC_LOG_LEVEL": "ERROR", "GLOG_minloglevel": "3"}
-"""It logs several errors a second while the master is away. The breaker says it once."""
+_GLOG_THRESHOLD, _GLOG_FATAL = "_ZN3fLI17FLAGS_minloglevelE", 3
 
 
 def import_store() -> Any:
     """The module `mooncake.store`. Variables that the operator has set are left alone."""
-    is_debugging = logging.getLogger(__name__).isEnabledFor(logging.DEBUG)
-    for name, value in (_ENVIRONMENT if is_debugging else _ENVIRONMENT | _QUIET).items():
+    for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     try:
         return importlib.import_module("mooncake.store")
@@ -36,6 +36,16 @@ def import_store() -> Any:
         raise ConfigError(
             f"Mooncake cannot be loaded ({error}); on Debian or Ubuntu: apt-get install libibverbs1 libnuma1 libcurl4"
         ) from None
+
+
+def quieten() -> None:
+    """Mooncake logs several errors a second while the master is away, where the breaker says it once.
+
+    No variable raises its threshold above errors, so this sets it in the wheel's own copy of glog.
+    """
+    if "MC_LOG_LEVEL" not in os.environ and not logging.getLogger(__name__).isEnabledFor(logging.DEBUG):
+        with suppress(OSError, ValueError):  # another build is merely noisier
+            ctypes.c_int.in_dll(ctypes.CDLL(import_store().__file__), _GLOG_THRESHOLD).value = _GLOG_FATAL
 
 
 def master_binary() -> Path:

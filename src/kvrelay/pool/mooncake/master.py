@@ -47,8 +47,7 @@ class MasterOptions:
 def run_master(options: MasterOptions, stop: threading.Event) -> None:
     """Returns once `stop` is set. Raises if the master dies, so that whatever started us can tell."""
     _check_vacant(options)
-    # A wildcard is an address to listen on, but not one that another host can connect to.
-    host = socket.gethostbyname(socket.gethostname()) if options.host == "0.0.0.0" else options.host
+    host = _own_address() if options.host == "0.0.0.0" else options.host
     manifest = Manifest(
         master_server_address=f"{host}:{options.rpc_port}",
         protocol=options.protocol,
@@ -117,6 +116,18 @@ class _MasterProcess:
         for line in self._process.stdout or ():
             self._last_lines.append(line.rstrip())
             log.debug("mooncake_master: %s", line.rstrip())
+
+
+def _own_address() -> str:
+    """A wildcard is an address to listen on, but not one that another host can connect to."""
+    name = socket.gethostname()
+    try:
+        address = socket.gethostbyname(name)
+    except OSError:
+        raise ConfigError(f"this host's name, {name}, has no address; give --host one that servers can reach") from None
+    if address.startswith("127."):
+        log.warning("%s resolves to %s, so only this host can use the manifest; give --host an address", name, address)
+    return address
 
 
 def _check_vacant(options: MasterOptions) -> None:

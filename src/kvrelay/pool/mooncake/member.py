@@ -1,13 +1,14 @@
 """One process's membership of a Mooncake pool: its client, and the memory that it lends."""
 
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
 from kvrelay.errors import ConfigError
 from kvrelay.pool.mooncake.client_config import ClientConfig
 from kvrelay.pool.mooncake.ledger import Ledger, file_name
-from kvrelay.pool.mooncake.library import import_store
+from kvrelay.pool.mooncake.library import import_store, quieten
 from kvrelay.pool.mooncake.manifest import write_atomically
 from kvrelay.pool.mooncake.neighbours import Door
 from kvrelay.pool.mooncake.segment import lend
@@ -22,6 +23,7 @@ class Member:
     def __init__(self, config: ClientConfig) -> None:
         self.config = config
         self.library = import_store()
+        quieten()
         self.store = self.library.MooncakeDistributedStore()
         self._set_up()
         size = config.global_segment_size
@@ -51,6 +53,8 @@ class Member:
             _never_closed.append(self.store)
         else:
             self.store.close()  # unmounts, so that the master does not go on listing our pages
+            if self.segment:
+                os.close(self.segment.file)
 
     def _set_up(self) -> None:
         config = self.config

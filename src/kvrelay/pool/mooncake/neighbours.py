@@ -43,10 +43,12 @@ class Door:
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.bind(f"\0{_prefix(master)}{secrets.token_hex(8)}")
         self._socket.listen()
-        threading.Thread(target=self._serve, name="kvrelay-door", daemon=True).start()
+        self._thread = threading.Thread(target=self._serve, name="kvrelay-door", daemon=True)
+        self._thread.start()
 
     def close(self) -> None:
         self._socket.shutdown(socket.SHUT_RDWR)
+        self._thread.join(_ANSWER_SECONDS)  # it must not hand out the descriptor's number once that is reused
         self._socket.close()
 
     def _serve(self) -> None:

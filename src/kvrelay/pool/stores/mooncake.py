@@ -46,12 +46,14 @@ class MooncakeStore:
         return [_read_result(code, size) for code in codes]
 
     def write(self, pages: Sequence[PageWrite], size: int) -> list[Write]:
-        unique = list({page.key: page for page in pages}.values())
-        keys, addresses = [page.key for page in unique], [page.address for page in unique]
-        codes = _checked(self._store.batch_put_from(keys, addresses, [size] * len(keys), self._placement(unique)))
-        results = {key: _WRITES.get(code, Write.FAILED) for key, code in zip(keys, codes, strict=True)}
+        unique = {page.key: page for page in pages}
+        results = self._put(list(unique.values()), size)
+        if evicted := self._lease(results):
+            again = self._put([unique[key] for key in evicted], size)
+            self._lease(again)
+            results |= again
         if self._member.ledger:
-            stored = self._store.batch_get_replica_desc([key for key in keys if results[key] is Write.DONE])
+            stored = self._store.batch_get_replica_desc(_done(results))
             self._member.ledger.count(place.transport_endpoint for page in stored.values() for place in _places(page))
         return [results[page.key] for page in pages]
 
@@ -67,6 +69,20 @@ class MooncakeStore:
             self._neighbours.close()
         self._member.close(in_use=in_use)
 
+    def _put(self, pages: Sequence[PageWrite], size: int) -> dict[str, Write]:
+        keys, addresses = [page.key for page in pages], [page.address for page in pages]
+        codes = _checked(self._store.batch_put_from(keys, addresses, [size] * len(keys), self._placement(pages)))
+        return {key: _WRITES.get(code, Write.FAILED) for key, code in zip(keys, codes, strict=True)}
+
+    def _lease(self, results: dict[str, Write]) -> list[str]:
+        """A put grants no lease, so a busy pool would make room for a prompt's tail by evicting its new head.
+
+        Gives the keys for which even this came too late.
+        """
+        keys = _done(results)
+        codes = self._store.batch_is_exist(keys) if keys else []
+        return [key for key, code in zip(keys, codes, strict=True) if code == 0]
+
     def _placement(self, pages: Sequence[PageWrite]) -> Any:
         library, config = self._member.library, self._config
         placement = library.ReplicateConfig()
@@ -81,13 +97,19 @@ class MooncakeStore:
         return placement
 
     def _best(self, replicas: Sequence[Any]) -> Location | None:
-        """A replica on this host if there is one, or else the one that a get would take."""
+        """A replica on this host if there is one, or else the one that a get would take: our own, or the first."""
         places, mappings = _places(replicas), self._neighbours.by_endpoint if self._neighbours else {}
         for place in places:
             mapping = mappings.get(place.transport_endpoint)
             if mapping and (address := mapping.address_of(place.buffer_address, place.size)):
                 return Location(place.size, place.transport_endpoint, address, mapping)
-        return Location(places[0].size, places[0].transport_endpoint) if places else None
+        own = self._member.segment.endpoint if self._member.segment else None
+        place = min(places, key=lambda place: place.transport_endpoint != own, default=None)
+        return Location(place.size, place.transport_endpoint) if place else None
+
+
+def _done(results: dict[str, Write]) -> list[str]:
+    return [key for key, result in results.items() if result is Write.DONE]
 
 
 def _places(replicas: Sequence[Any]) -> list[Any]:
