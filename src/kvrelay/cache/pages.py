@@ -29,6 +29,8 @@ class PagePool:
         self._spare = list(range(num_pages, total))
         self._cached: EvictionQueue[int] = EvictionQueue(clock)
         self._spilled: OrderedDict[int, None] = OrderedDict()
+        self._copied_down: set[int] = set()
+        """The spilled pages, and those of them that a candidate holds until it is admitted or rejected."""
 
     @property
     def num_unheld(self) -> int:
@@ -75,6 +77,8 @@ class PagePool:
             if self._keys[page] is None or page in self._transient:
                 self._unkey(page)
                 self._blank.append(page)
+            elif page in self._copied_down:
+                self._spilled[page] = None
             else:
                 self._cached.push(page, self._priorities[page])
 
@@ -93,8 +97,9 @@ class PagePool:
             self._transient.add(page)
 
     def keep(self, page: int) -> None:
-        """Undo `transient`."""
+        """A held page is wanted after all: it is no longer transient, nor first to go for having a copy below."""
         self._transient.discard(page)
+        self._copied_down.discard(page)
 
     def priority(self, page: int) -> Priority:
         return self._priorities[page]
@@ -129,10 +134,9 @@ class PagePool:
 
     def end_spill(self, page: int, key: PageKey) -> None:
         """Let go of a page that is now in the tier below. It can still be hit, until it is allocated."""
+        if self._holders[page] == 1 and self._keys[page] == key:
+            self._copied_down.add(page)
         self.release([page])
-        if not self._holders[page] and self._keys[page] == key:
-            self._cached.discard(page)
-            self._spilled[page] = None
 
     def quarantine(self, page: int) -> None:
         """Keep a held page out of use for good, and put a spare one in its place."""
@@ -151,4 +155,4 @@ class PagePool:
         if key is not None:
             del self._index[key]
         self._keys[page], self._priorities[page] = None, NORMAL
-        self._transient.discard(page)
+        self.keep(page)

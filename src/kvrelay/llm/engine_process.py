@@ -3,7 +3,7 @@
 import gc
 import logging
 import os
-import select
+import selectors
 import signal
 import sys
 import threading
@@ -21,7 +21,7 @@ from kvrelay.llm.messages import Abort, Died, Event, ResetCache, Stop, Submit, U
 log = logging.getLogger("kvrelay.engine")
 
 DRAIN_SECONDS = 10.0
-_BUSY_POLL_SECONDS = 0.0005
+_BUSY_POLL_SECONDS = 0.001
 """While a transfer or a lookup is all there is to wait for."""
 _IDLE_POLL_SECONDS = 0.1
 _MAX_COMMANDS_PER_STEP = 1024
@@ -30,6 +30,8 @@ _MAX_COMMANDS_PER_STEP = 1024
 class EngineLoop:
     def __init__(self, engine: Engine, connection: Connection) -> None:
         self._engine, self._connection = engine, connection
+        self._selector = selectors.PollSelector()  # `Connection.poll` builds one on every call
+        self._selector.register(connection, selectors.EVENT_READ)
         self._is_stopping = False
         self._sent: Stats | None = None
 
@@ -48,7 +50,7 @@ class EngineLoop:
 
     def _take_commands(self, wait: float) -> None:
         for _ in range(_MAX_COMMANDS_PER_STEP):
-            if self._is_stopping or not select.select([self._connection], [], [], wait)[0]:
+            if self._is_stopping or not self._selector.select(wait):
                 return
             wait = 0
             match _receive(self._connection):

@@ -19,6 +19,7 @@ Stored = frozenset[tuple[int, int]]
 @dataclass(slots=True)
 class _Lookup:
     attempt: int
+    start: int
     asked_at: float
     pending: Future[Stored] | None
     stored: Stored | None = None
@@ -39,11 +40,15 @@ class Lookups:
         now, lookup = self._client.now(), self._lookups.get(request.request_id)
         if lookup is None or lookup.attempt != request.attempt:
             first = self._background.start(self._ask(request, start, counted=True))
-            lookup = self._lookups[request.request_id] = _Lookup(request.attempt, now, first)
+            lookup = self._lookups[request.request_id] = _Lookup(request.attempt, start, now, first)
+        elif start < lookup.start:  # its local hit is being evicted while it waits, so ask about all of it
+            whole = self._background.start(self._ask(request, 0, counted=False))
+            lookup = self._lookups[request.request_id] = _Lookup(request.attempt, 0, now, whole)
         if lookup.pending and lookup.pending.done():
             lookup.stored, lookup.pending = lookup.pending.result(), None
         elif lookup.pending is None and now - lookup.asked_at > RENEW_SECONDS:
-            lookup.asked_at, lookup.pending = now, self._background.start(self._ask(request, start, counted=False))
+            lookup.asked_at = now
+            lookup.pending = self._background.start(self._ask(request, lookup.start, counted=False))
         return lookup.stored
 
     def forget(self, request: ConnectorRequest) -> None:

@@ -69,6 +69,10 @@ class Saves:
         now, holders = self._clock(), self._pool.holders
         return tuple(key for key, hold in self._holds.items() if holders(hold.ref.page) == 1 and now < hold.overdue_at)
 
+    def any_may_end(self) -> bool:
+        now = self._clock()
+        return any(now < hold.overdue_at for hold in self._holds.values())
+
     def _add(self, ref: PageRef, reused: bool, expendable: bool) -> None:
         save = PageSave(next(self._ids), ref, reused, expendable, self._pool.priority(ref.page))
         self._holds[save.save_id] = _Hold(ref, self._clock() + PATIENCE_SECONDS)

@@ -154,7 +154,7 @@ class Scheduler:
 
     def _check_deadlock(self, seq: Sequence) -> None:
         """Nothing runs and `seq` has no page. That is only a wait, as long as some transfer can still end."""
-        if self.saves.blocking() or len(self.loads) > len(self.loads.overdue()):
+        if self.saves.any_may_end() or len(self.loads) > len(self.loads.overdue()):
             return
         pool = self._cache.pool
         message = (

@@ -1,0 +1,170 @@
+"""A pool that misbehaves, on the simulator's clock, where a deadline can be asserted exactly."""
+
+import logging
+
+import pytest
+
+from kvrelay.core.request import CachedTokens
+from kvrelay.pool.stores.protocol import Location, Read, Write
+from tests.sim.world import World, make_spec
+
+FROZEN = 30.0
+
+
+@pytest.fixture
+def world():
+    with World(make_spec(block=4)) as world:
+        yield world
+
+
+def pooled(world, length=41):
+    prompt = world.prompt(length)
+    world.add_server(pages=length, connector="pool").generate(prompt, max_tokens=1)
+    return prompt
+
+
+def timed(server, prompt, **options):
+    began, answer = server.world.loop.time(), server.submit(prompt, **options)
+    while not answer.is_done:
+        server.tick(0.005)
+    assert server.is_right(answer)
+    return answer.cached, server.world.loop.time() - began
+
+
+@pytest.mark.parametrize("async_load", [True, False])
+def test_lookups_always_say_yes_and_reads_always_fail(world, async_load):
+    store, reads = world.store, []
+    store.contains = lambda keys: [True] * len(keys)
+    store.locate = lambda keys: [Location(world.spec.page_bytes, "liar")] * len(keys)
+    store.read = lambda keys, *_: reads.append(keys) or [Read.FAILED] * len(keys)
+    server = world.add_server(connector="pool", pool={"async_load": async_load})
+
+    assert [timed(server, world.prompt(41))[0] for _ in range(2)] == [CachedTokens()] * 2
+    assert len(reads) == 1, "the peer rests after its first failure"
+    assert server.engine.stats().pool == "degraded"
+
+
+def test_a_frozen_store_delays_one_request_by_the_timeout_and_hits_resume_by_themselves(world):
+    prompts = [pooled(world) for _ in range(3)]
+    server = world.add_server(connector="pool", pool={"load_timeout_ms": 500})
+    world.store.latency = FROZEN
+
+    assert timed(server, world.prompt(4))[1] < 0.05, "a short prompt does not need the pool"
+    assert timed(server, prompts[0]) == (CachedTokens(), pytest.approx(0.5, abs=0.05))
+    assert server.engine.stats().pool == "degraded"
+    assert timed(server, prompts[1])[1] < 0.05
+
+    world.store.latency = 0.0002
+    server.run_until(lambda: server.engine.stats().pool == "ok")
+    assert timed(server, prompts[2])[0] == CachedTokens(pool=40)
+
+
+@pytest.mark.parametrize("async_load", [True, False])
+def test_a_load_that_crawls_ends_by_the_timeout_plus_its_time_to_recompute(world, async_load):
+    prompt = pooled(world, 201)
+    settings = {"load_timeout_ms": 500, "transfer_batch_size": 1, "async_load": async_load}
+    server = world.add_server(connector="pool", pool=settings)
+    world.store.latency = 0.1
+    cached, seconds = timed(server, prompt)
+    assert 0 < cached.pool < 200
+    assert seconds < 0.1 + 0.5 + 200 * 0.001 + 0.1
+
+
+@pytest.mark.parametrize("spare", [0, 4])
+def test_late_bytes_never_reach_a_live_page_and_what_is_set_aside_is_bounded(world, spare):
+    prompts = [pooled(world) for _ in range(12)]
+    server = world.add_server(pages=12, connector="pool", spare=spare, pool={"role": "consumer"})
+    aimed_at = []
+    world.store.read = lambda keys, addresses, size: aimed_at.extend(addresses) or [Read.FAILED] * len(keys)
+    server._check_conservation = lambda: None
+    for prompt in prompts:
+        answer = server.submit(prompt, max_tokens=7)
+        while not answer.is_done:
+            for address in aimed_at:
+                world.memory[address][:] = [0] * 5
+            server.tick()
+        assert server.is_right(answer)
+        world.loop.sleep(FROZEN)
+
+    assert server.metric("quarantined_bytes") == (16 + spare) * world.spec.page_bytes
+    assert (server.metric("pages_in_use"), server.metric("pages_capacity")) == (0, 12)
+    del world.store.read
+    assert timed(server, prompts[0])[0] == CachedTokens(pool=40)
+
+
+def test_room_for_one_and_a_half_prompts_with_slow_reads(world):
+    hits = [pooled(world) for _ in range(8)]
+    server = world.add_server(pages=16, connector="pool", overlap=1)
+    world.store.latency = 0.01
+    answers = server.generate_all([prompt for hit in hits for prompt in (hit, world.prompt(41))])
+    assert all(map(server.is_right, answers))
+    assert [answer.cached.total for answer in answers[::2]] == [40] * 8
+
+
+def test_two_hundred_streams_dropped_during_slow_loads_and_saves(world):
+    prompts = [pooled(world) for _ in range(10)]
+    server = world.add_server(pages=100, connector="pool", overlap=0.5)
+    world.store.latency = 0.01
+    bystander, open_streams = server.submit(world.prompt(9), max_tokens=200), []
+    for _ in range(200):
+        open_streams.append(server.submit(world.rng.choice(prompts) + world.prompt(9), max_tokens=50))
+        for _ in range(world.rng.randrange(8)):
+            server.tick(0.003)
+        if len(open_streams) > 3:
+            server.engine.abort(open_streams.pop(world.rng.randrange(4)).id)
+    for stream in open_streams:
+        server.engine.abort(stream.id)
+    server.drain()
+
+    assert server.is_right(bystander)
+    assert server.metric("pool_pages_loaded_total") > 50
+    assert server.metric("pages_in_use") == 0
+    assert server.is_right(server.generate(world.prompt(400), max_tokens=1))
+
+
+def test_a_store_whose_writes_hang_never_stalls_serving(world):
+    server = world.add_server(pages=12, connector="pool", pool={"staging_buffer_bytes": 0, "role": "producer"})
+    world.store.latency = FROZEN
+    assert max(timed(server, world.prompt(41))[1] for _ in range(5)) < 0.2
+    assert server.metric("pool_pages_shed_total") > 0
+
+
+def test_old_windows_are_shed_first_and_then_tails():
+    with World(make_spec(4, [(5, 0), (None, 0)])) as world:
+        server = world.add_server(pages=20, connector="pool", pool={"staging_buffer_bytes": 0, "role": "producer"})
+        world.store.latency = 0.3
+        server.finish(server.submit(world.prompt(33), max_tokens=1))
+        server.finish(server.submit(world.prompt(25), max_tokens=1))
+        backlog = server.connector.worker._saver._backlog.values()
+        first = [(save.ref.group, save.ref.block) for save in (queued.save for queued in backlog) if save.save_id < 16]
+        assert first == [(1, block) for block in range(7)], "of 16 pages one was staged, and 8 had to go"
+
+
+def test_saves_retry_while_the_pool_makes_room(world):
+    server, write = world.add_server(connector="pool"), world.store.write
+    world.store.write = lambda pages, size: (
+        write(pages, size) if world.loop.time() > 1.2 else [Write.NO_ROOM] * len(pages)
+    )
+    server.generate(world.prompt(41), max_tokens=1)
+    assert (server.metric("pool_pages_saved_total"), server.metric("pool_save_failures_total")) == (10, 0)
+
+
+def test_a_waiting_request_renews_its_lease(world):
+    prompt, lookups, contains = pooled(world), [], world.store.contains
+    server = world.add_server(pages=12, connector="pool", pool={"role": "consumer"})
+    hog = server.submit(world.prompt(4), max_tokens=40)
+    server.run_until(lambda: len(hog.tokens) > 6)
+    world.store.contains = lambda keys: lookups.append(len(keys)) or contains(keys)
+    server.submit(prompt)
+    while not hog.is_done:
+        server.tick(0.1)
+    assert lookups.count(10) >= 4
+    assert server.metric("pool_lookups_total") == 1
+
+
+def test_the_periodic_log_line_has_the_figures(world, caplog):
+    prompt = pooled(world)
+    world.add_server(connector="pool", pool={"stats_interval": 5}).generate(prompt, max_tokens=1)
+    with caplog.at_level(logging.INFO, "kvrelay"):
+        world.loop.sleep(6)
+    assert "pool: 1 lookups, 1 hits, 0 holes; loaded 720B, saved 0B" in caplog.text

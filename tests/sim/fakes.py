@@ -1,0 +1,191 @@
+"""A model, a device and a store that deal in fingerprints. The KV of a token is a hash of all that came before it."""
+
+from collections import deque
+
+from kvrelay.core.step import NO_PAGE, StepResult
+from kvrelay.pool.stores.protocol import Location, Read, StoreError, Write
+
+VOCAB = 5
+GARBAGE = -1
+
+
+class Truth:
+    """What one request gives with no cache at all."""
+
+    def __init__(self, request):
+        self.request, params = request, request.params
+        self.tokens, self.prints, state = [], [], len(request.cache_salt or "")
+        for position in range(len(request.prompt) + params.max_tokens):
+            token = request.prompt[position] if position < len(request.prompt) else state // 7 % VOCAB
+            state = hash((state, token)) & 0xFFFFFFFFFFFF
+            self.tokens.append(token)
+            self.prints.append(state)
+            if position >= len(request.prompt) and token in params.stop_token_ids:
+                break
+        self.reply = self.tokens[len(request.prompt) :]
+
+
+class Memory(dict):
+    """By address: a page's slots, and then its seal."""
+
+    def __init__(self, block):
+        self._block = block
+
+    def __missing__(self, address):
+        page = self[address] = [GARBAGE] * (self._block + 1)
+        return page
+
+
+class FakeExecutor:
+    """Runs a step only when its result is asked for, or by chance, as a device runs behind its host."""
+
+    def __init__(self, spec, region, memory, truths, is_done):
+        self._spec, self._region, self._memory, self._truths, self._is_done = spec, region, memory, truths, is_done
+        self._queue = deque()
+        self._drawn = []
+        self.plans = []
+
+    def launch(self, plan):
+        self.plans.append(plan)
+        self._queue.append(_Step(self, plan))
+        assert len(self._queue) <= 2
+        return self._queue[-1]
+
+    def page(self, page):
+        assert page != NO_PAGE, "a step uses a block that has no page"
+        return self._memory[self._region.address + page * self._region.stride_bytes]
+
+    def _run(self, step):
+        while step.tokens is None:
+            first = self._queue.popleft()
+            for source, target in first.plan.copies:
+                self.page(target)[:] = self.page(source)
+            drawn = [self._compute(chunk) for chunk in first.plan.chunks]
+            first.tokens = [token for token, chunk in zip(drawn, first.plan.chunks, strict=True) if chunk.draw]
+            self._drawn = first.tokens or self._drawn
+
+    def _compute(self, chunk):
+        """Anything wrong in what it reads spoils what it writes and what it draws, as in a real model."""
+        truth, size = self._truths[chunk.request_id], self._spec.tokens_per_block
+        tokens = list(chunk.tokens) if chunk.fed_by is None else [self._drawn[chunk.fed_by]]
+        is_right = tokens == truth.tokens[chunk.start : chunk.end]
+        for group, layers in enumerate(self._spec.groups):
+            pages = chunk.pages[group]
+            first = max(0, chunk.start - layers.window + 1) if layers.window else 0
+            for position in (*range(min(layers.sink_tokens, first)), *range(first, chunk.start)):
+                is_right &= self.page(pages[position // size])[position % size] == truth.prints[position] + group
+        for group, pages in enumerate(chunk.pages):
+            for position in range(chunk.start, chunk.end):
+                self.page(pages[position // size])[position % size] = (
+                    truth.prints[position] + group if is_right else GARBAGE
+                )
+        return truth.tokens[chunk.end] if is_right and chunk.end < len(truth.tokens) else GARBAGE
+
+
+class _Step:
+    def __init__(self, executor, plan):
+        self._executor, self.plan, self.tokens = executor, plan, None
+
+    def is_done(self):
+        return self._executor._is_done()
+
+    def result(self):
+        self._executor._run(self)
+        return StepResult(self.tokens)
+
+
+class FakeMover:
+    def __init__(self, executor, memory, expected_by_seed):
+        self._page, self._memory, self._expected = executor.page, memory, expected_by_seed
+
+    def save(self, pages, seeds, targets):
+        for index, (number, seed) in enumerate(zip(pages, seeds, strict=True)):
+            page = self._page(number)
+            assert page[:-1] == self._expected.get(seed, page[:-1]), "a page is saved with other content than its key's"
+            page[-1] = hash((seed, *page[:-1]))
+            if targets:
+                self._memory[targets[index]][:] = page
+
+    def load(self, pages, seeds, sources):
+        for number, source in zip(pages, sources or (), strict=False):
+            self._page(number)[:] = self._memory[source]
+        copies = map(self._page, pages)
+        return [page[-1] == hash((seed, *page[:-1])) for page, seed in zip(copies, seeds, strict=True)]
+
+
+class FakeStore:
+    """Has every fault that Mooncake has, each with the chance `fault_rate`."""
+
+    def __init__(self, rng, loop, memory, page_bytes, capacity=10**6):
+        self._rng, self._loop, self._memory, self._page_bytes, self._capacity = rng, loop, memory, page_bytes, capacity
+        self.fault_rate = 0.0
+        self.latency = 0.0002
+        self.objects = {}
+        self.reads = 0
+
+    def delay(self):
+        return self._rng.choice((0.05, 1.0, 8.0)) if self._fault(0.2) else self.latency
+
+    def contains(self, keys):
+        self._maybe_break()
+        return [key in self.objects or self._fault() for key in keys]
+
+    def locate(self, keys):
+        self._maybe_break()
+        return [self._locate(key) if key in self.objects else None for key in keys]
+
+    def read(self, keys, addresses, size):
+        self.reads += len(keys)
+        return [self._read(key, address) for key, address in zip(keys, addresses, strict=True)]
+
+    def write(self, pages, size):
+        self._maybe_break()
+        return [self._write(page) for page in pages]
+
+    def remove(self, keys):
+        for key in keys:
+            self.objects.pop(key, None)
+
+    def register(self, address, size):
+        pass
+
+    def close(self, *, in_use):
+        pass
+
+    def _fault(self, share=1.0):
+        """`share` is small for faults that trip the breaker, or the pool would seldom be in use."""
+        return self._rng.random() < self.fault_rate * share
+
+    def _maybe_break(self):
+        """A page vanishes, or gets another's bytes, or the call fails."""
+        if self.objects and self._fault():
+            del self.objects[self._rng.choice(list(self.objects))]
+        if self.objects and self._fault():
+            self.objects[self._rng.choice(list(self.objects))] = self._rng.choice(list(self.objects.values()))
+        if self._fault(0.1):
+            raise StoreError("unreachable")
+
+    def _locate(self, key):
+        return Location(self._page_bytes - self._fault(0.2), peer=key[-1] if self.fault_rate else "owner")
+
+    def _read(self, key, address):
+        if key not in self.objects:
+            return Read.MISSING
+        content = self.objects[key]
+
+        def arrive():
+            self._memory[address][:] = content
+
+        if self._fault():
+            self._loop.call_later(self._rng.choice((0.001, 0.02, 1.0)), arrive)
+            return Read.FAILED
+        arrive()
+        return Read.DONE
+
+    def _write(self, page):
+        if self._fault():
+            return self._rng.choice((Write.NO_ROOM, Write.FAILED))
+        self.objects.setdefault(page.key, tuple(self._memory[page.address]))
+        if len(self.objects) > self._capacity:
+            del self.objects[next(iter(self.objects))]
+        return Write.DONE

@@ -1,0 +1,161 @@
+"""One seed makes one scenario: a model's shape, two servers' settings, traffic and faults."""
+
+import random
+from collections import Counter
+
+from kvrelay.core.retention import Retention, TokenRangeRetention
+from kvrelay.scheduler.saves import PATIENCE_SECONDS
+from tests.sim.fakes import VOCAB
+from tests.sim.world import World, make_spec
+
+_ROUNDS = 120
+
+
+def simulate(seed):
+    """Raises AssertionError on a violation. Gives counts of what happened, to show that the scenario bites."""
+    rng = random.Random(seed)
+    with World(_random_spec(rng), seed, store_pages=rng.choice((20, 1000))) as world:
+        world.store.fault_rate = rng.choice((0, 0, 0.02, 0.05, 0.15))
+        world.store.latency = rng.choice((0.0002, 0.0002, 0.0002, 0.005, 0.03))
+        loses_reports = rng.random() < 0.1
+        meddlers = [_Meddler(_random_server(world, rng), rng, loses_reports) for _ in range(2)]
+        cancelled = _run_traffic(world, rng)
+        world.store.fault_rate = 0
+        for meddler in meddlers:
+            meddler.server.drain()
+            meddler.check_reservations()
+        return sum((_judge(server, cancelled, loses_reports) for server in world.servers), Counter())
+
+
+def _random_spec(rng):
+    def sliding():
+        return rng.randint(2, 14), rng.choice((0, 0, 3))
+
+    full = (None, 0)
+    shapes = ([full], [sliding()], [sliding(), full], [full, sliding(), sliding()])
+    return make_spec(rng.choice((1, 2, 4, 4, 5)), rng.choice(shapes))
+
+
+def _random_server(world, rng):
+    connector = rng.choice(("pool", "pool", "pool", "tiers", None))
+    spec = world.spec
+    return world.add_server(
+        spec.blocks_for(rng.choice((32, 48, 48, 64, 200))) * len(spec.groups),
+        connector=connector,
+        spare=rng.choice((0, 0, 3)) if connector == "pool" else 0,
+        overlap=rng.choice((0, 0.5, 1)),
+        max_batch_size=rng.choice((1, 3, 16, 16)),
+        max_num_tokens=rng.choice((3, 7, 16, 64)),
+        enable_chunked_prefill=rng.random() < 0.85,
+        scheduler_config={
+            "capacity_scheduler_policy": rng.choice(("max_utilization", "max_utilization", "guaranteed_no_evict")),
+            "enable_prefix_aware_scheduling": rng.random() < 0.8,
+        },
+        cache={
+            "enable_block_reuse": connector == "tiers" or rng.random() < 0.9,
+            "block_reuse_config": {
+                "policy": rng.choice(("all_reusable", "per_request", "per_conversation")),
+                "max_num_turns": rng.randint(1, 2),
+            },
+        },
+        pool={
+            "role": rng.choice(("both",) * 6 + ("producer", "consumer")) if connector == "pool" else "both",
+            "async_load": connector == "tiers" or rng.random() < 0.7,
+            "transfer_batch_size": rng.choice((1, 3, 64)),
+            "staging_buffer_bytes": rng.choice((2, 8, 64)) * spec.page_stride_bytes,
+            "load_timeout_ms": rng.choice((40, 2000)),
+        },
+    )
+
+
+def _run_traffic(world, rng):
+    cancelled, open_requests = set(), []
+    for _ in range(_ROUNDS):
+        server = rng.choice(world.servers)
+        for _ in range(rng.choice((1, 1, 4)) if rng.random() < 0.08 else 0):
+            open_requests.append((server, server.submit(**_random_request(world, rng))))
+        if open_requests and rng.random() < 0.03:
+            owner, answer = rng.choice(open_requests[-4:])
+            owner.engine.abort(answer.id)
+            cancelled.add(answer.id)
+        if rng.random() < 0.015:
+            server.engine.reset_cache()
+        server.tick(rng.choice((0.0005, 0.002, 0.02, 0.1)))
+    return cancelled
+
+
+def _random_request(world, rng):
+    """New, or the same again, or a branch off an earlier request, or its next turn."""
+    prompt, fields = world.prompt(rng.randint(1, 24)), {"cache_salt": rng.choice((None, None, None, "s"))}
+    fields["conversation_id"] = rng.choice((None, "a", "b", "c"))
+    if world.truths and rng.random() < 0.75:
+        earlier = rng.choice(list(world.truths.values()))
+        cut = rng.choice((len(earlier.request.prompt), len(earlier.tokens), rng.randint(1, len(earlier.tokens))))
+        prompt = earlier.tokens[: min(cut, 30)] + world.prompt(rng.choice((0, 1, 5)))
+        fields["conversation_id"] = earlier.request.conversation_id
+    if rng.random() < 0.15:
+        rule = TokenRangeRetention(0, rng.choice((None, 8)), rng.choice((0, 100)), rng.choice((None, 20)))
+        fields["retention"] = Retention((rule,))
+    stop = [rng.randrange(VOCAB)] if rng.random() < 0.3 else []
+    options = {"max_tokens": rng.choice((1, 3, 10, 20)), "stop_token_ids": stop, "reads_history": rng.random() < 0.1}
+    return {"prompt": prompt, **options, **fields}
+
+
+def _judge(server, cancelled, loses_reports):
+    counts = Counter(preemptions=server.metric("preemptions_total"), quarantined=len(server.quarantined))
+    counts.update(rejected=server.metric("pool_pages_rejected_total"), shed=server.metric("pool_pages_shed_total"))
+    assert server.pool.num_held == 0, "pages are held at rest"
+    assert not server.cache.retention.conversations._active, "a conversation is stuck"
+    for answer in server.answers.values():
+        truth = server.world.truths[answer.id]
+        assert answer.tokens == truth.reply[: len(answer.tokens)], f"request {answer.id} got a wrong answer"
+        if answer.failure:
+            was_starved = loses_reports and "deadlock" in answer.failure.message
+            assert answer.failure.kind == "invalid" or was_starved, answer.failure
+            counts["deadlocked" if was_starved else "refused"] += 1
+        elif answer.id not in cancelled:
+            assert answer.tokens == truth.reply and answer.finish_reason, f"request {answer.id} did not finish"
+            assert 0 <= answer.cached.total < len(truth.request.prompt)
+            counts.update(answered=1, device_tokens=answer.cached.device, loaded_tokens=answer.cached.pool)
+    return counts
+
+
+class _Meddler:
+    """Sits between the engine and its connector. It repeats and loses reports, and keeps the books on reservations."""
+
+    def __init__(self, server, rng, loses_reports):
+        self.server, self._rng, self._loses_reports = server, rng, loses_reports
+        self._reserved = {}
+        self._delivered, self._withheld = [], []
+        if server.connector:
+            half, worker = server.connector.scheduler, server.connector.worker
+            self._reserve, self._reports = half.reserve_prefix, worker.get_finished_prefix_loads
+            half.reserve_prefix, half.release_prefix_reservation = self.reserve, self.release
+            worker.get_finished_prefix_loads = self.reports
+
+    def reserve(self, request, start, reservation_id):
+        assert reservation_id not in self._reserved, "a reservation id is used twice"
+        offer = self._reserve(request, start, reservation_id)
+        if offer and offer.num_tokens:
+            self._reserved[reservation_id] = set(range(start, start + offer.num_tokens))
+        return offer
+
+    def release(self, request, reservation_id, start, end):
+        assert self._reserved[reservation_id] >= set(range(start, end)), "tokens are released twice"
+        self._reserved[reservation_id] -= set(range(start, end))
+
+    def reports(self):
+        now = self.server.world.loop.time()
+        for report in self._reports():
+            is_lost = self._loses_reports and self._rng.random() < 0.3
+            self._withheld.append((now + 2 * PATIENCE_SECONDS if is_lost else now, report))
+        due = [report for time, report in self._withheld if time <= now]
+        self._withheld = [entry for entry in self._withheld if entry[0] > now]
+        stale = self._rng.sample(self._delivered, 1) if self._delivered and self._rng.random() < 0.2 else []
+        self._delivered += due
+        self.server.quarantined.update(page for report in due for page in report.unsafe_pages)
+        return stale + due
+
+    def check_reservations(self):
+        assert not any(self._reserved.values()), "reserved tokens were never released"
+        assert not (self.server.connector and self.server.connector.scheduler.lookups), "lookups are left over"

@@ -1,0 +1,57 @@
+"""A quick batch of seeds, and proof that the simulator would notice the bugs that it exists for."""
+
+from collections import Counter
+
+import pytest
+
+from kvrelay.cache.manager import CacheManager
+from kvrelay.scheduler.loads import Loads
+from kvrelay.scheduler.saves import Saves
+from tests.sim.scenario import simulate
+
+SEEDS = range(150)
+
+
+def test_no_seed_violates_an_invariant():
+    totals = sum(map(simulate, SEEDS), Counter())
+    assert all(totals[event] for event in ("device_tokens", "loaded_tokens", "preemptions", "rejected", "shed"))
+
+
+def test_a_seed_replays_exactly():
+    assert [simulate(seed) for seed in range(5)] == [simulate(seed) for seed in range(5)]
+
+
+def publish_an_uncomputed_page(patch):
+    publish = CacheManager.publish
+
+    def publish_all_known(self, table, num_settled):
+        allocated = table.num_blocks * self.spec.tokens_per_block
+        return publish(self, table, min(len(table.content.tokens), allocated))
+
+    patch.setattr(CacheManager, "publish", publish_all_known)
+    return "published with wrong content|saved with other content"
+
+
+def free_a_page_under_a_save(patch):
+    take = Saves.take
+
+    def take_and_let_go(self):
+        saves = take(self)
+        self.finish(save.save_id for save in saves)  # the books still balance, so only the bytes can tell
+        return saves
+
+    patch.setattr(Saves, "take", take_and_let_go)
+    return "saved with other content"
+
+
+def accept_a_stale_completion(patch):
+    find = Loads.find
+    patch.setattr(Loads, "find", lambda self, report: find(self, report) or next(iter(self._open.values()), None))
+    return "published with wrong content|saved with other content|wrong answer"
+
+
+@pytest.mark.parametrize("plant", [publish_an_uncomputed_page, free_a_page_under_a_save, accept_a_stale_completion])
+def test_a_planted_bug_is_caught(plant, monkeypatch):
+    with pytest.raises(AssertionError, match=plant(monkeypatch)):
+        for seed in SEEDS:
+            simulate(seed)
