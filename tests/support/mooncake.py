@@ -1,14 +1,19 @@
-"""The real Mooncake master, as its own command starts it."""
+"""The real Mooncake master, as its own command starts it, and processes that lend it memory."""
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
+import httpx
 import psutil
 
 from tests.support.engines import wait_until
+
+_OWNER = Path(__file__).parents[1] / "mooncake" / "owner_process.py"
 
 
 def free_port():
@@ -51,6 +56,24 @@ class Master:
         (child,) = psutil.Process(self.process.pid).children()
         return child
 
+    def metric(self, name):
+        lines = self._get("metrics").text.splitlines()
+        return next(float(line.split()[1]) for line in lines if line.startswith(f"{name} "))
+
+    def used_bytes(self):
+        """By the name of each segment that is mounted."""
+        segments = self._get("get_segments_detail").json().get("segments", ())
+        return {segment["segment_name"]: segment["allocator_used_bytes"] for segment in segments}
+
+    def freeze(self):
+        freeze(self.binary)
+
+    def thaw(self):
+        self.binary.resume()
+
+    def _get(self, path):
+        return httpx.get(f"http://127.0.0.1:{self.manifest['metrics_port']}/{path}", trust_env=False)
+
     def kill(self):
         binary = self.binary
         self.process.kill()
@@ -62,6 +85,37 @@ class Master:
             self.binary.resume()
             self.process.terminate()
             self.process.wait(15)
+
+
+class Owner:
+    """Lends memory as a server does, but starts in a fraction of the time."""
+
+    def __init__(self, pool, size="4MiB"):
+        self.process = subprocess.Popen([sys.executable, _OWNER, pool, size], stdout=subprocess.PIPE, text=True)
+        self.segment_name = self.memory_name = None
+
+    def wait_ready(self):
+        with self.process.stdout as output:
+            self.segment_name, self.memory_name = output.readline().split()
+        return self
+
+    def stop(self):
+        self.process.terminate()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def freeze(self):
+        freeze(psutil.Process(self.process.pid))
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
+
+
+def freeze(process):
+    process.suspend()
+    wait_until(lambda: process.status() == psutil.STATUS_STOPPED)
 
 
 def has_ended(process):

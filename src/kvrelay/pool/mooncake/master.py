@@ -147,7 +147,9 @@ def _join(options: MasterOptions, manifest: Manifest, stack: ExitStack) -> Manif
     """Lend memory and keep a record, if asked to."""
     facts = {"role": "master", "metrics_port": options.metrics_port}
     if options.segment_size:
-        member = Member(render(MooncakeStoreConfig(segment_size=options.segment_size), manifest, inherit=False))
+        config = render(MooncakeStoreConfig(segment_size=options.segment_size), manifest, inherit=False)
+        # The same name after a restart, since running servers do not read the manifest again.
+        member = Member(config.model_copy(update={"local_hostname": manifest.master_server_address}))
         stack.callback(member.close, in_use=True)  # the master goes with us, so there is nobody to tell
         if options.run_dir:
             member.keep_record(options.run_dir, **facts)

@@ -111,7 +111,7 @@ def _rows(records: list[Record], peak: list[Record], segments: list[LiveSegment]
             capacity_bytes=capacity[place],
             pages_written=sum(sum(record.pages_written.values()) for record in own),
             pages_landed=landed[place],
-            used_bytes=sum(used.get(record.segment_name, 0) for record in own) if segments else None,
+            used_bytes=sum(used.get(name, 0) for name in {record.segment_name for record in own}) if segments else None,
         )
         for place, own in sorted(by_place.items())
     ]

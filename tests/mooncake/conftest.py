@@ -1,0 +1,24 @@
+import pytest
+
+from kvrelay.pool.mooncake.client_config import CONFIG_VARIABLE
+from tests.support.mooncake import Owner
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_inherited_config():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv(CONFIG_VARIABLE, raising=False)
+        yield
+
+
+@pytest.fixture
+def start_owner():
+    owners = []
+
+    def start(master):
+        owners.append(Owner(master.pool))
+        return owners[-1].wait_ready()
+
+    yield start
+    for owner in owners:
+        owner.kill()

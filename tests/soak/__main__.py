@@ -1,0 +1,138 @@
+"""`python -m tests.soak --minutes 20`: checked traffic on three servers, while their Mooncake pool keeps failing."""
+
+import argparse
+import os
+import random
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+
+from kvrelay.bench.cluster import Cluster
+from kvrelay.cli.signals import interrupt_on_signals
+from tests.soak.chaos import Chaos
+from tests.soak.completions import complete, pool_health
+from tests.soak.corpus import ANSWER_TOKENS, make_corpus
+from tests.soak.members import MasterMember, OwnerMember, ServerMember
+from tests.soak.memory import MemoryWatch
+from tests.soak.traffic import Traffic
+from tests.support.models import ARCHITECTURES, save_tiny_model
+from tests.support.mooncake import Master
+
+_SETTLE_SECONDS = 60
+_SERVERS = {
+    "a": (("freeze",), {"segment_size": "1MiB"}),
+    "b": (("freeze",), {"segment_size": 0, "direct_reads": False}),
+    "c": (("freeze", "kill"), {"segment_size": "1MiB", "direct_reads": False, "stage_through_host": False}),
+}
+"""The faults and the settings of each. Two are never killed, so that a leak has the whole run in which to show.
+They lend little, so that most pages are with the owners, which fail more often."""
+_METRICS = ("pool_pages_saved_total", "pool_pages_loaded_total", "pool_pages_rejected_total")
+_METRICS += ("pool_load_failures_total", "pool_breaker_trips_total", "quarantined_bytes", "pages_in_use")
+
+
+def main():
+    options = _parse()
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    torch.set_num_threads(1)
+    interrupt_on_signals()
+    print(f"seed {options.seed}, {options.architecture}, {options.minutes:g} minutes", flush=True)
+    with ExitStack() as stack:
+        problems = _soak(options, Path(stack.enter_context(tempfile.TemporaryDirectory())), stack)
+        if problems:
+            raise AssertionError("\n".join(problems))  # on its way out it gains the servers' logs
+    print("passed")
+
+
+def _parse():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="Fixes the choices, not the timing.")
+    parser.add_argument("--architecture", choices=ARCHITECTURES, default="gemma3_text")
+    return parser.parse_args()
+
+
+def _soak(options, folder, stack):
+    rng, model = random.Random(options.seed), save_tiny_model(folder / "model", options.architecture)
+    master, owners, servers = _start_pool(model, folder, stack)
+    corpus = make_corpus(model, rng)
+    for server in servers:
+        server.wait_ready()
+    chaos = Chaos([master, *owners, *servers], rng)
+    memory = MemoryWatch([server for server in servers if "kill" not in server.faults])
+    began = time.monotonic()
+    with Traffic(servers, corpus, rng) as traffic:
+        while time.monotonic() - began < 60 * options.minutes and not traffic.problems:
+            faults = chaos.episode()
+            print(f"{time.monotonic() - began:5.0f} s  {memory.sample()}  after: {faults}", flush=True)
+    problems = traffic.problems + memory.problems() + _final_problems(servers, corpus[-1][0], rng)
+    if not traffic.counts["requests with a pool hit"]:
+        problems.append("no request had a pool hit")
+    _print_counts({**traffic.counts, **chaos.counts}, servers, memory)
+    return problems
+
+
+def _start_pool(model, folder, stack):
+    master = Master(folder)
+    stack.callback(master.stop)
+    master.start()
+    owners = []
+    for _ in range(2):
+        owners.append(OwnerMember(master.pool))
+        stack.callback(owners[-1].close)
+    cluster = stack.enter_context(Cluster())
+    servers = [
+        ServerMember(cluster, model, name, faults, pool=str(master.pool), load_timeout_ms=1000, **store)
+        for name, (faults, store) in _SERVERS.items()
+    ]
+    return MasterMember(master), owners, servers
+
+
+def _final_problems(servers, turn, rng):
+    problems = []
+    for writer, reader in zip(servers, servers[1:] + servers[:1], strict=True):
+        if not _comes_true(_shares, writer.live, reader.live, turn, rng):
+            problems.append(f"{reader.name} no longer hits the pages of {writer.name}")
+    for server in servers:
+        if not _comes_true(_is_at_rest, server.live):
+            problems.append(f"{server.name} holds pages, or its pool is degraded: {server.live.client.metrics()}")
+        if any("Traceback" in log.read_text(errors="replace") for log in server.logs):
+            problems.append(f"{server.name} logged a traceback")
+    return problems
+
+
+def _shares(writer, reader, turn, rng):
+    salt = f"final-{rng.getrandbits(64)}"
+    first = complete(writer, turn.prompt, ANSWER_TOKENS, cache_salt=salt)
+    writer.client.wait_for_saves()
+    second = complete(reader, turn.prompt, ANSWER_TOKENS, cache_salt=salt)
+    assert first.tokens == second.tokens == turn.answer
+    return second.cached["pool"] > 0
+
+
+def _is_at_rest(server):
+    metrics = server.client.metrics()
+    return metrics["pages_in_use"] == metrics["pool_saves_pending"] == 0 and pool_health(server) == "ok"
+
+
+def _comes_true(condition, *arguments):
+    deadline = time.monotonic() + _SETTLE_SECONDS
+    while not (holds := condition(*arguments)) and time.monotonic() < deadline:
+        time.sleep(1)
+    return holds
+
+
+def _print_counts(counts, servers, memory):
+    for name, count in sorted(counts.items()):
+        print(f"{count:12,}  {name}")
+    metrics = {server.name: server.live.client.metrics() for server in servers}
+    for name in _METRICS:
+        print(f"{name}: " + ", ".join(f"{server} {values[name]:,.0f}" for server, values in metrics.items()))
+    for server, quarters in memory.quarters().items():
+        print(f"private memory of {server}, by quarter: " + ", ".join(f"{mib:.1f}" for mib in quarters) + " MiB")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,60 @@
+"""Greedy completions over HTTP, as token ids."""
+
+import json
+import time
+from dataclasses import dataclass, field
+
+import httpx
+
+from tests.support.servers import MODEL_NAME
+
+_http = httpx.Client(timeout=60, trust_env=False)
+
+
+@dataclass
+class Reply:
+    tokens: list = field(default_factory=list)
+    arrivals: list = field(default_factory=list)
+    """Seconds from the request to each chunk."""
+    cached: dict = None
+    """Tokens by source."""
+
+    def add(self, chunk, seconds):
+        if "error" in chunk:
+            raise httpx.HTTPError(str(chunk["error"]))
+        for choice in chunk["choices"]:
+            self.tokens += choice.get("token_ids") or ()
+            self.arrivals.append(seconds)
+        if chunk.get("usage"):
+            self.cached = chunk["usage"]["prompt_tokens_details"]["cached_tokens_by_source"]
+
+
+def complete(server, prompt, max_tokens, *, stream=False, hang_up=lambda reply: False, **fields):
+    """A stream is dropped as soon as `hang_up(reply)` is true."""
+    body = {"model": MODEL_NAME, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
+    body |= {"return_token_ids": True, **fields}
+    body |= {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
+    reply, began = Reply(), time.perf_counter()
+    with _http.stream("POST", f"{server.url}/v1/completions", json=body) as response:
+        response.raise_for_status()
+        for line in response.iter_lines():
+            if line and not line.endswith("[DONE]"):
+                reply.add(json.loads(line.removeprefix("data:")), time.perf_counter() - began)
+            if hang_up(reply):
+                break
+    return reply
+
+
+def abandon(server, prompt, seconds, **fields):
+    """Hangs up after `seconds` at most, which may be in the middle of the prompt's load."""
+    body = {"model": MODEL_NAME, "prompt": prompt, "max_tokens": 200, "ignore_eos": True, **fields}
+    try:
+        _http.post(
+            f"{server.url}/v1/completions", json=body, timeout=httpx.Timeout(60, read=seconds)
+        ).raise_for_status()
+    except httpx.ReadTimeout:
+        return
+
+
+def pool_health(server):
+    return _http.get(f"{server.url}/health").json()["pool"]

@@ -1,0 +1,85 @@
+"""The processes of a pool. Each can be made to fail, and then be brought back."""
+
+import psutil
+
+from tests.support.engines import BLOCK
+from tests.support.mooncake import Owner, freeze
+from tests.support.servers import engine_process, start_server
+
+
+class MasterMember:
+    kind, faults = "master", ("kill", "freeze", "stop")
+
+    def __init__(self, master):
+        self._master = master
+
+    def fail(self, fault):
+        getattr(self._master, fault)()
+
+    def recover(self, fault):
+        self._master.thaw() if fault == "freeze" else self._master.start()
+
+
+class OwnerMember:
+    kind, faults = "owner", ("kill", "freeze", "stop")
+
+    def __init__(self, pool):
+        self._pool = pool
+        self._owner = Owner(pool).wait_ready()
+
+    def fail(self, fault):
+        getattr(self._owner, fault)()
+
+    def recover(self, fault):
+        if fault == "freeze":
+            self._owner.thaw()
+        else:
+            self._owner.kill()
+            self._owner = Owner(self._pool).wait_ready()
+
+    def close(self):
+        self._owner.kill()
+
+
+class ServerMember:
+    kind = "server"
+
+    def __init__(self, cluster, model, name, faults, **store):
+        self.name, self.faults, self.logs = name, faults, []
+        self._cluster, self._model, self._store = cluster, model, store
+        self.live = None
+        """The server, while it must answer. A frozen one must, once it is thawed."""
+        self._start()
+
+    def wait_ready(self):
+        self.live = self._server.wait_ready()
+
+    def processes(self):
+        return [psutil.Process(self._server.process.popen.pid), engine_process(self._server)]
+
+    def fail(self, fault):
+        if fault == "freeze":
+            freeze(engine_process(self._server))
+            return
+        self.live = None
+        for process in self.processes():
+            process.kill()
+
+    def recover(self, fault):
+        if fault == "freeze":
+            engine_process(self._server).resume()
+        else:
+            self._start()
+            self.wait_ready()
+
+    def _start(self):
+        # The cache is small, so that most prefixes have to come from the pool. Staging is small, so that its first
+        # use does not look like a leak.
+        self._server = start_server(
+            self._cluster,
+            self._model,
+            name=self.name,
+            kv_cache_config={"tokens_per_block": BLOCK, "max_tokens": 1536},
+            kv_connector_config={"mooncake_store": {"staging_buffer_bytes": "4MiB", **self._store}},
+        )
+        self.logs.append(self._server.process.log_file)

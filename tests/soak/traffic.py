@@ -1,0 +1,91 @@
+"""Clients that hold conversations with whichever servers are up, and check every token."""
+
+import random
+import threading
+from collections import Counter
+
+import httpx
+
+from tests.soak.completions import abandon, complete
+from tests.soak.corpus import ANSWER_TOKENS
+
+_CLIENTS = 4
+_MEAN_PAUSE_SECONDS = 0.7
+_STYLES = {"whole": 4, "streamed": 4, "dropped": 1, "abandoned": 1}
+_MAX_PROBLEMS = 20
+
+
+class Traffic:
+    """A context manager."""
+
+    def __init__(self, servers, corpus, rng):
+        self._servers, self._corpus = servers, corpus
+        self.counts, self.problems = Counter({"wrong answers": 0, "failed requests": 0}), []
+        self._lock, self._stop = threading.Lock(), threading.Event()
+        self._threads = [
+            threading.Thread(target=self._client, args=(random.Random(rng.random()),)) for _ in range(_CLIENTS)
+        ]
+
+    def __enter__(self):
+        for thread in self._threads:
+            thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._stop.set()
+        for thread in self._threads:
+            thread.join()
+
+    def _client(self, rng):
+        try:
+            while not self._stop.is_set():
+                self._converse(rng)
+        except Exception as error:  # a client that died quietly would make the run look clean
+            self._problem("broken clients", repr(error))
+            raise
+
+    def _converse(self, rng):
+        # A salt that is new makes new pages out of a known prompt, which keeps the pool full and evicting.
+        new_salt = f"new-{rng.getrandbits(64)}"
+        salt = rng.choice([None, None, "tenant", new_salt, new_salt])
+        for index, turn in enumerate(rng.choice(self._corpus)):
+            if self._stop.wait(rng.expovariate(1 / _MEAN_PAUSE_SECONDS)):
+                return
+            member, server = rng.choice([(each, server) for each in self._servers if (server := each.live)])
+            try:
+                self._ask(server, turn, salt, salt == new_salt and index == 0, rng)
+            except httpx.HTTPError as error:
+                if member.live is server:
+                    self._problem("failed requests", f"{member.name}: {error!r}")
+                else:
+                    self._count("requests cut off by their server's death")
+
+    def _ask(self, server, turn, salt, must_miss, rng):
+        (style,) = rng.choices(list(_STYLES), _STYLES.values())
+        self._count(f"requests, {style}")
+        if style == "abandoned":
+            abandon(server, turn.prompt, rng.uniform(0.001, 0.03), cache_salt=salt)
+            return
+        wanted = rng.randrange(1, ANSWER_TOKENS) if style == "dropped" else ANSWER_TOKENS
+        options = {
+            "stream": style != "whole",
+            "hang_up": lambda reply: style == "dropped" and len(reply.tokens) >= wanted,
+        }
+        reply = complete(server, turn.prompt, ANSWER_TOKENS, cache_salt=salt, **options)
+        if reply.tokens != turn.answer[: max(wanted, len(reply.tokens))]:
+            self._problem("wrong answers", f"{server.process.name}: {reply.tokens} for {turn.answer}, {reply.cached}")
+        if style != "dropped":
+            self._count("prompt tokens of finished requests", len(turn.prompt))
+            self._count("prompt tokens from the pool", reply.cached["pool"])
+            self._count("requests with a pool hit", reply.cached["pool"] > 0)
+            if must_miss and any(reply.cached.values()):
+                self._problem("hits across salts", f"{server.process.name}: {reply.cached}")
+
+    def _count(self, name, amount=1):
+        with self._lock:
+            self.counts[name] += amount
+
+    def _problem(self, kind, detail):
+        self._count(kind)
+        if len(self.problems) < _MAX_PROBLEMS:
+            self.problems.append(f"{kind}: {detail}")
