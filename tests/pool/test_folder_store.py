@@ -129,7 +129,7 @@ def test_a_full_disk_costs_saves_but_no_answer_and_leaves_no_litter(llama, start
     def no_space(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("kvrelay.pool.saver._RETRY_PAUSES", (0.001,))
+    monkeypatch.setattr("kvrelay.pool.saver._ROOM_SECONDS", 0)
     a = start_engine(llama, pool=tmp_path)
     with monkeypatch.context() as patch:
         patch.setattr(folder, "view", no_space)

@@ -15,10 +15,12 @@ def simulate(seed):
     """Raises AssertionError on a violation. Gives counts of what happened, to show that the scenario bites."""
     rng = random.Random(seed)
     with World(_random_spec(rng), seed, store_pages=rng.choice((20, 1000))) as world:
+        loses_reports = rng.random() < 0.1
+        connectors = rng.choice((("pool", "pool"),) * 4 + (("pool", None), ("tiers", None), ("tiers", "tiers")))
+        meddlers = [_Meddler(_random_server(world, rng, kind), rng, loses_reports) for kind in connectors]
+        world.servers[0].generate_all([world.prompt(28) for _ in range(4)], max_tokens=2)  # something to hit
         world.store.fault_rate = rng.choice((0, 0, 0.02, 0.05, 0.15))
         world.store.latency = rng.choice((0.0002, 0.0002, 0.0002, 0.005, 0.03))
-        loses_reports = rng.random() < 0.1
-        meddlers = [_Meddler(_random_server(world, rng), rng, loses_reports) for _ in range(2)]
         cancelled = _run_traffic(world, rng)
         world.store.fault_rate = 0
         for meddler in meddlers:
@@ -32,12 +34,11 @@ def _random_spec(rng):
         return rng.randint(2, 14), rng.choice((0, 0, 3))
 
     full = (None, 0)
-    shapes = ([full], [sliding()], [sliding(), full], [full, sliding(), sliding()])
+    shapes = ([full], [full], [sliding()], [sliding(), full], [full, sliding(), sliding()])
     return make_spec(rng.choice((1, 2, 4, 4, 5)), rng.choice(shapes))
 
 
-def _random_server(world, rng):
-    connector = rng.choice(("pool", "pool", "pool", "tiers", None))
+def _random_server(world, rng, connector):
     spec = world.spec
     return world.add_server(
         spec.blocks_for(rng.choice((32, 48, 48, 64, 200))) * len(spec.groups),
@@ -92,7 +93,8 @@ def _random_request(world, rng):
         earlier = rng.choice(list(world.truths.values()))
         cut = rng.choice((len(earlier.request.prompt), len(earlier.tokens), rng.randint(1, len(earlier.tokens))))
         prompt = earlier.tokens[: min(cut, 30)] + world.prompt(rng.choice((0, 1, 5)))
-        fields["conversation_id"] = earlier.request.conversation_id
+        if rng.random() < 0.8:
+            fields = {"cache_salt": earlier.request.cache_salt, "conversation_id": earlier.request.conversation_id}
     if rng.random() < 0.15:
         rule = TokenRangeRetention(0, rng.choice((None, 8)), rng.choice((0, 100)), rng.choice((None, 20)))
         fields["retention"] = Retention((rule,))
@@ -104,6 +106,7 @@ def _random_request(world, rng):
 def _judge(server, cancelled, loses_reports):
     counts = Counter(preemptions=server.metric("preemptions_total"), quarantined=len(server.quarantined))
     counts.update(rejected=server.metric("pool_pages_rejected_total"), shed=server.metric("pool_pages_shed_total"))
+    counts.update(trims=server.trims)
     assert server.pool.num_held == 0, "pages are held at rest"
     assert not server.cache.retention.conversations._active, "a conversation is stuck"
     for answer in server.answers.values():
@@ -127,8 +130,11 @@ class _Meddler:
         self.server, self._rng, self._loses_reports = server, rng, loses_reports
         self._reserved = {}
         self._delivered, self._withheld = [], []
+        if seconds_per_token := rng.choice((0, 1e-4, 1e-2)):
+            server.scheduler.pace.record(1000, -1000 * seconds_per_token, 0)
         if server.connector:
             half, worker = server.connector.scheduler, server.connector.worker
+            worker._loader._link.record(10, rng.choice((0, 0, 0.5)))  # as if the link were known to be slow
             self._reserve, self._reports = half.reserve_prefix, worker.get_finished_prefix_loads
             half.reserve_prefix, half.release_prefix_reservation = self.reserve, self.release
             worker.get_finished_prefix_loads = self.reports

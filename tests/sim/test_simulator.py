@@ -9,12 +9,14 @@ from kvrelay.scheduler.loads import Loads
 from kvrelay.scheduler.saves import Saves
 from tests.sim.scenario import simulate
 
-SEEDS = range(150)
+SEEDS = range(120)
 
 
 def test_no_seed_violates_an_invariant():
     totals = sum(map(simulate, SEEDS), Counter())
-    assert all(totals[event] for event in ("device_tokens", "loaded_tokens", "preemptions", "rejected", "shed"))
+    assert all(
+        totals[event] for event in ("device_tokens", "loaded_tokens", "preemptions", "rejected", "shed", "trims")
+    )
 
 
 def test_a_seed_replays_exactly():

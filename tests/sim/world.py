@@ -94,6 +94,7 @@ class SimServer(Driver):
         self.scheduler = Scheduler(self.settings, ModelLimits(VOCAB, 1 << 20), self.cache, self.connector, clock)
         super().__init__(Engine(self.scheduler, self.executor, self.connector))
         self.quarantined = Counter()
+        self.trims = 0
 
     def pool_halves(self, kind="pool", config=None, in_place=False):
         world = self.world
@@ -118,6 +119,7 @@ class SimServer(Driver):
     def tick(self, seconds=0.001):
         self.step()
         self.check()
+        self.trims += any(load.was_trimmed for load in self.scheduler.loads._open.values())
         self.world.loop.sleep(seconds)
 
     def run_until(self, condition, seconds=600):

@@ -46,6 +46,13 @@ class KvCacheConnectorScheduler:
     def update_state_after_alloc(self, request: ConnectorRequest, pages: Sequence[PageRef]) -> None:
         """The offer is accepted, and will be loaded into `pages`."""
 
+    def trim_prefix_load(self, reservation_id: int, max_tokens: int) -> int:
+        """Hand up to `max_tokens` leading tokens of a load that `may_trim` over to the model, in whole blocks.
+
+        Gives the position before which the load will write nothing, and need report nothing.
+        """
+        return 0
+
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Any:
         """What the worker's `start_load_kv` receives."""
         return scheduler_output

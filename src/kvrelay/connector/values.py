@@ -76,8 +76,10 @@ class PrefixLoad:
     is_async: bool
     pages: tuple[PageRef, ...]
     """In order of block. Pages that are local, or outside their group's last window, are left out."""
-    recompute_seconds: float
-    """An estimate of what computing these tokens would take."""
+    recompute_seconds: float | None = None
+    """What computing these tokens would take, once this server has timed a prefill."""
+    may_trim: bool = False
+    """The model can compute the start while the end loads. See `trim_prefix_load`."""
 
     def report(self, arrived: Collection[PageRef], **details: Any) -> LoadReport:
         blocks: dict[int, set[int]] = {}

@@ -1,6 +1,8 @@
 """Prepares a model for the GPU, so that no request pays for compiling and no step runs out of memory."""
 
 import logging
+import time
+from typing import NamedTuple
 
 from kvrelay.config.settings import Settings
 from kvrelay.core.layout import CacheSpec
@@ -17,13 +19,25 @@ _LONG_CONTEXT = 8192 + 4096 + 2048
 """Enough keys to bring out every shape that cuDNN is given."""
 
 
-def prepare_model(model: PagedModel, spec: CacheSpec, settings: Settings, max_seq_len: int) -> None:
+class Timing(NamedTuple):
+    """Of one prefill, so that even a server's first load can be weighed against computing."""
+
+    num_tokens: int
+    began: float
+    ended: float
+
+
+def prepare_model(model: PagedModel, spec: CacheSpec, settings: Settings, max_seq_len: int) -> Timing | None:
     if model.device.type != "cuda":
-        return
+        return None
     if model.is_static and not settings.enforce_eager:
         log.info("compiling the model's layers")
         model.compile()
-    _rehearse(ModelExecutor(model, KvMemory(spec, 0, model.device), settings.max_batch_size), settings, max_seq_len)
+    executor = ModelExecutor(model, KvMemory(spec, 0, model.device), settings.max_batch_size)
+    _rehearse(executor, settings, max_seq_len)
+    num_tokens, began = min(settings.max_num_tokens, max_seq_len), time.monotonic()
+    executor.launch(StepPlan((executor.memory.scratch_chunk(num_tokens),))).result()
+    return Timing(num_tokens, began, time.monotonic())
 
 
 def _rehearse(executor: ModelExecutor, settings: Settings, max_seq_len: int) -> None:

@@ -34,7 +34,7 @@ def build_engine(settings: Settings) -> tuple[Engine, Ready]:
     model = load_model(Path(settings.model), settings.dtype, pick_device(settings.device), settings.load_format)
     spec = model.cache_spec(settings.kv_cache_config.tokens_per_block)
     limits = ModelLimits(model.config.vocab_size, _max_seq_len(settings, model), model.eos_tokens)
-    prepare_model(model, spec, settings, limits.max_seq_len)
+    timing = prepare_model(model, spec, settings, limits.max_seq_len)
     num_pages, num_spare = _count_pages(settings, spec, model)
     executor = ModelExecutor(model, KvMemory(spec, num_pages + num_spare, model.device), settings.max_batch_size)
     # Before the pool starts its threads, since a capture allows no other use of the device.
@@ -53,8 +53,10 @@ def build_engine(settings: Settings) -> tuple[Engine, Ready]:
     spills = connector is not None and connector.scheduler.save_when == "evicted"
     pool = PagePool(num_pages, time.monotonic, num_spare=num_spare, spills=spills)
     cache = CacheManager(spec, pool, settings.kv_cache_config, time.monotonic)
-    engine = Engine(Scheduler(settings, limits, cache, connector, time.monotonic), executor, connector, lender)
-    return engine, _describe(model, spec, limits, num_pages, joined)
+    scheduler = Scheduler(settings, limits, cache, connector, time.monotonic)
+    if timing:
+        scheduler.pace.record(*timing)
+    return Engine(scheduler, executor, connector, lender), _describe(model, spec, limits, num_pages, joined)
 
 
 def _max_seq_len(settings: Settings, model: PagedModel) -> int:

@@ -64,6 +64,8 @@ class StoreClient:
 
     async def write(self, pages: Sequence[PageWrite], timeout: float) -> list[Write]:
         """On StoreError the pages' memory may still be read."""
+        if not self.breakers.index_is_up:
+            return [Write.FAILED] * len(pages)
         # A store ignores a second write of a key, so one whose copy is in doubt has to be removed first.
         if doubtful := [page.key for page in pages if page.key in self._distrusted]:
             for key in doubtful:

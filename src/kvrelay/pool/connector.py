@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -27,6 +28,7 @@ from kvrelay.pool.background import Background
 from kvrelay.pool.client import StoreClient
 from kvrelay.pool.heads import renew_heads
 from kvrelay.pool.keys import KeySpace
+from kvrelay.pool.load_state import LoadState
 from kvrelay.pool.loader import Loader
 from kvrelay.pool.lookups import Lookups
 from kvrelay.pool.memory import HostMemory, PageMover, Pinner
@@ -75,6 +77,7 @@ class PoolWorker(KvCacheConnectorWorker):
         self.client = StoreClient(store, background, context.spec.page_bytes, config.load_timeout_ms / 1000)
         self._store, self._device, self._in_place = store, device, in_place
         self._reports: deque[LoadReport] = deque()
+        self._loading: dict[int, LoadState] = {}
         self._let_go: deque[int] = deque()
         self._loader: Loader | None = None
         self._saver: Saver | None = None
@@ -106,7 +109,7 @@ class PoolWorker(KvCacheConnectorWorker):
 
     def start_load_kv(self, meta: SchedulerOutput) -> None:
         assert self._saver is not None
-        loads = [(load, self.background.start(self._load(load))) for load in meta.prefix_loads]
+        loads = [(load, self._start_load(load)) for load in meta.prefix_loads]
         if meta.saves:
             self._saves_begun += len(meta.saves)
             self.background.start(self._saver.add(meta.saves))
@@ -115,6 +118,13 @@ class PoolWorker(KvCacheConnectorWorker):
         for load, ended in loads:
             if not load.is_async:
                 self.background.wait(ended)
+
+    def trim(self, reservation_id: int, max_tokens: int) -> int:
+        state = self._loading.get(reservation_id)
+        end = state.race.trim(max_tokens) if state else 0
+        if state and state.race.num_trimmed_pages:
+            self.background.loop.call_soon_threadsafe(state.end_if_complete)
+        return end
 
     def renew_heads(self, request: ConnectorRequest) -> None:
         if request.max_tokens and self._renewals_begun - self._renewals_ended < _MAX_RENEWALS:
@@ -143,9 +153,14 @@ class PoolWorker(KvCacheConnectorWorker):
         self.background.stop()
         self._store.close(in_use=not is_quiet)
 
-    async def _load(self, load: PrefixLoad) -> None:
+    def _start_load(self, load: PrefixLoad) -> Future[None]:
         assert self._loader is not None
-        self._reports.append(await self._loader.load(load))
+        state = self._loading[load.reservation_id] = self._loader.prepare(load)
+        return self.background.start(self._load(self._loader, state))
+
+    async def _load(self, loader: Loader, state: LoadState) -> None:
+        self._reports.append(await loader.load(state))
+        del self._loading[state.load.reservation_id]
 
     async def _renew_heads(self, request: ConnectorRequest) -> None:
         assert self._saver is not None
@@ -191,6 +206,9 @@ class PoolScheduler(KvCacheConnectorScheduler):
 
     def update_state_after_alloc(self, request: ConnectorRequest, pages: Sequence[PageRef]) -> None:
         self.lookups.forget(request)
+
+    def trim_prefix_load(self, reservation_id: int, max_tokens: int) -> int:
+        return self._worker.trim(reservation_id, max_tokens)
 
     def request_finished(self, request: ConnectorRequest) -> None:
         self.lookups.forget(request)

@@ -20,8 +20,9 @@ log = logging.getLogger(__name__)
 MAX_BACKLOG_PAGES = 1 << 15
 _WRITERS = 4
 _WRITE_SECONDS = 5.0
-_RETRY_PAUSES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.4, 0.8, 0.8)
-"""Together longer than a lease, since a pool evicts nothing that was just looked up."""
+_RETRY_PAUSE_SECONDS = 0.025
+_ROOM_SECONDS = 2.0
+"""How long to retry with no page taken. Longer than a lease, since a pool evicts nothing that was just looked up."""
 
 
 class _Queued(NamedTuple):
@@ -140,13 +141,14 @@ class Saver:
 
     async def _write_patiently(self, pages: list[PageWrite]) -> None:
         timeout = max(_WRITE_SECONDS, self._client.timeout)
-        for pause in _RETRY_PAUSES:
-            if not self._client.breakers.index_is_up:
-                return self._give_up(len(pages), "the pool is out of use")
-            if not (pages := await self._try_write(pages, timeout)):
-                return None
-            await asyncio.sleep(pause)
-        return self._give_up(len(pages), "the pool has no room")
+        patience_ends = self._client.now() + _ROOM_SECONDS
+        while refused := await self._try_write(pages, timeout):
+            if len(refused) < len(pages):  # each refusal makes the pool evict only a little
+                pages, patience_ends = refused, self._client.now() + _ROOM_SECONDS
+            if self._client.now() > patience_ends:
+                self._give_up(len(pages), "the pool has no room")
+                return
+            await asyncio.sleep(_RETRY_PAUSE_SECONDS)
 
     async def _try_write(self, pages: list[PageWrite], timeout: float) -> list[PageWrite]:
         """Gives the pages for which there was no room."""

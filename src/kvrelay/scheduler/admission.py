@@ -106,8 +106,11 @@ class Admission:
         else:
             self._loads.release(reservation)
             seq.count_cached(CachedTokens(device=reservation.end))
-        if not (holes and reservation.is_async):
+        if holes and reservation.is_async:
+            seq.resume(table, reservation.start)
+            table.num_published = reservation.start // self._cache.spec.tokens_per_block
+        else:
             self._chunker.add(seq, batch, batch.budget)
-        seq.is_loading = bool(holes)
+        seq.is_loading, seq.load_start = bool(holes), reservation.start
         self._promised += self._pages_to_come(seq, table)
         self._is_alone = False

@@ -20,7 +20,7 @@ class Chunker:
         """Schedule what fits `budget` and the cache. If nothing does for want of pages, give how many."""
         table = seq.table
         assert table is not None
-        if not seq.has_begun and budget > 0:
+        if not (seq.has_begun or seq.is_loading) and budget > 0:
             self._begin(seq, table, batch)
         runnable = seq.num_runnable
         smallest, wanted = self.smallest(seq, runnable), min(runnable, budget)

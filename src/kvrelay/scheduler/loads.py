@@ -27,23 +27,34 @@ class Reservation:
     is_async: bool
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Load:
     reservation: Reservation
     seq: Sequence
     table: PageTable
     pages: tuple[PageRef, ...]
     overdue_at: float
+    may_trim: bool
+    trimmed_to: int
+    """The model computes the tokens from the reservation's start to here."""
 
     @property
     def is_awaited(self) -> bool:
         """False once the request has ended or moved on."""
         return self.seq.table is self.table
 
+    @property
+    def was_trimmed(self) -> bool:
+        return self.trimmed_to > self.reservation.start
+
+    def owed(self) -> list[PageRef]:
+        first = self.trimmed_to // self.reservation.request.spec.tokens_per_block if self.was_trimmed else 0
+        return [ref for ref in self.pages if ref.block >= first]
+
     def arrived(self, report: LoadReport) -> list[PageRef]:
         return [
             ref
-            for ref in self.pages
+            for ref in self.owed()
             if ref.block in report.arrived.get(ref.group, ()) and ref.page not in report.unsafe_pages
         ]
 
@@ -55,6 +66,8 @@ class Load:
         tokens: Counter[str] = Counter()
         source: Source = "device"
         for block in reversed(range(spec.blocks_for(resumed_at))):
+            if self.reservation.start <= block * size < self.trimmed_to:
+                continue
             if block in loaded:
                 source = report.sources.get(block, "pool")
             elif block >= first_read or block * size < self.reservation.start:
@@ -65,8 +78,11 @@ class Load:
 
 
 class Loads:
-    def __init__(self, cache: CacheManager, connector: KvCacheConnectorScheduler | None, pace: Pace, clock: Clock):
+    def __init__(
+        self, cache: CacheManager, connector: KvCacheConnectorScheduler | None, pace: Pace, clock: Clock, chunked: bool
+    ) -> None:
         self._cache, self._connector, self._pace, self._clock = cache, connector, pace, clock
+        self._chunked = chunked
         self._ids = count()
         self._asked_since: dict[int, float] = {}
         self._open: dict[int, Load] = {}
@@ -103,13 +119,34 @@ class Loads:
         for ref in pages:
             self._cache.pool.hold(ref.page)
         start, end = reservation.start, reservation.end
-        recompute_seconds = self._pace.seconds_for(end - start)
-        overdue_at = self._clock() + PATIENCE_SECONDS + recompute_seconds
-        self._open[reservation.id] = Load(reservation, seq, table, pages, overdue_at)
+        # A tier is never weighed against the model: it is local, and is there so that nothing is computed twice.
+        seconds = None if self._cache.pool.spills else self._pace.seconds_for(end - start)
+        may_trim = seconds is not None and self._can_be_shared(reservation, pages)
+        overdue_at = self._clock() + PATIENCE_SECONDS + (seconds or 0)
+        self._open[reservation.id] = Load(reservation, seq, table, pages, overdue_at, may_trim, start)
         self._undelivered.append(
-            PrefixLoad(reservation.id, seq.id, start, end, reservation.is_async, pages, recompute_seconds)
+            PrefixLoad(reservation.id, seq.id, start, end, reservation.is_async, pages, seconds, may_trim)
         )
         self._connector.update_state_after_alloc(reservation.request, pages)
+
+    def _can_be_shared(self, reservation: Reservation, pages: tuple[PageRef, ...]) -> bool:
+        """Computing from the start needs a page of the request's own for every block on the way."""
+        spec = self._cache.spec
+        every_page = spec.blocks_for(reservation.end - reservation.start) * len(spec.groups)
+        return reservation.is_async and self._chunked and not spec.sliding_groups and len(pages) == every_page
+
+    def trim(self, budget: int) -> None:
+        """Let slow loads hand their first tokens to the model, no more than one step can take."""
+        size = self._cache.spec.tokens_per_block
+        for load in self._open.values():
+            seq = load.seq
+            # Only between its chunks, so that each share is decided on the latest rates.
+            if self._connector and load.may_trim and load.is_awaited and seq.num_settled == load.trimmed_to:
+                given = self._connector.trim_prefix_load(load.reservation.id, max(size, budget))
+                seq.load_start = load.trimmed_to = max(load.trimmed_to, min(given // size * size, load.reservation.end))
+                budget -= seq.num_runnable
+            if budget <= 0:
+                return
 
     def take(self) -> tuple[PrefixLoad, ...]:
         loads, self._undelivered = tuple(self._undelivered), []

@@ -34,9 +34,9 @@ class Scheduler:
         self._settings, self._cache, self._clock = settings, cache, clock
         half = connector.scheduler if connector else None
         self._intake = Intake(settings, limits, cache)
-        self._pace = Pace()
+        self.pace = Pace()
         self._chunker = Chunker(cache, settings.enable_chunked_prefill)
-        self.loads = Loads(cache, half, self._pace, clock)
+        self.loads = Loads(cache, half, self.pace, clock, settings.enable_chunked_prefill)
         self.saves = Saves(cache, half.save_when if half else "never", settings.max_num_tokens, clock)
         asks_late = connector is not None and connector.asks_late
         self._admission = Admission(settings, cache, self.loads, self.saves, self._chunker, asks_late)
@@ -46,6 +46,7 @@ class Scheduler:
         """Oldest first."""
         self._in_flight: deque[Batch] = deque()
         self._must_drain = False
+        self._held_back: dict[int, LoadReport] = {}
         self._outputs: list[Output] = []
         self._counts: Counter[str] = Counter()
 
@@ -93,6 +94,7 @@ class Scheduler:
         self._must_drain &= bool(self._in_flight)
         if not self._must_drain:
             self._give_up_overdue_loads()
+            self.loads.trim(batch.budget - len(self._running) + len(self.loads))
             self._continue_running(batch)
             self._admit_waiting(batch)
         self.saves.spill(batch.pages_wanted)
@@ -173,7 +175,7 @@ class Scheduler:
         draw, prefill_tokens = -1, 0
         for seq, table, chunk in batch.entries:
             draw += chunk.draw is not None
-            if seq.table is not table or seq.is_loading:
+            if seq.table is not table or (seq.is_loading and chunk.end > seq.load_start):
                 continue  # it has ended or started over, or it ran on pages whose load nobody has vouched for
             prefill_tokens += max(0, min(chunk.end, seq.content.prompt_length) - chunk.start)
             self._settle_chunk(seq, table, chunk)
@@ -181,13 +183,14 @@ class Scheduler:
                 self._emit(seq, result, draw)
         self._cache.pool.release(batch.held)
         self._counts["prompt_tokens_computed_total"] += prefill_tokens
-        self._pace.record(prefill_tokens, batch.planned_at, self._clock())
+        self.pace.record(prefill_tokens, batch.planned_at, self._clock())
+        self.finish_loads([])
 
     def _settle_chunk(self, seq: Sequence, table: PageTable, chunk: Chunk) -> None:
         seq.settle(chunk)
         if chunk.end // self._cache.spec.tokens_per_block > table.num_published:
             # Offered first, so that a save holds each page before it can leave the window.
-            self.saves.offer(seq.content, self._cache.publish(table, chunk.end))
+            self.saves.offer(seq.content, self._cache.publish(table, chunk.end), reused=seq.is_loading)
             self._cache.slide(table, chunk.end)
 
     def _emit(self, seq: Sequence, result: StepResult, draw: int) -> None:
@@ -200,8 +203,12 @@ class Scheduler:
     # Loads
 
     def finish_loads(self, reports: Iterable[LoadReport]) -> None:
+        reports, self._held_back = [*self._held_back.values(), *reports], {}
         for report in reports:
-            if load := self.loads.find(report):
+            load = self.loads.find(report)
+            if load and load.is_awaited and load.seq.num_settled < load.trimmed_to:
+                self._held_back.setdefault(report.reservation_id, report)  # the model has yet to meet it
+            elif load:
                 self.loads.publish(load, report)
                 if load.is_awaited:
                     self._resume_after(load, report)
@@ -209,13 +216,17 @@ class Scheduler:
 
     def _resume_after(self, load: Load, report: LoadReport) -> None:
         seq = load.seq
-        complete = len(load.arrived(report)) == len(load.pages)
+        complete = len(load.arrived(report)) == len(load.owed())
         seq.may_load = complete  # what failed once is recomputed, even if the store still lists it
-        if complete and any(other is seq for batch in self._in_flight for other, _, _ in batch.entries):
+        if (
+            complete
+            and not load.reservation.is_async
+            and any(other is seq for batch in self._in_flight for other, _, _ in batch.entries)
+        ):
             seq.is_loading = False  # a synchronous load, whose step stands
         else:
             self._match_afresh(seq, load.reservation.end)
-        seq.count_cached(load.cached_tokens(report, seq.num_settled))
+        seq.count_cached(load.cached_tokens(report, seq.num_settled), is_final=load.was_trimmed)
 
     def _give_up_overdue_loads(self) -> None:
         for load in self.loads.overdue():
@@ -223,7 +234,8 @@ class Scheduler:
                 log.warning("request %d: the connector has not reported its load; recomputing", load.seq.id)
                 load.seq.may_load = False
                 self._match_afresh(load.seq, load.reservation.start)
-                load.seq.count_cached(CachedTokens(device=load.seq.num_settled))
+                cached = CachedTokens(device=min(load.reservation.start, load.seq.num_settled))
+                load.seq.count_cached(cached, is_final=load.was_trimmed)
 
     def _match_afresh(self, seq: Sequence, loaded_tokens: int) -> None:
         """Resume at the longest prefix that every group can serve, by the same rule as on admission."""

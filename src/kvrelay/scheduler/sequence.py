@@ -33,6 +33,8 @@ class Sequence:
         self.has_begun = False
         """Whether anything was scheduled since the table was attached."""
         self.is_loading = False
+        self.load_start = 0
+        """While loading: the tokens before this are the model's to compute, not the load's to bring."""
         self.may_load = True
         self.attempt = 0
         self.cached = CachedTokens()
@@ -46,7 +48,7 @@ class Sequence:
     def num_runnable(self) -> int:
         """Tokens that the next step could compute."""
         if self.is_loading:
-            return 0
+            return max(0, self.load_start - self.num_scheduled)
         if self.pending_draw is None:
             return len(self.content.tokens) - self.num_scheduled
         pending_is_last = len(self.content.tokens) + 1 >= self.max_length
@@ -57,10 +59,10 @@ class Sequence:
         self.table, self.num_scheduled, self.num_settled = table, num_tokens, num_tokens
         self.pending_draw, self.has_begun, self.is_loading = None, False, False
 
-    def count_cached(self, cached: CachedTokens) -> None:
+    def count_cached(self, cached: CachedTokens, *, is_final: bool = False) -> None:
         """Has no effect once something is computed: finding one's own work after preemption is not a hit."""
         if not self._cached_is_final:
-            self.cached = cached
+            self.cached, self._cached_is_final = cached, is_final
 
     def schedule(self, num_tokens: int, draw_index: int) -> Chunk:
         assert self.table is not None
@@ -72,7 +74,8 @@ class Sequence:
         return Chunk(self.id, start, tokens, tuple([pages[:] for pages in self.table.pages]), draw, fed_by)
 
     def settle(self, chunk: Chunk) -> None:
-        self.num_settled, self._cached_is_final = chunk.end, True
+        self.num_settled = chunk.end
+        self._cached_is_final |= not self.is_loading
         if self.num_scheduled == chunk.end:
             self.pending_draw = None
 

@@ -1,0 +1,79 @@
+"""How far one load has come."""
+
+import asyncio
+from collections import deque
+from dataclasses import dataclass
+
+from kvrelay.connector import LoadReport, PageRef, PrefixLoad
+from kvrelay.core.request import Source
+from kvrelay.pool.race import Race
+from kvrelay.pool.stores.protocol import Location
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class StoredPage:
+    ref: PageRef
+    key: str
+    location: Location
+
+
+class LoadState:
+    def __init__(self, load: PrefixLoad, race: Race, batch_size: int, deadline: float) -> None:
+        self.load, self.race, self.deadline = load, race, deadline
+        # From the head, so that a failure leaves a prefix; or from the end, if the model may take the head.
+        self._direction = -1 if load.may_trim else 1
+        pages = load.pages[:: self._direction]
+        self._batches = deque(pages[i : i + batch_size] for i in range(0, len(pages), batch_size))
+        self._unread: list[StoredPage] = []
+        self._first_lacking = load.pages[-1].block + 1
+        self.arrived: set[PageRef] = set()
+        self._sources: dict[int, Source] = {}
+        self.unsafe_pages: list[int] = []
+        self.rejected: list[str] = []
+        self.is_store_at_fault = False
+        self.is_skipped = False
+        self.has_ended = asyncio.Event()
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self.arrived) + self.race.num_trimmed_pages == len(self.load.pages)
+
+    def next_to_locate(self) -> list[PageRef]:
+        while self._batches:
+            if refs := list(filter(self.is_useful, self._batches.popleft())):
+                return refs
+        return []
+
+    def queue_reads(self, pages: list[StoredPage]) -> None:
+        self._unread = sorted(self._unread + pages, key=lambda page: self._direction * page.ref.block)
+
+    def next_to_read(self, count: int) -> list[StoredPage]:
+        """Up to `count` pages of one peer."""
+        self._unread = [page for page in self._unread if self.is_useful(page.ref)]
+        pages = [page for page in self._unread[:count] if page.location.peer == self._unread[0].location.peer]
+        self._unread[:count] = [page for page in self._unread[:count] if page not in pages]
+        return pages
+
+    def is_useful(self, ref: PageRef) -> bool:
+        """What lies behind a page that is lacking is of no use."""
+        return ref.block < self._first_lacking and self.race.is_wanted(ref)
+
+    def lacks(self, ref: PageRef, *, store_at_fault: bool) -> None:
+        self._first_lacking = min(self._first_lacking, ref.block)
+        self.is_store_at_fault |= store_at_fault
+
+    def stop(self) -> None:
+        self._first_lacking = 0
+
+    def add(self, page: StoredPage) -> None:
+        self.arrived.add(page.ref)
+        if self._sources.get(page.ref.block) != "disk":  # a block is credited to its slowest page
+            self._sources[page.ref.block] = page.location.source
+
+    def end_if_complete(self) -> None:
+        """Reads that the model has overtaken are not waited for. They can no longer claim a page."""
+        if self.is_complete:
+            self.has_ended.set()
+
+    def report(self) -> LoadReport:
+        return self.load.report(self.arrived, sources=self._sources, unsafe_pages=self.unsafe_pages)

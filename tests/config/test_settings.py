@@ -1,0 +1,128 @@
+"""Settings as people write them."""
+
+import logging
+import re
+from pathlib import Path
+
+import pytest
+from pydantic import BaseModel
+
+from kvrelay.config import connector, settings
+from kvrelay.config.connector import FolderStoreConfig
+from kvrelay.config.load import load_settings
+from kvrelay.config.sizes import format_size, parse_size
+from kvrelay.errors import ConfigError
+
+YAML = "max_batch_size: 7\nkv_cache_config:\n  host_cache_size: 1.5 GiB\n"
+
+
+def from_file(tmp_path, content, **arguments):
+    path = tmp_path / "settings.yaml"
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return load_settings("model", path, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [(4096, 4096), ("4096", 4096), ("512MiB", 512 << 20), ("1.5 gib", 3 << 29), ("16GB", 16 * 10**9), ("2Ki", 2048)],
+)
+def test_sizes(text, size):
+    assert parse_size(text) == size
+    assert parse_size(format_size(size)) == pytest.approx(size, rel=0.01)
+
+
+@pytest.mark.parametrize("text", ["", "-1", "1,5GiB", "lots", True, "5 GiBs"])
+def test_what_is_not_a_size(text):
+    with pytest.raises(ValueError, match="is not a size"):
+        parse_size(text)
+
+
+def test_a_decimal_size_is_logged_as_resolved(caplog):
+    with caplog.at_level(logging.INFO, "kvrelay"):
+        parse_size("16GB")
+    assert "16000000000 bytes (14.9GiB)" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        YAML,
+        YAML.replace("\n", "\r\n"),
+        YAML.encode("utf-8-sig"),
+        YAML.encode("utf-16"),
+        "---\n# comment\n" + YAML + "scheduler_config:\n",
+        b'\xef\xbb\xbf{\r\n\t"max_batch_size": 7,\r\n\t"kv_cache_config": {"host_cache_size": "1536mib"}}',
+    ],
+)
+def test_a_file_reads_the_same_however_it_was_saved(content, tmp_path):
+    read = from_file(tmp_path, content)
+    assert (read.max_batch_size, read.kv_cache_config.host_cache_size) == (7, 3 << 29)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("kv_cache_config:\n  max_token: 5", "kv_cache_config: unknown key 'max_token'; did you mean 'max_tokens'?"),
+        ("kv_cache_config:\n\tmax_tokens: 5", "line 2: YAML takes spaces here, not a tab"),
+        ("max_batch_size: 1\nmax_batch_size: 2", "line 2: 'max_batch_size' is set twice"),
+        ("max_num_tokens: 0", "max_num_tokens: Input should be greater than 0, not 0"),
+        ("- a", "must hold `key: value` pairs"),
+        ("pipeline_parallel_size: 2", "pipeline parallelism is not supported"),
+        ("speculative_config: {}", "speculative decoding is not supported"),
+        ("kv_cache_config: {disk_cache_size: 1GiB}", "disk_cache_size needs disk_cache_path"),
+        ("kv_connector_config: {connector: folder-store}", "needs folder_store.path"),
+        ("kv_connector_config: {connector_module: m}", "go together"),
+        (
+            "kv_connector_config: {connector: mooncake-store, folder_store: {path: p}}",
+            "found mooncake-store and folder",
+        ),
+    ],
+)
+def test_a_bad_file_names_the_cause(content, words, tmp_path):
+    with pytest.raises(ConfigError, match=re.escape(words)):
+        from_file(tmp_path, content)
+
+
+def test_flags_beat_the_file_and_leave_the_rest_of_it(tmp_path):
+    content = YAML + "kv_connector_config:\n  folder_store: {path: old, role: producer, max_size: 1MiB}"
+    read = from_file(tmp_path, content, pool="~/new", role="Consumer", max_batch_size=3, dtype=None)
+    assert read.max_batch_size == 3
+    assert read.kv_connector_config.store == FolderStoreConfig(
+        path=Path.home() / "new", role="consumer", max_size=1 << 20
+    )
+
+
+@pytest.mark.parametrize(
+    ("pool", "is_folder"),
+    [
+        ("dir://a.json", True),
+        ("a/b", True),
+        ("file://a", False),
+        ("a/b.json", False),
+        ("host:50051", False),
+        (__file__, False),
+    ],
+)
+def test_the_pool_shorthand(pool, is_folder):
+    assert isinstance(load_settings("model", pool=pool).kv_connector_config.store, FolderStoreConfig) == is_folder
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ({"pool": "redis://host"}, "is not dir://FOLDER"),
+        ({"role": "producer"}, "role needs a pool"),
+        ({"pool": "folder", "segment_size": "1GiB"}, "a folder is limited by its max_size"),
+        ({"pool": "folder", "role": "capacity"}, "a folder takes none"),
+    ],
+)
+def test_shorthand_that_cannot_work(arguments, words):
+    with pytest.raises(ConfigError, match=words):
+        load_settings("model", **arguments)
+
+
+def test_every_setting_is_in_the_manual():
+    manual = (Path(__file__).parents[2] / "docs/settings.md").read_text()
+    classes = [value for module in (settings, connector) for value in vars(module).values() if isinstance(value, type)]
+    names = {name for section in classes if issubclass(section, BaseModel) for name in section.model_fields}
+    assert {name for name in names if f"`{name}`" not in manual} == set()

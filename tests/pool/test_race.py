@@ -1,0 +1,78 @@
+"""Loading from the end while computing from the start, on the simulator's clock."""
+
+import asyncio
+
+import pytest
+
+from kvrelay.core.request import CachedTokens
+from tests.sim.world import World, make_spec
+
+LENGTH = 1025
+SECONDS_PER_TOKEN = 0.001
+COLD = LENGTH * SECONDS_PER_TOKEN
+
+
+def first_token(server, prompt):
+    """(cached tokens, seconds), with each step taking its time."""
+    loop, plans = server.world.loop, server.executor.plans
+    began, answer, launch = loop.time(), server.submit(prompt, max_tokens=1), server.executor.launch
+
+    def launch_slowly(plan):
+        step = launch(plan)
+        loop.sleep(SECONDS_PER_TOKEN * sum(len(chunk.tokens) for chunk in plans[-1].chunks))
+        return step
+
+    server.executor.launch = launch_slowly
+    while not answer.is_done:
+        server.tick(0.0005)
+    del server.executor.launch
+    assert server.is_right(answer)
+    return answer.cached, loop.time() - began
+
+
+def reader_and_prompts(world, load_seconds, count=2):
+    """The reader has timed a prefill. Only reads are slow: a whole prefix takes `load_seconds` on two lanes."""
+    prompts = [world.prompt(LENGTH) for _ in range(count)]
+    world.add_server(pages=100, connector="pool").generate_all(prompts, max_tokens=1)
+    settings = {"role": "consumer", "transfer_batch_size": 2, "load_timeout_ms": 60_000}
+    reader = world.add_server(pages=100, connector="pool", max_num_tokens=256, pool=settings)
+    first_token(reader, world.prompt(LENGTH))
+    read = reader.connector.worker.client.read
+
+    async def read_slowly(peer, keys, *rest):
+        await asyncio.sleep(load_seconds * len(keys) / 16)
+        return await read(peer, keys, *rest)
+
+    reader.connector.worker.client.read = read_slowly
+    return reader, prompts
+
+
+@pytest.mark.parametrize(("load_seconds", "at_most"), [(COLD, 0.6), (3 * COLD, 0.85), (100 * COLD, 1.03)])
+def test_a_slow_load_and_the_model_meet_in_the_middle(load_seconds, at_most):
+    with World(make_spec(block=32)) as world:
+        reader, prompts = reader_and_prompts(world, load_seconds)
+        first_token(reader, prompts[0])
+        before = reader.metric("prompt_tokens_computed_total")
+
+        cached, seconds = first_token(reader, prompts[1])
+
+        assert seconds < at_most * COLD
+        assert cached == CachedTokens(pool=LENGTH - (reader.metric("prompt_tokens_computed_total") - before))
+        assert reader.metric("pool_load_failures_total") == 0
+        reader.drain()
+        assert reader.metric("pages_in_use") == 0
+
+
+def test_a_fast_load_is_left_whole():
+    with World(make_spec(block=32)) as world:
+        reader, prompts = reader_and_prompts(world, COLD / 12, count=5)
+        assert [first_token(reader, prompt)[0] for prompt in prompts] == [CachedTokens(pool=LENGTH - 1)] * 5
+
+
+def test_a_windowed_model_skips_a_load_that_would_lose_and_later_tries_the_link_again():
+    with World(make_spec(32, [(33, 0), (None, 0)])) as world:
+        reader, prompts = reader_and_prompts(world, 2 * COLD, count=14)
+        runs = [first_token(reader, prompt) for prompt in prompts]
+        assert runs[0][0] == CachedTokens(pool=LENGTH - 1), "the link's rate is not known yet"
+        assert runs[1] == (CachedTokens(), pytest.approx(COLD, rel=0.02))
+        assert CachedTokens(pool=LENGTH - 1) in [cached for cached, _ in runs[2:]]
