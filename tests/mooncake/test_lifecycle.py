@@ -83,7 +83,7 @@ def test_the_masters_memory_outlives_every_server(start_master, start_engine, ll
 def test_a_server_stops_by_itself_while_the_master_is_frozen(start_master, llama):
     master, before, after = start_master(), Prompt(llama), Prompt(llama)
     with Cluster() as cluster:
-        settings = joining(master.pool, load_timeout_ms=500) | {"kv_cache_config": {"tokens_per_block": 16}}
+        settings = joining(master.pool, load_timeout_ms=500) | {"kv_cache_config": {"max_tokens": 4096}}
         server = start_server(cluster, llama, **settings).wait_ready()
         assert token_ids(complete(server, before.tokens, TOKENS)) == before.expected
         master.freeze()

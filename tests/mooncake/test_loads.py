@@ -38,7 +38,7 @@ def shared(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def readers(shared, tiny_model):
-    start = partial(shared.engine, tiny_model("llama"), {"max_tokens": CACHE_TOKENS}, load_timeout_ms=1000)
+    start = partial(shared.engine, tiny_model("llama"), {"max_tokens": CACHE_TOKENS}, load_timeout_ms=700)
     return {name: start(**settings) for name, settings in READERS.items()}
 
 

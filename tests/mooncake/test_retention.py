@@ -18,7 +18,7 @@ GROUPS = range(3)
 
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
-    with SharedPool(tmp_path_factory.mktemp("pool"), "--eviction-ratio", 0.15) as shared:
+    with SharedPool(tmp_path_factory.mktemp("pool")) as shared:
         yield shared
 
 

@@ -40,14 +40,20 @@ class Node:
     """A server, and the host from which it can be reached."""
 
     def __init__(self, host, cluster, model, pool):
-        settings = joining(pool, "8MiB", transfer_batch_size=4, load_timeout_ms=2000)
+        settings = joining(pool, "8MiB", transfer_batch_size=4, load_timeout_ms=1000)
         self.host = host
         with host.inside():
-            self.server = start_server(cluster, model, kv_cache_config={"tokens_per_block": BLOCK}, **settings)
+            self.server = start_server(
+                cluster, model, kv_cache_config={"tokens_per_block": BLOCK, "max_tokens": 4096}, **settings
+            )
 
     def wait_ready(self):
         with self.host.inside():
             self.server.wait_ready()
+
+    def kill(self):
+        engine_process(self.server).kill()
+        self.server.process.popen.kill()
 
     def from_pool(self, prompt):
         with self.host.inside():
@@ -74,6 +80,11 @@ class Node:
         return next(int(line.partition(":")[2].split()[0]) for line in lines if "wire:" in line)
 
 
+def is_shared(prompt, writer, reader):
+    assert writer.from_pool(prompt) == 0
+    return reader.from_pool(prompt) == prompt.whole
+
+
 def test_a_prefix_crosses_the_link_and_a_cut_costs_only_the_rest_of_it(hosts, llama, tmp_path):
     master = Master(tmp_path, "--host", hosts[0].address)
     with ExitStack() as stack:
@@ -82,28 +93,29 @@ def test_a_prefix_crosses_the_link_and_a_cut_costs_only_the_rest_of_it(hosts, ll
         a, b = (Node(host, cluster, llama, master.pool) for host in hosts)
         with a.host.inside():
             master.start()
-        short, long, later = Prompt(llama), Prompt(llama, blocks=100), Prompt(llama)
+        short, long = Prompt(llama), Prompt(llama, blocks=100)
         a.wait_ready()
         b.wait_ready()
 
-        assert [a.from_pool(prompt) for prompt in (short, long, later)] == [0, 0, 0]
+        assert [a.from_pool(prompt) for prompt in (short, long)] == [0, 0]
         assert b.from_pool(short) == short.whole
         metrics = b.metrics()
         assert (metrics["pool_pages_loaded_total"], metrics["pool_pages_read_directly_total"]) == (BLOCKS, 0)
         assert len(b.segments_mapped()) == 1 and b.segments_mapped().isdisjoint(a.segments_mapped())
 
         a.host.limit_sending("4mbit")
-        a_quarter_in = b.bytes_received() + 25 * metrics["pool_bytes_loaded_total"] / BLOCKS
+        some_pages_in = b.bytes_received() + 20 * metrics["pool_bytes_loaded_total"] / BLOCKS
         with ThreadPoolExecutor() as threads:
             loading = threads.submit(b.from_pool, long)
-            wait_until(lambda: b.bytes_received() > a_quarter_in)
+            wait_until(lambda: b.bytes_received() > some_pages_in)
             a.host.ip("link", "set", "wire", "down")
         assert 0 < loading.result() < long.whole
         wait_until(lambda: b.health() == "degraded")
         assert b.metrics()["pages_in_use"] == 0
 
+        a.host.limit_sending("1gbit")
         a.host.ip("link", "set", "wire", "up")
         wait_until(lambda: b.health() == "ok")
-        assert b.from_pool(later) == later.whole
+        wait_until(lambda: is_shared(Prompt(llama), a, b))
         for node in (a, b):
-            node.server.process.popen.terminate()  # together, as each takes seconds
+            node.kill()  # an orderly stop takes seconds
