@@ -62,6 +62,14 @@ def test_priority_comes_before_age_until_it_expires(world, retentions, expected)
     assert [cached(server, prompt) for prompt in fill(server, *retentions)] == expected
 
 
+def test_a_later_request_cannot_lower_a_priority(world):
+    server = world.add_server(pages=7, cache={"enable_partial_reuse": False})
+    (precious,) = fill(server, retain(100))
+    server.generate(precious, max_tokens=1, retention=retain(100, duration_ms=1))
+    server.generate_all([[first, 4, *world.prompt(11)] for first in (1, 2, 3)], max_tokens=1)
+    assert cached(server, precious) == 12
+
+
 def test_generated_blocks_take_the_decode_priority(world):
     server = world.add_server(pages=7, cache={"enable_partial_reuse": False})
     (older,) = fill(server, None)

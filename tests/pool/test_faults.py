@@ -92,6 +92,53 @@ def test_late_bytes_never_reach_a_live_page_and_what_is_set_aside_is_bounded(wor
     assert timed(server, prompts[0])[0] == CachedTokens(pool=40)
 
 
+def test_a_slow_link_is_no_reason_to_replace_stored_pages(world):
+    prompt, removed = pooled(world, 201), []
+    server = world.add_server(connector="pool", pool={"load_timeout_ms": 500, "transfer_batch_size": 1})
+    world.store.latency, world.store.remove = 0.11, removed.extend
+    assert 0 < server.generate(prompt).cached.pool < 200
+    assert removed == []
+
+
+def test_an_index_that_is_slow_but_within_the_timeout_is_not_waited_for(world):
+    server = world.add_server(connector="pool")
+    world.store.latency = 1.5
+    assert timed(server, world.prompt(9))[1] < 0.6
+    assert timed(server, world.prompt(9))[1] < 0.05
+    assert server.engine.stats().pool == "degraded"
+
+
+def test_a_burst_of_lookups_does_not_trip_the_breaker(world):
+    server = world.add_server(connector="pool", pool={"role": "consumer", "load_timeout_ms": 200})
+    world.store.latency = 0.02
+    assert all(map(server.is_right, server.generate_all([world.prompt(5) for _ in range(150)], max_tokens=1)))
+    assert server.metric("pool_lookup_failures_total") > 0
+    assert server.metric("pool_breaker_trips_total") == 0
+
+
+def freeze_during_a_load(server, prompt):
+    server.world.store.latency = 0.01
+    answer = server.submit(prompt)
+    server.run_until(lambda: server.scheduler.loads)
+    server.world.store.latency = 1000
+    return answer
+
+
+def test_a_request_that_shares_only_a_head_does_not_wait_out_a_frozen_load(world):
+    prompt = pooled(world)
+    server = world.add_server(connector="pool", pool={"load_timeout_ms": 20_000})
+    freeze_during_a_load(server, prompt)
+    assert timed(server, [*prompt[:4], (prompt[4] + 1) % 5, *prompt[5:]])[1] < 0.6
+
+
+def test_a_timeout_longer_than_the_engines_patience_still_ends_in_an_answer(world):
+    prompt = pooled(world)
+    server = world.add_server(pages=12, connector="pool", pool={"load_timeout_ms": 90_000})
+    answer = freeze_during_a_load(server, prompt)
+    server.finish(answer)
+    assert server.is_right(answer)
+
+
 def test_room_for_one_and_a_half_prompts_with_slow_reads(world):
     hits = [pooled(world) for _ in range(8)]
     server = world.add_server(pages=16, connector="pool", overlap=1)
@@ -122,8 +169,10 @@ def test_two_hundred_streams_dropped_during_slow_loads_and_saves(world):
     assert server.is_right(server.generate(world.prompt(400), max_tokens=1))
 
 
-def test_a_store_whose_writes_hang_never_stalls_serving(world):
-    server = world.add_server(pages=12, connector="pool", pool={"staging_buffer_bytes": 0, "role": "producer"})
+@pytest.mark.parametrize("spare", [0, 4])
+def test_a_store_whose_writes_hang_never_stalls_serving(world, spare):
+    settings = {"staging_buffer_bytes": 0, "role": "producer"}
+    server = world.add_server(pages=11, connector="pool", spare=spare, pool=settings)
     world.store.latency = FROZEN
     assert max(timed(server, world.prompt(41))[1] for _ in range(5)) < 0.2
     assert server.metric("pool_pages_shed_total") > 0

@@ -142,6 +142,7 @@ def test_a_full_disk_costs_saves_but_no_answer_and_leaves_no_litter(llama, start
 
 def test_a_frozen_holder_of_the_lock_costs_only_saves(llama, start_engine, tmp_path, monkeypatch):
     monkeypatch.setattr(folder, "_LOCK_SECONDS", 0.01)
+    monkeypatch.setattr("kvrelay.pool.saver._ROOM_SECONDS", 0)
     start_engine(llama, pool=tmp_path).generate(PROMPT[:50])
     with (tmp_path / "kvrelay-v1/size").open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -162,6 +163,11 @@ def test_other_files_in_the_folder_are_left_alone_and_pages_are_private(llama, s
     start_engine(llama, **limited(tmp_path, 3)).generate(PROMPT[:50])
     assert (tmp_path / "notes.txt").stat().st_size == 100_000
     assert {file.stat().st_mode & 0o077 for file in (tmp_path / "kvrelay-v1", *pages(tmp_path))} == {0}
+
+
+def test_a_server_that_names_no_limit_adopts_the_folders(tmp_path):
+    FolderStore(tmp_path, 500 << 30)
+    assert FolderStore(tmp_path, None).max_bytes == 500 << 30
 
 
 def test_a_path_that_cannot_be_a_folder_is_named():

@@ -34,7 +34,7 @@ def reader_and_prompts(world, load_seconds, count=2):
     """The reader has timed a prefill. Only reads are slow: a whole prefix takes `load_seconds` on two lanes."""
     prompts = [world.prompt(LENGTH) for _ in range(count)]
     world.add_server(pages=100, connector="pool").generate_all(prompts, max_tokens=1)
-    settings = {"role": "consumer", "transfer_batch_size": 2, "load_timeout_ms": 60_000}
+    settings = {"role": "consumer", "transfer_batch_size": 2, "load_timeout_ms": 20_000}
     reader = world.add_server(pages=100, connector="pool", max_num_tokens=256, pool=settings)
     first_token(reader, world.prompt(LENGTH))
     read = reader.connector.worker.client.read
@@ -52,6 +52,7 @@ def test_a_slow_load_and_the_model_meet_in_the_middle(load_seconds, at_most):
     with World(make_spec(block=32)) as world:
         reader, prompts = reader_and_prompts(world, load_seconds)
         first_token(reader, prompts[0])
+        world.loop.sleep(load_seconds)  # for reads that were overtaken to return, and be timed
         before = reader.metric("prompt_tokens_computed_total")
 
         cached, seconds = first_token(reader, prompts[1])
@@ -73,6 +74,30 @@ def test_a_windowed_model_skips_a_load_that_would_lose_and_later_tries_the_link_
     with World(make_spec(32, [(33, 0), (None, 0)])) as world:
         reader, prompts = reader_and_prompts(world, 2 * COLD, count=14)
         runs = [first_token(reader, prompt) for prompt in prompts]
-        assert runs[0][0] == CachedTokens(pool=LENGTH - 1), "the link's rate is not known yet"
-        assert runs[1] == (CachedTokens(), pytest.approx(COLD, rel=0.02))
-        assert CachedTokens(pool=LENGTH - 1) in [cached for cached, _ in runs[2:]]
+        ratios = [round(seconds / COLD, 1) for _, seconds in runs]
+        assert 1 < ratios[0] <= 1.5, "it takes a moment to learn that the link is slow"
+        assert ratios[1] == 1
+        assert 1 < max(ratios[2:]) <= 1.5
+        assert reader.metric("pool_load_failures_total") == 0
+
+
+def test_a_peer_that_froze_does_not_make_later_loads_look_slow():
+    with World(make_spec(block=32)) as world:
+        reader, prompts = reader_and_prompts(world, COLD / 12)
+        client, locate = reader.connector.worker.client, world.store.locate
+        client.timeout = 2
+        del client.read
+
+        def locate_then_freeze(keys):
+            world.store.latency = 5
+            return locate(keys)
+
+        world.store.locate = locate_then_freeze
+
+        cached, seconds = first_token(reader, prompts[0])
+        assert cached == CachedTokens()
+        assert seconds < 1.3 * COLD, "the model takes over long before the timeout"
+
+        world.store.locate, world.store.latency = locate, 0.0002
+        world.loop.sleep(10)
+        assert first_token(reader, prompts[1])[0] == CachedTokens(pool=LENGTH - 1)

@@ -134,3 +134,24 @@ def test_fifty_requests_on_one_prefix_share_one_load_or_one_prefill(world, poole
     assert all(map(server.is_right, rest))
     assert server.metric("prompt_tokens_computed_total") <= 49 * 2 + (0 if pooled else 80)
     assert world.store.reads <= (40 if pooled else 0)
+
+
+def test_a_late_offer_may_use_the_pages_of_the_local_window_that_it_replaces():
+    with World(make_spec(4, [(17, 0)])) as world:
+        prompt = world.prompt(81)
+        world.add_server(connector="pool").generate(prompt, max_tokens=1)
+        server = world.add_server(pages=6, connector="pool", scheduler_config={"enable_prefix_aware_scheduling": False})
+        server.generate(prompt[:21], max_tokens=1)
+        answer = server.generate(prompt, max_tokens=1)
+        assert (server.is_right(answer), answer.cached.total) == (True, 80)
+
+
+def test_with_chunking_off_a_failed_load_is_not_starved_by_streams(world):
+    prompt = world.prompt(32)
+    world.add_server(connector="pool").generate(prompt, max_tokens=1)
+    server = world.add_server(pages=100, connector="pool", max_num_tokens=32, enable_chunked_prefill=False)
+    world.store.read = lambda *_: 1 / 0
+    stream, failed = server.submit(world.prompt(3), max_tokens=200), server.submit(prompt)
+    server.finish(failed)
+    assert server.is_right(failed)
+    assert not stream.is_done

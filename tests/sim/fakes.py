@@ -166,7 +166,7 @@ class FakeStore:
             raise StoreError("unreachable")
 
     def _locate(self, key):
-        return Location(self._page_bytes - self._fault(0.2), peer=key[-1] if self.fault_rate else "owner")
+        return Location(self._page_bytes - self._fault(0.2), peer=str(int(key[-1], 16) % 2 if self.fault_rate else 0))
 
     def _read(self, key, address):
         if key not in self.objects:

@@ -3,8 +3,8 @@
 import random
 from collections import Counter
 
+from kvrelay.connector import PATIENCE_SECONDS
 from kvrelay.core.retention import Retention, TokenRangeRetention
-from kvrelay.scheduler.saves import PATIENCE_SECONDS
 from tests.sim.fakes import VOCAB
 from tests.sim.world import World, make_spec
 
@@ -134,7 +134,8 @@ class _Meddler:
             server.scheduler.pace.record(1000, -1000 * seconds_per_token, 0)
         if server.connector:
             half, worker = server.connector.scheduler, server.connector.worker
-            worker._loader._link.record(10, rng.choice((0, 0, 0.5)))  # as if the link were known to be slow
+            for peer in "01":  # as if some links were known to be slow
+                worker._loader._link_to(peer).record(10, rng.choice((0, 0, 0.5)))
             self._reserve, self._reports = half.reserve_prefix, worker.get_finished_prefix_loads
             half.reserve_prefix, half.release_prefix_reservation = self.reserve, self.release
             worker.get_finished_prefix_loads = self.reports

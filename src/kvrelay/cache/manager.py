@@ -1,5 +1,7 @@
 """Gives requests their pages: by matching a prefix, by allocating, and by sliding windows along."""
 
+from operator import attrgetter
+
 from kvrelay.cache.pages import PagePool
 from kvrelay.cache.partial import PartialIndex
 from kvrelay.cache.retention import RetentionPolicy
@@ -48,7 +50,7 @@ class CacheManager:
 
     def fill(self, table: PageTable, holes: list[PageRef]) -> tuple[PageRef, ...]:
         """Allocate pages for a load to write, heads first."""
-        refs = tuple(hole._replace(page=self.pool.allocate()) for hole in sorted(holes, key=lambda hole: hole.block))
+        refs = tuple([PageRef(*hole[:3], self.pool.allocate()) for hole in sorted(holes, key=attrgetter("block"))])
         for ref in refs:
             table.pages[ref.group][ref.block] = ref.page
         return refs

@@ -72,7 +72,10 @@ class RetentionPolicy:
         rule = retention and retention.rule_for(ref.block * size, (ref.block + 1) * size, content.prompt_length)
         if rule:
             lasts = math.inf if rule.duration_ms is None else rule.duration_ms / 1000
-            self._pool.set_priority(ref.page, Priority(rule.priority, self._clock() + lasts))
+            asked, current = Priority(rule.priority, self._clock() + lasts), self._pool.priority(ref.page)
+            is_protected = current.level > NORMAL.level and current.expires_at > self._clock()
+            # One request cannot take away what another asked for.
+            self._pool.set_priority(ref.page, max(asked, current) if is_protected else asked)
 
     def _plan(self, table: PageTable) -> Plan | None:
         """The windows at the reply's end and at the prompt's, as a chat template may cut the reply from history."""

@@ -48,7 +48,7 @@ class MooncakeStoreConfig(PoolConfig):
     segment_size: SizeOrAuto = "auto"
     stage_through_host: bool = True
     direct_reads: bool = True
-    soft_pin_ttl_ms: PositiveInt | None = None
+    soft_pin_ttl_ms: Annotated[int, Field(ge=1, le=86_400_000)] | None = None  # the master refuses more than a day
     group_blocks: bool = True
     replica_num: Annotated[int, Field(ge=1, le=8)] = 1
     protocol: Protocol | None = None

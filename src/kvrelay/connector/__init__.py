@@ -4,6 +4,7 @@ from kvrelay.connector.halves import KvCacheConnectorScheduler, KvCacheConnector
 from kvrelay.connector.values import (
     ASK_AGAIN,
     NO_OFFER,
+    PATIENCE_SECONDS,
     ConnectorContext,
     ConnectorRequest,
     KvCacheLayout,
@@ -20,6 +21,7 @@ from kvrelay.core.step import Chunk
 __all__ = [
     "ASK_AGAIN",
     "NO_OFFER",
+    "PATIENCE_SECONDS",
     "CacheSpec",
     "Chunk",
     "ConnectorContext",

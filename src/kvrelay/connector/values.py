@@ -9,6 +9,9 @@ from kvrelay.core.layout import CacheSpec, HasPage, PageRef
 from kvrelay.core.request import Source
 from kvrelay.core.step import Chunk
 
+PATIENCE_SECONDS: Final = 60.0
+"""After this long, a connector that owes an answer is no longer waited for."""
+
 
 @dataclass(frozen=True, slots=True)
 class ConnectorContext:
@@ -30,6 +33,8 @@ class ConnectorRequest:
     """One for each block that may be loaded. Each covers the salt and every token up to the block's end."""
     max_tokens: int
     """The longest prefix that may be loaded. The last token is always computed."""
+    recompute_seconds: float
+    """An estimate, for `max_tokens`."""
     spec: CacheSpec
     is_local: HasPage
     """Whether the device cache has a page at this moment, so that it need not be loaded."""
@@ -76,8 +81,10 @@ class PrefixLoad:
     is_async: bool
     pages: tuple[PageRef, ...]
     """In order of block. Pages that are local, or outside their group's last window, are left out."""
-    recompute_seconds: float | None = None
-    """What computing these tokens would take, once this server has timed a prefill."""
+    recompute_seconds: float
+    """An estimate. The load must be reported within this plus PATIENCE_SECONDS."""
+    may_skip: bool = False
+    """The estimate was measured, so a load that would take longer may as well report that nothing arrived."""
     may_trim: bool = False
     """The model can compute the start while the end loads. See `trim_prefix_load`."""
 

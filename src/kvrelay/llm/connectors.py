@@ -49,7 +49,7 @@ def _join_folder(config: FolderStoreConfig, context: ConnectorContext, device: t
     max_bytes, page_bytes = None if config.max_size == "auto" else config.max_size, context.spec.page_bytes
     if max_bytes is not None and max_bytes < page_bytes:
         raise ConfigError(f"max_size of {format_size(max_bytes)} is less than one page, of {format_size(page_bytes)}")
-    store = FolderStore(config.path, max_bytes)
+    store = FolderStore(config.path, max_bytes if config.saves else None)
     worker = PoolWorker(context, config, store, pool_device(device), Background())
     description = f"folder {config.path} of up to {format_size(store.max_bytes)}, role {config.role}"
     return Joined(join(PoolScheduler(context, worker), worker), description)

@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from kvrelay.pool.background import MAX_DATA_CALLS, MAX_INDEX_CALLS, Background
 from kvrelay.pool.breaker import Breakers
@@ -18,10 +19,12 @@ _PROBE_SECONDS = 0.5
 _PROBE_KEY = "kvrelay-probe"
 _MAX_DISTRUSTED = 1 << 16
 _MAX_WRITES = 4
+_BLAME_AFTER = 0.9
+"""The share of the timeout that a call must itself have had, for its lateness to count against the store."""
 
 
 class OutOfTime(StoreError):
-    """The caller's own deadline came first, which says nothing against the store."""
+    """The caller's own deadline came first, or the call was long in our queue. The store is not to blame."""
 
 
 class StoreClient:
@@ -36,7 +39,13 @@ class StoreClient:
         self._writes = asyncio.Semaphore(_MAX_WRITES)
         self._distrusted: dict[str, None] = {}
         self._is_closed = False
-        self.calls_in_progress = 0
+        self.calls_in_progress: dict[asyncio.Future[Any], tuple[asyncio.Semaphore, float]] = {}
+
+    @property
+    def index_lag(self) -> float:
+        """How long the index has owed its oldest answer. May be read from any thread."""
+        calls = list(self.calls_in_progress.values())
+        return max((self.now() - began for threads, began in calls if threads is self._index_calls), default=0)
 
     async def contains(self, keys: Sequence[str]) -> list[bool]:
         return await self._ask_index(lambda: self._store.contains(keys), self.timeout)
@@ -85,6 +94,8 @@ class StoreClient:
             await asyncio.sleep(_PROBE_SECONDS)
             try:
                 await self._call(self._index_calls, lambda: self._store.contains([_PROBE_KEY]), self.timeout)
+            except OutOfTime:
+                pass
             except StoreError as error:
                 self.breakers.index_failed(str(error))
             else:
@@ -110,21 +121,23 @@ class StoreClient:
         """A call cannot be interrupted. It is abandoned instead, and counts against `threads` until it returns."""
 
         def ended(job: asyncio.Future[T]) -> None:
-            self.calls_in_progress -= 1
+            del self.calls_in_progress[job]
             threads.release()
             job.exception()  # nobody else reads it once the call is abandoned
 
+        began = math.inf
         try:
             async with asyncio.timeout(timeout):
                 await threads.acquire()
                 if self._is_closed:
                     await asyncio.Event().wait()  # until the loop cancels us: this is no fault of the store
-                self.calls_in_progress += 1
                 job = self._background.call_store(call)
+                began = self.now()
+                self.calls_in_progress[job] = (threads, began)
                 job.add_done_callback(ended)
                 return await asyncio.shield(job)
         except TimeoutError:
-            kind = OutOfTime if timeout < self.timeout else StoreError
+            kind = StoreError if self.now() - began > _BLAME_AFTER * self.timeout else OutOfTime
             raise kind(f"no answer within {timeout * 1000:.0f} ms") from None
         except StoreError:
             raise

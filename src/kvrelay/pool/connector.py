@@ -45,6 +45,8 @@ _BYTES_PER_CALL = 32 * MIB
 _MAX_CELLS = 4096
 _MAX_RENEWALS = 1024
 _CLOSE_SECONDS = 2.0
+_SLOW_INDEX_SECONDS = 0.5
+"""An index this late is in trouble, though its breaker may not have tripped yet."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,7 +140,7 @@ class PoolWorker(KvCacheConnectorWorker):
         return _drain(self._let_go)
 
     def is_healthy(self) -> bool:
-        return self.client.breakers.all_closed
+        return self.client.breakers.all_closed and self.client.index_lag < _SLOW_INDEX_SECONDS
 
     def stats(self) -> dict[str, float]:
         if self._loader is None or self._saver is None:
@@ -186,6 +188,8 @@ class PoolWorker(KvCacheConnectorWorker):
 
 
 class PoolScheduler(KvCacheConnectorScheduler):
+    slow_lookup_seconds = _SLOW_INDEX_SECONDS
+
     def __init__(self, context: ConnectorContext, worker: PoolWorker) -> None:
         super().__init__(context)
         self._worker, self._config = worker, worker.config
@@ -197,7 +201,8 @@ class PoolScheduler(KvCacheConnectorScheduler):
             return NO_OFFER
         stored = self.lookups.stored(request, num_computed_tokens)
         if stored is None:
-            return ASK_AGAIN
+            is_worth_waiting = self._worker.client.index_lag < max(self.slow_lookup_seconds, request.recompute_seconds)
+            return ASK_AGAIN if is_worth_waiting else NO_OFFER
         end = request.longest_prefix(lambda *page: page in stored) if stored else 0
         return Offer(max(0, end - num_computed_tokens), self._config.async_load)
 

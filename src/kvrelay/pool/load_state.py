@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from kvrelay.connector import LoadReport, PageRef, PrefixLoad
 from kvrelay.core.request import Source
-from kvrelay.pool.race import Race
+from kvrelay.pool.race import WORTH_SECONDS, Race
 from kvrelay.pool.stores.protocol import Location
 
 
@@ -65,6 +65,15 @@ class LoadState:
     def stop(self) -> None:
         self._first_lacking = 0
 
+    def skip_if_lost(self) -> None:
+        """A load that cannot be shared with the model is all or nothing, so stop if the rest would take longer."""
+        load = self.load
+        if load.may_skip and not load.may_trim and self._unread:
+            seconds_left = (len(load.pages) - len(self.arrived)) * self.race.seconds_per_page()
+            if seconds_left - load.recompute_seconds > WORTH_SECONDS:
+                self.is_skipped = True
+                self.stop()
+
     def add(self, page: StoredPage) -> None:
         self.arrived.add(page.ref)
         if self._sources.get(page.ref.block) != "disk":  # a block is credited to its slowest page
@@ -74,6 +83,11 @@ class LoadState:
         """Reads that the model has overtaken are not waited for. They can no longer claim a page."""
         if self.is_complete:
             self.has_ended.set()
+
+    def end_lanes(self) -> None:
+        if not self.is_store_at_fault:  # a wait for a peer that failed says nothing of its link
+            self.race.record()
+        self.has_ended.set()
 
     def report(self) -> LoadReport:
         return self.load.report(self.arrived, sources=self._sources, unsafe_pages=self.unsafe_pages)

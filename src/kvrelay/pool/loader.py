@@ -3,8 +3,9 @@
 import asyncio
 import logging
 from contextlib import suppress
+from functools import lru_cache
 
-from kvrelay.connector import LoadReport, PageRef, PrefixLoad
+from kvrelay.connector import PATIENCE_SECONDS, LoadReport, PageRef, PrefixLoad
 from kvrelay.core.rate import Rate
 from kvrelay.pool.keys import checksum_seed
 from kvrelay.pool.load_state import LoadState, StoredPage
@@ -14,14 +15,14 @@ from kvrelay.pool.stores.protocol import Read, StoreError
 
 log = logging.getLogger(__name__)
 
-_GUESSED_SECONDS_PER_TOKEN = 1e-3
+_MAX_PEERS = 1024
 
 
 class Loader:
     def __init__(self, route: Route, lanes: int, batch_size: int) -> None:
         self._route, self._client = route, route.client
         self._lanes, self._batch_size = lanes, batch_size
-        self._link = Rate()
+        self._link_to = lru_cache(_MAX_PEERS)(lambda peer: Rate())
         self._may_expose = route.layout.num_spare_pages if route.in_place else 0
         """KV pages that reads may be aimed at. A read that fails keeps its pages, so each needs a spare."""
         self._num_lost_pages = 0
@@ -31,15 +32,14 @@ class Loader:
         return self._num_lost_pages + self._route.staging.num_set_aside
 
     def prepare(self, load: PrefixLoad) -> LoadState:
-        race = Race(load, self._route.layout.spec.tokens_per_block, self._link, self._client.now)
-        recompute = load.recompute_seconds or (load.end - load.start) * _GUESSED_SECONDS_PER_TOKEN
-        return LoadState(load, race, self._batch_size, self._client.now() + self._client.timeout + recompute)
+        race = Race(load, self._route.layout.spec.tokens_per_block, self._client.now)
+        seconds = min(self._client.timeout, PATIENCE_SECONDS / 2) + load.recompute_seconds
+        return LoadState(load, race, self._batch_size, self._client.now() + seconds)
 
     async def load(self, state: LoadState) -> LoadReport:
         lanes = asyncio.gather(*(self._lane(state) for _ in range(self._lanes)))
-        lanes.add_done_callback(lambda _: state.has_ended.set())
+        lanes.add_done_callback(lambda _: state.end_lanes())
         await state.has_ended.wait()
-        state.race.end()
         self._route.count("loaded", len(state.arrived))
         if not (state.is_complete or state.is_skipped):
             await self._clean_up(state)
@@ -49,6 +49,7 @@ class Loader:
         """Lanes overlap one batch's lookup and check with another's copy."""
         try:
             while True:
+                state.skip_if_lost()
                 if pages := state.next_to_read(self._route.pages_per_call):
                     await self._read(pages, state)
                 elif refs := state.next_to_locate():
@@ -65,11 +66,8 @@ class Loader:
         """Copy the pages that are on this host, and queue the others for reading."""
         pages = [page for page in await self._locate(refs, state) if state.is_useful(page.ref)]
         if far := [page for page in pages if page.location.address is None]:
-            state.race.begin_reading()
+            state.race.begin_reading(self._link_to(far[0].location.peer))
             state.queue_reads(far)
-            if not (state.load.may_trim or state.arrived) and state.race.is_lost():
-                state.is_skipped = True
-                state.stop()
         good = await self._verify({page: page.location.address for page in pages if page.location.address}, state)
         self._client.figures.add("pages_read_directly", good)
 
@@ -135,7 +133,8 @@ class Loader:
             if result is Read.WRONG_SIZE:
                 self._reject(page, state)
             elif result is not Read.DONE:
-                state.lacks(page.ref, store_at_fault=True)
+                # A read that only ran into the load's own deadline says nothing against the stored page.
+                state.lacks(page.ref, store_at_fault=not self._client.breakers.allows(peer))
         state.race.count_read(codes.count(Read.DONE))
         return [p for p in results if results[p] is Read.DONE], [p for p in results if results[p] is Read.FAILED]
 

@@ -17,13 +17,14 @@ EVIDENCE_SECONDS = 0.25
 class Race:
     """Each block is written by whoever claims it first. The engine's thread calls `trim`, the loop all else."""
 
-    def __init__(self, load: PrefixLoad, tokens_per_block: int, link: Rate, clock: Clock) -> None:
-        self._link, self._clock, self._size = link, clock, tokens_per_block
+    def __init__(self, load: PrefixLoad, tokens_per_block: int, clock: Clock) -> None:
+        self._clock, self._size = clock, tokens_per_block
+        self._link = Rate()
         self._lock = threading.Lock()
         self._start = self._floor = load.start // tokens_per_block
         self._front = end = -(-load.end // tokens_per_block)
         self._pages_per_block = len(load.pages) / (end - self._start)
-        self._compute_seconds_per_block = (load.recompute_seconds or math.inf) / (end - self._start)
+        self._compute_seconds_per_block = load.recompute_seconds / (end - self._start)
         self._reading_since: float | None = None
         self._pages_read = 0
 
@@ -44,36 +45,28 @@ class Race:
     def trim(self, max_tokens: int) -> int:
         """Give the model the share of the gap that it would finish as the load finishes the rest. Gives its end."""
         with self._lock:
-            load_seconds, compute_seconds = self._estimates()
-            share = load_seconds / (load_seconds + compute_seconds) if load_seconds else 0
+            gap = self._front - self._floor
+            load_seconds = gap * self._pages_per_block * self.seconds_per_page()
+            share = load_seconds / (load_seconds + gap * self._compute_seconds_per_block) if load_seconds else 0
             if share * load_seconds > WORTH_SECONDS:
-                self._floor += min(max_tokens // self._size, math.ceil(share * (self._front - self._floor)))
+                self._floor += min(max_tokens // self._size, math.ceil(share * gap))
             return self._floor * self._size
 
-    def is_lost(self) -> bool:
-        """For a load that cannot be shared: whether computing all of it would be quicker."""
-        load_seconds, compute_seconds = self._estimates()
-        return load_seconds - compute_seconds > WORTH_SECONDS
-
-    def begin_reading(self) -> None:
+    def begin_reading(self, link: Rate) -> None:
         """Pages that are read in place outrun any model, so only reads through the store are timed."""
         if self._reading_since is None:
-            self._reading_since = self._clock()
+            self._link, self._reading_since = link, self._clock()
 
     def count_read(self, num_pages: int) -> None:
         self._pages_read += num_pages
 
-    def end(self) -> None:
-        """A load that was skipped records nothing but ages the evidence, so that the link is tried again."""
+    def record(self) -> None:
+        """Once all reads have returned. A skipped load only ages the evidence, so that the link is tried again."""
         if self._reading_since is not None:
             self._link.record(self._pages_read, self._clock() - self._reading_since)
 
-    def _estimates(self) -> tuple[float, float]:
-        """Seconds to load the gap, 0 if unknown, and to compute it."""
-        gap = self._front - self._floor
-        return gap * self._pages_per_block * self._seconds_per_page(), gap * self._compute_seconds_per_block
-
-    def _seconds_per_page(self) -> float:
+    def seconds_per_page(self) -> float:
+        """0 if unknown."""
         if self._reading_since is None:
             return 0
         if (elapsed := self._clock() - self._reading_since) >= EVIDENCE_SECONDS:

@@ -5,6 +5,7 @@ A save waits in the *backlog*, holding its page; is *staged*, which lets the pag
 
 import asyncio
 import logging
+import math
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from itertools import islice
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 MAX_BACKLOG_PAGES = 1 << 15
 _WRITERS = 4
 _WRITE_SECONDS = 5.0
+_WARNING_SECONDS = 60.0
 _RETRY_PAUSE_SECONDS = 0.025
 _ROOM_SECONDS = 2.0
 """How long to retry with no page taken. Longer than a lease, since a pool evicts nothing that was just looked up."""
@@ -38,10 +40,12 @@ class Saver:
         self._grace_seconds, self._let_go = grace_seconds, let_go
         self._backlog: dict[int, _Queued] = {}
         self._unchecked: dict[int, _Queued] = {}
+        self._in_place: dict[int, _Queued] = {}
         self._staged: deque[PageWrite] = deque()
         self._stagers = _Crew(route, 1, self._stage)
         self._writers = _Crew(route, _WRITERS, self._write)
         self._some_ended = asyncio.Event()
+        self._next_warning = -math.inf
         self.num_added = 0
         self.num_ended = 0
 
@@ -63,6 +67,11 @@ class Saver:
         waiting = [queued for i in save_ids if (queued := self._backlog.get(i) or self._unchecked.get(i))]
         if waiting and self._client.now() - min(queued.since for queued in waiting) > self._grace_seconds:
             self._shed(waiting, pages_wanted)
+        if any(self._client.now() - queued.since > self._grace_seconds for queued in self._in_place.values()):
+            # The write cannot be recalled. If it reads a page that was reused, the stored copy fails its check.
+            self._client.distrust(queued.name.key for queued in self._in_place.values())
+            self._let_go(list(self._in_place))
+            self._in_place = {}
 
     async def catch_up(self) -> None:
         """Wait until as many saves have ended as have been added by now."""
@@ -109,12 +118,14 @@ class Saver:
             return batch
         await self._copy_out(batch, None)
         pages = [_to_write(queued, self._route.address(queued.save.ref.page)) for queued in batch]
+        self._in_place = {queued.save.save_id: queued for queued in batch}
         try:
             keys = {page.key for page in await self._try_write(pages, self._client.timeout)}
         except StoreError as error:
             self._give_up(len(pages), str(error))
-            return []
-        return [queued for queued in batch if queued.name.key in keys]
+            keys = set()
+        still_held, self._in_place = self._in_place, {}
+        return [queued for queued in still_held.values() if queued.name.key in keys]
 
     async def _copy_out(self, batch: list[_Queued], cells: list[int] | None) -> list[PageWrite]:
         if not batch:
@@ -160,7 +171,9 @@ class Saver:
 
     def _give_up(self, num_pages: int, reason: str) -> None:
         """The pages that wait would fare no better, and most are tails of the ones just lost."""
-        log.info("%d pages were not saved: %s", num_pages, reason)
+        if self._client.now() >= self._next_warning:
+            self._next_warning = self._client.now() + _WARNING_SECONDS
+            log.warning("pages are not being saved: %s", reason)
         self._client.figures.add("save_failures", num_pages + len(self._staged))
         self._route.staging.give_back(page.address for page in self._staged)
         self._end(len(self._staged))

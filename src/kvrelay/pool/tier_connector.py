@@ -1,5 +1,7 @@
 """The host and disk tiers are a private pool, which is given pages when they are evicted and not when computed."""
 
+import math
+
 from kvrelay.config.connector import PoolConfig
 from kvrelay.config.settings import KvCacheConfig
 from kvrelay.config.sizes import format_size
@@ -31,6 +33,8 @@ class TierWorker(PoolWorker):
 
 
 class TierScheduler(PoolScheduler):
+    slow_lookup_seconds = math.inf
+
     def __init__(self, context: ConnectorContext, worker: TierWorker) -> None:
         super().__init__(context, worker)
         self.save_when = "evicted"

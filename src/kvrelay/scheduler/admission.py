@@ -9,7 +9,7 @@ from kvrelay.config.settings import Settings
 from kvrelay.core.layout import PageRef
 from kvrelay.core.request import CachedTokens
 from kvrelay.scheduler.batch import Batch
-from kvrelay.scheduler.chunking import Chunker
+from kvrelay.scheduler.chunking import add_chunk
 from kvrelay.scheduler.loads import Loads, Reservation
 from kvrelay.scheduler.makers import Makers
 from kvrelay.scheduler.saves import Saves
@@ -26,15 +26,14 @@ class Verdict(Enum):
 
 class Admission:
     def __init__(
-        self, settings: Settings, cache: CacheManager, loads: Loads, saves: Saves, chunker: Chunker, asks_late: bool
+        self, settings: Settings, cache: CacheManager, loads: Loads, saves: Saves, makers: Makers, asks_late: bool
     ) -> None:
-        self._cache, self._loads, self._saves, self._chunker = cache, loads, saves, chunker
+        self._cache, self._loads, self._saves, self._makers = cache, loads, saves, makers
         self._asks_late = asks_late or not settings.scheduler_config.enable_prefix_aware_scheduling
         self._never_evicts = settings.scheduler_config.capacity_scheduler_policy == "guaranteed_no_evict"
-        self._chunk_tokens = settings.max_num_tokens
+        self._chunk_tokens, self._chunked_prefill = settings.max_num_tokens, settings.enable_chunked_prefill
         self._promised = 0
         self._is_alone = True
-        self.makers = Makers(cache.spec.tokens_per_block)
 
     def open(self, running: Collection[Sequence]) -> None:
         """Begin a round of `consider`, by counting the pages that running requests are still to take."""
@@ -42,10 +41,10 @@ class Admission:
         self._is_alone = not running
 
     def consider(self, seq: Sequence, batch: Batch) -> Verdict:
-        if self.makers.is_waiting(seq):
+        if self._makers.is_waiting(seq):
             return Verdict.PARKED
         start = self._cache.match(seq.content, seq.content.prefix.num_tokens) if self._cache.reuses else 0
-        if self._cache.reuses and self.makers.wait(seq, start):
+        if self._cache.reuses and self._makers.wait(seq, start):
             return Verdict.PARKED
         return self._ask_late(seq, start, batch) if self._asks_late else self._ask_first(seq, start, batch)
 
@@ -69,17 +68,19 @@ class Admission:
         if not self._has_budget(seq, start, batch):
             return Verdict.REJECTED
         local, _ = self._cache.attach(seq.content, start)
-        verdict = Verdict.REJECTED
-        if self._has_room(seq, local, 0, batch):
-            budget_after = max(0, batch.budget - (len(seq.content.tokens) - start))
-            verdict = self._ask_first(seq, start, batch)
-            if verdict is Verdict.ADMITTED:
-                batch.budget = budget_after
+        has_room = self._has_room(seq, local, 0, batch)
         self._cache.pool.release(local.tails_first())
+        if not has_room:
+            return Verdict.REJECTED
+        budget_after = max(0, batch.budget - (len(seq.content.tokens) - start))
+        verdict = self._ask_first(seq, start, batch)
+        if verdict is Verdict.ADMITTED:
+            batch.budget = budget_after
         return verdict
 
     def _has_budget(self, seq: Sequence, start: int, batch: Batch) -> bool:
-        return batch.budget >= self._chunker.smallest(seq, len(seq.content.tokens) - start)
+        may_split = self._chunked_prefill or seq.num_generated  # a replay may have outgrown the whole budget
+        return batch.budget >= (1 if may_split else len(seq.content.tokens) - start)
 
     def _has_room(self, seq: Sequence, table: PageTable, num_holes: int, batch: Batch) -> bool:
         pool = self._cache.pool
@@ -100,7 +101,7 @@ class Admission:
     ) -> None:
         self._saves.offer(seq.content, self._cache.reused(table), reused=True)
         seq.resume(table, reservation.end)
-        self.makers.add(seq, reservation.start)
+        self._makers.add(seq, reservation.start)
         if holes:
             self._loads.accept(reservation, seq, table, holes)
         else:
@@ -110,7 +111,7 @@ class Admission:
             seq.resume(table, reservation.start)
             table.num_published = reservation.start // self._cache.spec.tokens_per_block
         else:
-            self._chunker.add(seq, batch, batch.budget)
+            add_chunk(self._cache, seq, batch, batch.budget)
         seq.is_loading, seq.load_start = bool(holes), reservation.start
         self._promised += self._pages_to_come(seq, table)
         self._is_alone = False

@@ -8,40 +8,30 @@ from kvrelay.scheduler.batch import Batch
 from kvrelay.scheduler.sequence import Sequence
 
 
-class Chunker:
-    def __init__(self, cache: CacheManager, chunked_prefill: bool) -> None:
-        self._cache, self._chunked_prefill = cache, chunked_prefill
-
-    def smallest(self, seq: Sequence, runnable: int) -> int:
-        """The least that a chunk may have. A replay is always chunked, as it may have outgrown the budget."""
-        return 1 if self._chunked_prefill or seq.num_generated else runnable
-
-    def add(self, seq: Sequence, batch: Batch, budget: int) -> int:
-        """Schedule what fits `budget` and the cache. If nothing does for want of pages, give how many."""
-        table = seq.table
-        assert table is not None
-        if not (seq.has_begun or seq.is_loading) and budget > 0:
-            self._begin(seq, table, batch)
-        runnable = seq.num_runnable
-        smallest, wanted = self.smallest(seq, runnable), min(runnable, budget)
-        if wanted < smallest:
-            return 0
-        num_tokens = min(wanted, self._cache.tokens_that_fit(table) - seq.num_scheduled)
-        if num_tokens < wanted:
-            short = self._cache.pages_to_grow(table, seq.num_scheduled + wanted) - self._cache.pool.num_ready
-            batch.pages_wanted += short
-        if num_tokens < smallest:
-            return self._cache.pages_to_grow(table, seq.num_scheduled + smallest)
-        self._cache.grow(table, seq.num_scheduled + num_tokens)
+def add_chunk(cache: CacheManager, seq: Sequence, batch: Batch, budget: int) -> bool:
+    """Schedule what fits `budget` and the cache. False means that not even one token found a page."""
+    table = seq.table
+    assert table is not None
+    if budget <= 0:
+        return True
+    if not (seq.has_begun or seq.is_loading):
+        _begin(cache, seq, table, batch)
+    wanted = min(seq.num_runnable, budget)
+    num_tokens = min(wanted, cache.tokens_that_fit(table) - seq.num_scheduled)
+    if num_tokens < wanted:
+        batch.pages_wanted += cache.pages_to_grow(table, seq.num_scheduled + wanted) - cache.pool.num_ready
+    if num_tokens:
+        cache.grow(table, seq.num_scheduled + num_tokens)
         batch.add(seq, table, num_tokens)
-        return 0
+    return num_tokens > 0
 
-    def _begin(self, seq: Sequence, table: PageTable, batch: Batch) -> None:
-        seq.has_begun = True
-        self._cache.retention.resume(table)
-        gained, copies = self._cache.reuse_partial(table)
-        if gained:
-            seq.num_scheduled += gained
-            seq.count_cached(replace(seq.cached, device=seq.cached.device + gained))
-            batch.copies += copies
-            batch.held += [source for source, _ in copies]
+
+def _begin(cache: CacheManager, seq: Sequence, table: PageTable, batch: Batch) -> None:
+    seq.has_begun = True
+    cache.retention.resume(table)
+    gained, copies = cache.reuse_partial(table)
+    if gained:
+        seq.num_scheduled += gained
+        seq.count_cached(replace(seq.cached, device=seq.cached.device + gained))
+        batch.copies += copies
+        batch.held += [source for source, _ in copies]

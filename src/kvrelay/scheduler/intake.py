@@ -58,6 +58,5 @@ class Intake:
 
     def _pages_needed(self, prompt: int, reply: int) -> int:
         spec = self._cache.spec
-        chunk = 1 if self._settings.enable_chunked_prefill else prompt
         # The last token is never fed back, so it needs no slot.
-        return sum(spec.peak_pages(group, prompt + reply - 1, chunk) for group in range(len(spec.groups)))
+        return sum(spec.peak_pages(group, prompt + reply - 1, chunk_tokens=1) for group in range(len(spec.groups)))

@@ -7,12 +7,11 @@ from itertools import count
 from kvrelay.cache.manager import CacheManager
 from kvrelay.cache.table import PageTable
 from kvrelay.connector.halves import KvCacheConnectorScheduler
-from kvrelay.connector.values import NO_OFFER, ConnectorRequest, LoadReport, PrefixLoad
+from kvrelay.connector.values import NO_OFFER, PATIENCE_SECONDS, ConnectorRequest, LoadReport, PrefixLoad
 from kvrelay.core.eviction import Clock
 from kvrelay.core.layout import PageRef
 from kvrelay.core.request import CachedTokens, Source
 from kvrelay.scheduler.pace import Pace
-from kvrelay.scheduler.saves import PATIENCE_SECONDS
 from kvrelay.scheduler.sequence import Sequence
 
 
@@ -119,13 +118,14 @@ class Loads:
         for ref in pages:
             self._cache.pool.hold(ref.page)
         start, end = reservation.start, reservation.end
+        seconds = self._pace.seconds_for(end - start)
         # A tier is never weighed against the model: it is local, and is there so that nothing is computed twice.
-        seconds = None if self._cache.pool.spills else self._pace.seconds_for(end - start)
-        may_trim = seconds is not None and self._can_be_shared(reservation, pages)
-        overdue_at = self._clock() + PATIENCE_SECONDS + (seconds or 0)
+        may_skip = self._pace.is_known and not self._cache.pool.spills
+        may_trim = may_skip and self._can_be_shared(reservation, pages)
+        overdue_at = self._clock() + PATIENCE_SECONDS + seconds
         self._open[reservation.id] = Load(reservation, seq, table, pages, overdue_at, may_trim, start)
         self._undelivered.append(
-            PrefixLoad(reservation.id, seq.id, start, end, reservation.is_async, pages, seconds, may_trim)
+            PrefixLoad(reservation.id, seq.id, start, end, reservation.is_async, pages, seconds, may_skip, may_trim)
         )
         self._connector.update_state_after_alloc(reservation.request, pages)
 
@@ -181,5 +181,5 @@ class Loads:
 
     def _view(self, seq: Sequence) -> ConnectorRequest:
         prefix, cache = seq.content.prefix, self._cache
-        is_local = cache.has_page(seq.content)
-        return ConnectorRequest(seq.id, seq.attempt, prefix.hashes, prefix.num_tokens, cache.spec, is_local)
+        is_local, seconds = cache.has_page(seq.content), self._pace.seconds_for(prefix.num_tokens)
+        return ConnectorRequest(seq.id, seq.attempt, prefix.hashes, prefix.num_tokens, seconds, cache.spec, is_local)

@@ -3,6 +3,7 @@
 from kvrelay.core.rate import Rate
 
 _MIN_STEP_TOKENS = 64
+_GUESSED_SECONDS_PER_TOKEN = 1e-3
 
 
 class Pace:
@@ -16,6 +17,10 @@ class Pace:
         if prefill_tokens >= _MIN_STEP_TOKENS:  # smaller steps are all overhead
             self._rate.record(prefill_tokens, seconds)
 
-    def seconds_for(self, num_tokens: int) -> float | None:
-        """None until a prefill has been timed."""
-        return num_tokens * self._rate.seconds / self._rate.units if self._rate.units else None
+    @property
+    def is_known(self) -> bool:
+        return self._rate.units > 0
+
+    def seconds_for(self, num_tokens: int) -> float:
+        """A guess until a prefill has been timed: good enough for a deadline, but not to give up a hit for."""
+        return num_tokens * (self._rate.seconds / self._rate.units if self.is_known else _GUESSED_SECONDS_PER_TOKEN)

@@ -7,12 +7,9 @@ from itertools import count
 from kvrelay.cache.manager import CacheManager
 from kvrelay.cache.table import Content
 from kvrelay.connector.halves import SaveWhen
-from kvrelay.connector.values import PageSave
+from kvrelay.connector.values import PATIENCE_SECONDS, PageSave
 from kvrelay.core.eviction import Clock
 from kvrelay.core.layout import PageRef
-
-PATIENCE_SECONDS = 60.0
-"""After this long, a connector that owes an answer is no longer waited for."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,18 +8,19 @@ from kvrelay.cache.manager import CacheManager
 from kvrelay.cache.table import PageTable
 from kvrelay.config.settings import Settings
 from kvrelay.connector.protocol import Connector
-from kvrelay.connector.values import LoadReport, SchedulerOutput
+from kvrelay.connector.values import PATIENCE_SECONDS, LoadReport, SchedulerOutput
 from kvrelay.core.eviction import Clock
 from kvrelay.core.request import CachedTokens, Failure, Output, Request
 from kvrelay.core.step import Chunk, StepPlan, StepResult
 from kvrelay.errors import OverloadedError
 from kvrelay.scheduler.admission import Admission, Verdict
 from kvrelay.scheduler.batch import Batch
-from kvrelay.scheduler.chunking import Chunker
+from kvrelay.scheduler.chunking import add_chunk
 from kvrelay.scheduler.intake import Intake, ModelLimits
 from kvrelay.scheduler.loads import Load, Loads
+from kvrelay.scheduler.makers import Makers
 from kvrelay.scheduler.pace import Pace
-from kvrelay.scheduler.saves import PATIENCE_SECONDS, Saves
+from kvrelay.scheduler.saves import Saves
 from kvrelay.scheduler.sequence import Sequence
 
 log = logging.getLogger(__name__)
@@ -35,11 +36,11 @@ class Scheduler:
         half = connector.scheduler if connector else None
         self._intake = Intake(settings, limits, cache)
         self.pace = Pace()
-        self._chunker = Chunker(cache, settings.enable_chunked_prefill)
+        self._makers = Makers(cache.spec.tokens_per_block, self.pace, clock)
         self.loads = Loads(cache, half, self.pace, clock, settings.enable_chunked_prefill)
         self.saves = Saves(cache, half.save_when if half else "never", settings.max_num_tokens, clock)
         asks_late = connector is not None and connector.asks_late
-        self._admission = Admission(settings, cache, self.loads, self.saves, self._chunker, asks_late)
+        self._admission = Admission(settings, cache, self.loads, self.saves, self._makers, asks_late)
 
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
         self._running: dict[int, Sequence] = {}
@@ -114,15 +115,15 @@ class Scheduler:
         for seq, num_tokens in runnable:
             decodes_left -= num_tokens == 1
             budget = batch.budget if num_tokens == 1 else batch.budget - decodes_left
-            while seq.table and (pages := self._chunker.add(seq, batch, budget)):
-                if batch.stuck or not self._make_room(seq, pages):
+            while seq.table and not add_chunk(self._cache, seq, batch, budget):
+                if batch.stuck or not self._make_room(seq):
                     batch.stuck = batch.stuck or seq
                     break
                 batch.pages_wanted = 0
 
-    def _make_room(self, seq: Sequence, pages: int) -> bool:
+    def _make_room(self, seq: Sequence) -> bool:
         """Preempt the newest request, unless waiting for a transfer will do or `seq` is itself the newest."""
-        if self._cache.pool.num_unheld >= pages or self.saves.blocking():
+        if self._cache.pool.num_unheld >= len(self._cache.spec.groups) or self.saves.blocking():
             return False
         victim = next(other for other in reversed(self._running.values()) if not other.is_loading)
         if victim is seq:
@@ -257,7 +258,7 @@ class Scheduler:
         self.loads.request_finished(seq)
 
     def _detach(self, seq: Sequence) -> None:
-        self._admission.makers.remove(seq)
+        self._makers.remove(seq)
         self._release_table(seq)
         seq.resume(None, 0)
 

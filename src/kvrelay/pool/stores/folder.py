@@ -9,6 +9,7 @@ import fcntl
 import os
 import secrets
 import shutil
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -31,18 +32,19 @@ _COUNTER_BYTES = 20
 class _File(NamedTuple):
     used_ns: int
     size: int
-    path: Path
+    name: str
 
 
 class FolderStore:
     def __init__(self, path: Path, max_bytes: int | None) -> None:
         self._root = path / _LAYOUT
         self._pages, self._incoming = self._root / "pages", self._root / "incoming"
+        self._reserving = threading.Lock()
+        """Our own writers queue here, so that a long recount by one does not time the others out."""
         try:
             self._make_folders()
-            self.max_bytes = _auto_size(path) if max_bytes is None else max_bytes
-            with suppress(TimeoutError), self._locked() as counter:
-                _set_count(counter, self._evict_down_to(self.max_bytes))
+            self.max_bytes = self._agree_on_limit(max_bytes)
+            self._sweep_incoming()
         except OSError as error:
             raise ConfigError(f"cannot use {path} as a pool: {error.strerror}") from None
 
@@ -63,6 +65,8 @@ class FolderStore:
         results.update({page.key: Write.NO_ROOM for page in new})
         try:
             temporaries = self._reserve(len(new), size)
+        except TimeoutError:
+            temporaries = []
         except OSError as error:
             raise StoreError(f"cannot write to {self._root}: {error}") from None
         for page, temporary in zip(new, temporaries, strict=False):
@@ -121,7 +125,7 @@ class FolderStore:
         if not count:
             return []
         self._make_folders()  # deleting the folder is how a pool is reset
-        with self._locked() as counter:
+        with self._reserving, self._locked() as counter:
             used = _get_count(counter)
             if used is None or used + count * size > self.max_bytes:
                 used = self._evict_down_to(int(self.max_bytes * _FILL_AFTER_EVICTION) - count * size)
@@ -141,22 +145,37 @@ class FolderStore:
         return Write.NO_ROOM
 
     def _evict_down_to(self, target: int) -> int:
-        """Recount, sweep what killed writers left, remove the least recently used, and give the size."""
-        cutoff = time.time_ns() - _ABANDONED_AFTER_SECONDS * 10**9
-        used = 0
-        for file in _list(self._incoming):  # first, so that a file renamed meanwhile is counted twice and not never
-            if file.used_ns < cutoff:
-                file.path.unlink(missing_ok=True)
-            else:
-                used += file.size
+        """Recount, remove the least recently used, and give the size."""
+        used = self._sweep_incoming()  # first, so that a file renamed meanwhile is counted twice and not never
         pages = sorted(_list(self._pages))
         used += sum(file.size for file in pages)
         for file in pages:
             if used <= target:
                 break
-            file.path.unlink(missing_ok=True)
+            self._path(file.name).unlink(missing_ok=True)
             used -= file.size
         return used
+
+    def _sweep_incoming(self) -> int:
+        """Remove what killed writers left, and give the size of the writes that are under way."""
+        cutoff, used = time.time_ns() - _ABANDONED_AFTER_SECONDS * 10**9, 0
+        for file in _list(self._incoming):
+            if file.used_ns < cutoff:
+                (self._incoming / file.name).unlink(missing_ok=True)
+            else:
+                used += file.size
+        return used
+
+    def _agree_on_limit(self, asked: int | None) -> int:
+        """The folder remembers the last limit given, or a server that names none could evict most of a large pool."""
+        remembered = self._root / "limit"
+        if asked is not None:
+            remembered.write_text(str(asked))
+            return asked
+        with suppress(OSError, ValueError):
+            return int(remembered.read_text())
+        # From the file system's size and not its free space, so that all servers agree.
+        return min(_AUTO_MAX_BYTES, shutil.disk_usage(self._root).total // 4)
 
     def _make_folders(self) -> None:
         self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -200,9 +219,4 @@ def _list(folder: Path) -> Iterator[_File]:
         for entry in entries:
             with suppress(FileNotFoundError):
                 stat = entry.stat()
-                yield _File(stat.st_mtime_ns, stat.st_size, Path(entry.path))
-
-
-def _auto_size(path: Path) -> int:
-    """From the file system's size and not its free space, so that all servers on the folder agree."""
-    return min(_AUTO_MAX_BYTES, shutil.disk_usage(path).total // 4)
+                yield _File(stat.st_mtime_ns, stat.st_size, entry.name)
