@@ -1,0 +1,59 @@
+"""The benchmarks under load, against real servers."""
+
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from kvrelay.cli.main import app
+from kvrelay.errors import ConfigError
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    """Runs a benchmark and gives its JSON. In this process, which has already paid for importing torch."""
+    monkeypatch.setattr("signal.signal", lambda *arguments: None)
+    monkeypatch.setattr("kvrelay.cli.main.configure_logging", lambda: None)
+
+    def run(words, *arguments):
+        arguments = ["bench", *words.split(), *map(str, arguments), "--json", str(tmp_path / "report.json")]
+        result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return json.loads((tmp_path / "report.json").read_text())
+
+    return run
+
+
+def test_throughput_starts_a_server_with_a_pool_and_one_without(bench, gemma):
+    report = bench("throughput --device cpu --input-tokens 70 --output-tokens 32 --concurrency 2 --model", gemma)
+    off, on = report["runs"]
+    assert [(run["speed"]["requests"], run["hits"]["rate"]) for run in (off, on)] == [(8, 0), (8, 0)]
+    assert (off["saved_share"], on["saved_share"]) == (None, 1)
+    assert on["counters"]["pool_pages_saved_total"] == 8 * 3 * 3  # requests, blocks, layer groups
+
+
+def test_every_follow_up_is_hot_on_a_roomy_server(bench, tiny):
+    sizes = "--conversations 3 --first-tokens 60 --turns 2 --input-tokens 24 --output-tokens 8"
+    (run,) = bench(f"multiturn {sizes} --server", tiny.url)["runs"]
+    assert run["hits"]["rate"] == run["hits"]["ideal_rate"] == (64 + 96) / (60 + 92 + 124)
+    assert run["hits"]["hot_share"] == 1
+
+
+def test_trace(bench, tiny, tmp_path):
+    ids = ([0, 1, 2], [0, 1, 3], [4, 5, 6], [0, 7, 8])
+    rows = ({"timestamp": 0, "input_length": 1536, "output_length": 2, "hash_ids": each} for each in ids)
+    (trace := tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (run,) = bench("trace --tokens-per-id 32 --concurrency 1 --server", tiny.url, trace)["runs"]
+    assert run["hits"]["rate"] == run["hits"]["ideal_rate"] == 3 / 12
+
+
+def test_a_workload_beyond_the_context_is_refused_before_it_begins(bench, tiny):
+    with pytest.raises(ConfigError, match="context is 131,072"):
+        bench("multiturn --turns 1000 --server", tiny.url)
+
+
+def test_reuse_without_direct_reads_reports_a_hit_that_was_not_from_the_pool(bench, tiny):
+    report = bench("reuse --no-direct-reads --lengths 128 --repeats 1", *("--server", tiny.url) * 2)
+    (row,) = report["rows"]
+    assert row["remote_cached_tokens"] == 96
+    assert row["stream"]["worst_gap_s"] >= row["stream"]["mean_gap_s"] > 0
