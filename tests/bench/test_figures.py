@@ -52,7 +52,7 @@ def test_speed():
 
 def test_the_decode_step_is_timed_only_while_every_stream_decodes():
     early, late = exchange(range(10), times=(0, 10, 20, 22, 24)), exchange(range(10), times=(20, 22, 24, 25, 26))
-    assert DecodeStep.of([early, late]).against(0.5) == DecodeStep(2, 12, 2, 0.5, 4)
+    assert DecodeStep.of([early, late]).against(0.5) == DecodeStep(2, 12, 2, 2, 0.5, 4)
     assert DecodeStep.of([early, exchange([1], times=(30, 31))]) is None
 
 

@@ -76,7 +76,7 @@ class TimedReply:
 class ServerClient:
     """Sends the key in KVRELAY_API_KEY, if there is one. Any failure is a `KvRelayError`. Threads may share it.
 
-    It is built on `http.client`, since httpx spends so long on each chunk that a GPU server can outrun it.
+    It is built on `http.client`, which does little for each chunk, since a GPU server sends ten thousand a second.
     """
 
     def __init__(self, url: str) -> None:

@@ -89,6 +89,8 @@ class DecodeStep:
     context_tokens: int
     """The mean, over the steps that were timed."""
     step_s: float
+    mean_step_s: float
+    """A check on the median, which reads low when chunks arrive in bunches."""
     memory_floor_s: float | None = None
     step_over_memory_floor: float | None = None
 
@@ -106,7 +108,7 @@ class DecodeStep:
         if not steps:
             return None
         contexts, gaps = zip(*steps, strict=True)
-        return cls(len(wave), round(mean(contexts)), median(gaps))
+        return cls(len(wave), round(mean(contexts)), median(gaps), mean(gaps))
 
     def against(self, memory_floor_s: float) -> Self:
         return replace(self, memory_floor_s=memory_floor_s, step_over_memory_floor=self.step_s / memory_floor_s)

@@ -33,6 +33,7 @@ _LINES: Lines = {
     "pages that the pool refused": ("counters.pool_save_failures_total", count),
     "saves ended after": ("drain_s", ms),
     "decode step": ("decode.step_s", ms),
+    "  mean": ("decode.mean_step_s", ms),
     "  at batch": ("decode.batch", count),
     "  with context": ("decode.context_tokens", count),
     "memory floor": ("decode.memory_floor_s", ms),
