@@ -11,6 +11,7 @@ from kvrelay.core.layout import ITEM_BYTES
 from kvrelay.errors import ConfigError
 from kvrelay.model import hook
 from kvrelay.model.architectures import check_config, check_model_type
+from kvrelay.model.cpu_linear import widen_products_if_emulated
 from kvrelay.model.paged_model import PagedModel
 
 _DUMMY_SEED = 0
@@ -46,6 +47,8 @@ def load_module(folder: Path, dtype: str, device: torch.device, load_format: str
         for parameter in module.parameters():
             # A copy even on the CPU: weights left mapped from the file could change after their fingerprint is taken.
             parameter.data = parameter.data.to(device, copy=True)
+    if device.type == "cpu":
+        widen_products_if_emulated(module.model.layers, module.dtype)
     return module.to(device).eval().requires_grad_(False)
 
 
