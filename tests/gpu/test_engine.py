@@ -22,10 +22,12 @@ def test_equals_transformers_and_a_cpu_reads_what_it_wrote(model_type, settings,
     model = tiny_model(model_type)
     expected = [reference_tokens(model, prompt, 20) for prompt in PROMPTS]
 
-    cold = start_engine(model, pool=tmp_path, **settings).generate_all(PROMPTS, max_tokens=20)
+    engine = start_engine(model, pool=tmp_path, **settings)
+    cold = engine.generate_all(PROMPTS, max_tokens=20)
+    alone = [engine.generate(prompt, max_tokens=20, cache_salt="new") for prompt in PROMPTS]  # short prefills' graphs
     on_cpu = start_engine(model, pool=tmp_path).generate_all(PROMPTS, max_tokens=20)
 
-    assert [answer.tokens for answer in cold] == [answer.tokens for answer in on_cpu] == expected
+    assert [[answer.tokens for answer in answers] for answers in (cold, alone, on_cpu)] == [expected] * 3
     assert [answer.cached for answer in on_cpu] == [CachedTokens(pool=whole_blocks(prompt)) for prompt in PROMPTS]
 
 

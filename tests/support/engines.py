@@ -98,8 +98,9 @@ class LocalEngine(Driver):
         engine, self.ready = build_engine(load_settings(model, kv_cache_config=cache, **{"device": "cpu", **settings}))
         super().__init__(engine)
         self._is_closed = False
-        if self.ready.device == "cpu" and self.ready.dtype == "float32":
+        if self.ready.dtype == "float32":
             self.pages[:-1].fill_(255)  # NaN, so that reading a slot that nothing wrote spoils the answer
+            self.pages[0, 0].item()  # waits for the device, whose other streams may load into these pages
         if overlap:
             _hide_completion(engine._executor)
 

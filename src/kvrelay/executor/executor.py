@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvrelay.core.request import Logprobs
 from kvrelay.core.step import Chunk, Draw, StepPlan, StepResult
-from kvrelay.executor.graphs import DecodeGraphs
+from kvrelay.executor.graphs import StepGraphs
 from kvrelay.executor.inputs import NOT_FED, StepInputs, pack, unpack
 from kvrelay.executor.memory import KvMemory
 from kvrelay.executor.sampler import sample, top_logprobs
@@ -52,7 +52,7 @@ class ModelExecutor:
         self.model, self.memory = model, memory
         self._hooks: LayerHooks | None = None
         self._attention = _attention_for(model.device)
-        self._graphs: DecodeGraphs | None = None
+        self._graphs: StepGraphs | None = None
         self._max_batch_size = max_batch_size
         self._drawn = torch.zeros(max_batch_size, dtype=torch.int64, device=model.device)
         """The last step's tokens. The next step takes them from here, so it can be queued before they exist."""
@@ -60,7 +60,7 @@ class ModelExecutor:
     @torch.inference_mode()
     def capture_graphs(self, max_seq_len: int) -> None:
         if self.model.is_compiled and self.model.device.type == "cuda":
-            self._graphs = DecodeGraphs(self._forward, self.memory, self._max_batch_size, max_seq_len)
+            self._graphs = StepGraphs(self._forward, self.memory, self._max_batch_size, max_seq_len)
 
     def call_for_each_layer(self, hooks: LayerHooks) -> None:
         """A graph's replay runs no Python, so the graphs go."""
@@ -78,9 +78,8 @@ class ModelExecutor:
     def _run(self, chunks: Sequence[Chunk]) -> Tensor:
         """The hidden state behind each draw."""
         device = self.model.device
-        if self._graphs and (padded := self._graphs.padded(chunks)):
-            packed = pack(padded)
-            hidden = self._graphs.replay(packed)
+        if self._graphs and (replayed := self._graphs.replay(chunks)):
+            packed, hidden = replayed
         else:
             packed = pack(chunks)
             hidden = self._forward(unpack(upload(packed.buffer, device), packed.spans, len(self.memory.spec.groups)))

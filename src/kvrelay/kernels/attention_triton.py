@@ -27,7 +27,7 @@ class Tiling(NamedTuple):
 
 def decode_tiling(q: Tensor, heads_per_kv_head: int) -> Tiling:
     rows = max(16, triton.next_power_of_2(heads_per_kv_head))
-    return Tiling(rows, 32 if _is_wide(q) else 64, num_warps=4, num_stages=3, programs=2048)
+    return Tiling(rows, 32 if _is_wide(q) else 64, num_warps=4, num_stages=2, programs=1024)
 
 
 def prefill_tiling(q: Tensor, heads_per_kv_head: int) -> Tiling:
@@ -51,7 +51,7 @@ class _Launch:
 
 
 class TritonAttention:
-    """For a batch of decodes alone nothing here depends on the inputs' values, so a CUDA graph can replay it."""
+    """For decodes alone, or a padded prefill, the host reads no value of the inputs, so a graph can replay it."""
 
     def __init__(self, batch: FlatBatch) -> None:
         self._batch = batch
@@ -80,7 +80,10 @@ class TritonAttention:
             tokens = torch.arange(decodes, dtype=torch.int32, device=q.device)
             tiles = torch.stack([tokens, torch.ones_like(tokens), torch.zeros_like(tokens)], dim=1)
             launches.append(_Launch(slice(0, decodes), tiles, decode_tiling(q, heads_per_kv_head)))
-        if spans := self._batch.spans[decodes:]:
+        if self._batch.ends_in_padding:
+            tiling = prefill_tiling(q, heads_per_kv_head)
+            launches.append(_Launch(slice(0, len(q)), self._cut_on_device(tiling.rows // heads_per_kv_head), tiling))
+        elif spans := self._batch.spans[decodes:]:
             tiling = prefill_tiling(q, heads_per_kv_head)
             dense = [span for span in spans if may_be_dense and dense_prefix.num_keys(span)]
             cut = [tile for span in spans for tile in _cut(span, tiling.rows // heads_per_kv_head, span in dense)]
@@ -88,6 +91,12 @@ class TritonAttention:
             tiles = upload(torch.tensor(cut, dtype=torch.int32), q.device)
             launches.append(_Launch(slice(decodes, len(q)), tiles, tiling, dense))
         return launches
+
+    def _cut_on_device(self, tile_tokens: int) -> Tensor:
+        table_starts = self._batch.table_starts
+        first = torch.arange(0, len(table_starts), tile_tokens, device=table_starts.device)
+        counts = ((table_starts == 0).sum() - first).clamp(0, tile_tokens)
+        return torch.stack([first, counts, torch.zeros_like(first)], dim=1).int()
 
     def _attend(
         self, launch: _Launch, layer: PagedLayer, q: Tensor, out: Tensor, scoring: Scoring, geometry: dict[str, Any]

@@ -29,6 +29,8 @@ class FlatBatch:
     """int32 [tokens]: the row of `tables` that has block 0 of the token's request."""
     tables: Tensor
     """int32 [blocks of all requests, layer groups]: pages."""
+    ends_in_padding: bool = False
+    """For a CUDA graph: the one span is an upper bound, and only tokens whose table starts at 0 are real."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -57,10 +57,10 @@ class Load:
             if ref.block in report.arrived.get(ref.group, ()) and ref.page not in report.unsafe_pages
         ]
 
-    def cached_tokens(self, report: LoadReport, resumed_at: int) -> CachedTokens:
+    def cached_tokens(self, arrived: list[PageRef], report: LoadReport, resumed_at: int) -> CachedTokens:
         """Credit each block of the hit to where it really came from."""
         spec = self.reservation.request.spec
-        size, loaded = spec.tokens_per_block, {ref.block for ref in self.arrived(report)}
+        size, loaded = spec.tokens_per_block, {ref.block for ref in arrived}
         first_read = min(spec.skipped_blocks(group, resumed_at).stop for group in range(len(spec.groups)))
         tokens: Counter[str] = Counter()
         source: Source = "device"
@@ -156,9 +156,9 @@ class Loads:
         """None for a report that is late or repeated: its pages may be somebody else's by now."""
         return self._open.get(report.reservation_id)
 
-    def publish(self, load: Load, report: LoadReport) -> None:
+    def publish(self, load: Load, arrived: list[PageRef], report: LoadReport) -> None:
         """What arrived is cached like any other page, even if its request is gone."""
-        for ref in load.arrived(report):
+        for ref in arrived:
             self._cache.retention.publish(load.table, ref)
             self._cache.retention.reuse(load.table.content, ref)
         for ref in load.pages:

@@ -10,6 +10,7 @@ from kvrelay.config.settings import Settings
 from kvrelay.connector.protocol import Connector
 from kvrelay.connector.values import PATIENCE_SECONDS, LoadReport, SchedulerOutput
 from kvrelay.core.eviction import Clock
+from kvrelay.core.layout import PageRef
 from kvrelay.core.request import CachedTokens, Failure, Output, Request
 from kvrelay.core.step import Chunk, StepPlan, StepResult
 from kvrelay.errors import OverloadedError
@@ -210,14 +211,15 @@ class Scheduler:
             if load and load.is_awaited and load.seq.num_settled < load.trimmed_to:
                 self._held_back.setdefault(report.reservation_id, report)  # the model has yet to meet it
             elif load:
-                self.loads.publish(load, report)
+                arrived = load.arrived(report)
+                self.loads.publish(load, arrived, report)
                 if load.is_awaited:
-                    self._resume_after(load, report)
+                    self._resume_after(load, arrived, report)
                 self.loads.close(load)
 
-    def _resume_after(self, load: Load, report: LoadReport) -> None:
+    def _resume_after(self, load: Load, arrived: list[PageRef], report: LoadReport) -> None:
         seq = load.seq
-        complete = len(load.arrived(report)) == len(load.owed())
+        complete = len(arrived) == len(load.owed())
         seq.may_load = complete  # what failed once is recomputed, even if the store still lists it
         if (
             complete
@@ -227,7 +229,7 @@ class Scheduler:
             seq.is_loading = False  # a synchronous load, whose step stands
         else:
             self._match_afresh(seq, load.reservation.end)
-        seq.count_cached(load.cached_tokens(report, seq.num_settled), is_final=load.was_trimmed)
+        seq.count_cached(load.cached_tokens(arrived, report, seq.num_settled), is_final=load.was_trimmed)
 
     def _give_up_overdue_loads(self) -> None:
         for load in self.loads.overdue():

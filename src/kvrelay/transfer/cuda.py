@@ -48,6 +48,7 @@ class CudaMover:
         self._stored = self._pages[:, spec.kv_bytes :].view(torch.int64)
         self._multipliers = torch.from_numpy(multipliers(spec.head_bytes // 4).view(np.int64)).to(self._device)
         self._threads = threading.local()
+        self._link, self._link_lock = torch.cuda.Stream(self._device), threading.Lock()
         self.load([0], [0], None)  # compiles the kernel, which the first hit should not wait for
 
     def save(self, pages: Sequence[int], seeds: Sequence[int], targets: Sequence[int] | None) -> None:
@@ -58,12 +59,21 @@ class CudaMover:
                 self._at(target).copy_(self._pages[page], non_blocking=True)
 
     def load(self, pages: Sequence[int], seeds: Sequence[int], sources: Sequence[int] | None) -> list[bool]:
-        with self._own_stream():
-            for page, source in zip(pages, sources or (), strict=False):
-                self._pages[page].copy_(self._at(source), non_blocking=True)
+        with self._own_stream() as stream:
+            if sources:
+                self._copy_in(pages, sources, stream)
             indices, checksums = self._checksums(pages, seeds)
             passed = (self._stored[indices] == checksums).all(1).to("cpu", non_blocking=True)
         return list(passed.tolist())
+
+    def _copy_in(self, pages: Sequence[int], sources: Sequence[int], waiting: torch.cuda.Stream) -> None:
+        """Batches take the link in turn. Side by side they would also end together, and leave it idle."""
+        with self._link_lock, torch.cuda.stream(self._link):
+            try:
+                for page, source in zip(pages, sources, strict=True):
+                    self._pages[page].copy_(self._at(source), non_blocking=True)
+            finally:
+                waiting.wait_stream(self._link)
 
     def _checksums(self, pages: Sequence[int], seeds: Sequence[int]) -> tuple[Tensor, Tensor]:
         heads = self._spec.num_kv_heads
@@ -75,12 +85,12 @@ class CudaMover:
         return torch.frombuffer(view(address, self._spec.page_bytes), dtype=torch.uint8)
 
     @contextmanager
-    def _own_stream(self) -> Iterator[None]:
+    def _own_stream(self) -> Iterator[torch.cuda.Stream]:
         """One for each thread. High priority, or a check would wait behind a whole prefill kernel."""
         if not hasattr(self._threads, "stream"):
             self._threads.stream = torch.cuda.Stream(self._device, priority=-1)
         with torch.cuda.device(self._device), torch.cuda.stream(self._threads.stream):
             try:
-                yield
+                yield self._threads.stream
             finally:
                 self._threads.stream.synchronize()
