@@ -17,7 +17,7 @@ demo: install
 	$(BIN)/kvrelay demo
 
 test: lint mooncake-libraries
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

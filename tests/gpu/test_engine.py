@@ -1,6 +1,7 @@
 """Whole engines on the GPU."""
 
 import pytest
+import torch
 
 from kvrelay.core.request import CachedTokens
 from tests.support.engines import whole_blocks
@@ -69,3 +70,14 @@ def test_sampling_gives_what_the_cpu_gives(llama, start_engine):
     options = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "seed": 7, "repetition_penalty": 1.2, "max_tokens": 20}
     on_gpu, on_cpu = (start_engine(llama, **settings).generate_all(PROMPTS, **options) for settings in (EAGER, {}))
     assert [answer.tokens for answer in on_gpu] == [answer.tokens for answer in on_cpu]
+
+
+def test_launching_a_step_never_waits_for_the_device(llama, start_engine, tmp_path):
+    engine = start_engine(llama, pool=tmp_path, role="consumer", **EAGER)  # a save waits, but on a thread of its own
+    answers = [engine.submit(prompt, max_tokens=40, temperature=0.7, top_p=0.9, logprobs=2) for prompt in PROMPTS]
+    torch.cuda.set_sync_debug_mode("error")  # it lets the one wait pass that a step needs, for its own event
+    try:
+        engine.finish(*answers)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert [len(answer.tokens) for answer in answers] == [40] * 3

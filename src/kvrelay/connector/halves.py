@@ -101,7 +101,7 @@ class KvCacheConnectorWorker:
         return True
 
     def stats(self) -> Mapping[str, float]:
-        """Figures for `/metrics`. The engine waits for those named `*_saves_pending` to be 0 before it stops."""
+        """Values for the `pool_*` metrics. On stopping, the engine waits for `pool_saves_pending` to be 0."""
         return {}
 
     def shutdown(self) -> None:
