@@ -120,6 +120,6 @@ class Engine:
 
     def _collect_transfers(self) -> None:
         if self._connector and self._scheduler.loads:
-            self._scheduler.finish_loads(self._connector.worker.get_finished_prefix_loads())
+            self._scheduler.resumption.take_reports(self._connector.worker.get_finished_prefix_loads())
         if self._connector and self._scheduler.saves:
             self._scheduler.saves.finish(self._connector.worker.get_finished())

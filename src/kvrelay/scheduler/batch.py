@@ -1,7 +1,9 @@
 """One step, from the moment it is planned until it has settled."""
 
+from collections import deque
 from dataclasses import dataclass, field
 
+from kvrelay.cache.pages import PagePool
 from kvrelay.cache.table import PageTable
 from kvrelay.core.step import Chunk, StepPlan
 from kvrelay.scheduler.sequence import Sequence
@@ -31,3 +33,23 @@ class Batch:
         if not self.entries and not self.copies:
             return None
         return StepPlan(tuple([chunk for _, _, chunk in self.entries]), tuple(self.copies))
+
+
+class StepsInFlight(deque[Batch]):
+    """Oldest first."""
+
+    def __init__(self, pool: PagePool) -> None:
+        super().__init__()
+        self._pool = pool
+
+    def has_chunk_of(self, seq: Sequence) -> bool:
+        return any(other is seq for batch in self for other, _, _ in batch.entries)
+
+    def release_table(self, seq: Sequence) -> None:
+        """If the device may still touch the pages, the newest step takes them over."""
+        if seq.table is None:
+            return
+        if self and seq.num_scheduled > seq.num_settled:
+            self[-1].held.extend(seq.table.tails_first())
+        else:
+            self._pool.release(seq.table.tails_first())

@@ -1,26 +1,25 @@
 """Plans steps, and settles their results."""
 
 import logging
-from collections import Counter, OrderedDict, deque
-from collections.abc import Iterable
+from collections import Counter, OrderedDict
 
 from kvrelay.cache.manager import CacheManager
 from kvrelay.cache.table import PageTable
 from kvrelay.config.settings import Settings
 from kvrelay.connector.protocol import Connector
-from kvrelay.connector.values import PATIENCE_SECONDS, LoadReport, SchedulerOutput
+from kvrelay.connector.values import PATIENCE_SECONDS, SchedulerOutput
 from kvrelay.core.eviction import Clock
-from kvrelay.core.layout import PageRef
-from kvrelay.core.request import CachedTokens, Failure, Output, Request
+from kvrelay.core.request import Failure, Output, Request
 from kvrelay.core.step import Chunk, StepPlan, StepResult
 from kvrelay.errors import OverloadedError
 from kvrelay.scheduler.admission import Admission, Verdict
-from kvrelay.scheduler.batch import Batch
+from kvrelay.scheduler.batch import Batch, StepsInFlight
 from kvrelay.scheduler.chunking import add_chunk
 from kvrelay.scheduler.intake import Intake, ModelLimits
-from kvrelay.scheduler.loads import Load, Loads
+from kvrelay.scheduler.loads import Loads
 from kvrelay.scheduler.makers import Makers
 from kvrelay.scheduler.pace import Pace
+from kvrelay.scheduler.resumption import Resumption
 from kvrelay.scheduler.saves import Saves
 from kvrelay.scheduler.sequence import Sequence
 
@@ -46,9 +45,9 @@ class Scheduler:
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
         self._running: dict[int, Sequence] = {}
         """Oldest first."""
-        self._in_flight: deque[Batch] = deque()
+        self._in_flight = StepsInFlight(cache.pool)
+        self.resumption = Resumption(cache, self.loads, self._in_flight)
         self._must_drain = False
-        self._held_back: dict[int, LoadReport] = {}
         self._outputs: list[Output] = []
         self._counts: Counter[str] = Counter()
 
@@ -95,8 +94,9 @@ class Scheduler:
         batch = Batch(self._settings.max_num_tokens, self._clock())
         self._must_drain &= bool(self._in_flight)
         if not self._must_drain:
-            self._give_up_overdue_loads()
-            self.loads.trim(batch.budget - len(self._running) + len(self.loads))
+            self.resumption.give_up_overdue()
+            streams = len(self._running) - len(self.loads)
+            self.loads.trim(batch.budget - streams)
             self._continue_running(batch)
             self._admit_waiting(batch)
         self.saves.spill(batch.pages_wanted)
@@ -186,12 +186,13 @@ class Scheduler:
         self._cache.pool.release(batch.held)
         self._counts["prompt_tokens_computed_total"] += prefill_tokens
         self.pace.record(prefill_tokens, batch.planned_at, self._clock())
-        self.finish_loads([])
+        self.resumption.take_reports([])
 
     def _settle_chunk(self, seq: Sequence, table: PageTable, chunk: Chunk) -> None:
         seq.settle(chunk)
         if chunk.end // self._cache.spec.tokens_per_block > table.num_published:
             # Offered first, so that a save holds each page before it can leave the window.
+            # What the model takes over from a load is in the store already, like a page that is reused.
             self.saves.offer(seq.content, self._cache.publish(table, chunk.end), reused=seq.is_loading)
             self._cache.slide(table, chunk.end)
 
@@ -201,52 +202,6 @@ class Scheduler:
         self._counts["generation_tokens_total"] += 1
         if token.finish_reason:
             self._remove(seq, finished=True)
-
-    # Loads
-
-    def finish_loads(self, reports: Iterable[LoadReport]) -> None:
-        reports, self._held_back = [*self._held_back.values(), *reports], {}
-        for report in reports:
-            load = self.loads.find(report)
-            if load and load.is_awaited and load.seq.num_settled < load.trimmed_to:
-                self._held_back.setdefault(report.reservation_id, report)  # the model has yet to meet it
-            elif load:
-                arrived = load.arrived(report)
-                self.loads.publish(load, arrived, report)
-                if load.is_awaited:
-                    self._resume_after(load, arrived, report)
-                self.loads.close(load)
-
-    def _resume_after(self, load: Load, arrived: list[PageRef], report: LoadReport) -> None:
-        seq = load.seq
-        complete = len(arrived) == len(load.owed())
-        seq.may_load = complete  # what failed once is recomputed, even if the store still lists it
-        if (
-            complete
-            and not load.reservation.is_async
-            and any(other is seq for batch in self._in_flight for other, _, _ in batch.entries)
-        ):
-            seq.is_loading = False  # a synchronous load, whose step stands
-        else:
-            self._match_afresh(seq, load.reservation.end)
-        seq.count_cached(load.cached_tokens(arrived, report, seq.num_settled), is_final=load.was_trimmed)
-
-    def _give_up_overdue_loads(self) -> None:
-        for load in self.loads.overdue():
-            if load.is_awaited:
-                log.warning("request %d: the connector has not reported its load; recomputing", load.seq.id)
-                load.seq.may_load = False
-                self._match_afresh(load.seq, load.reservation.start)
-                cached = CachedTokens(device=min(load.reservation.start, load.seq.num_settled))
-                load.seq.count_cached(cached, is_final=load.was_trimmed)
-
-    def _match_afresh(self, seq: Sequence, loaded_tokens: int) -> None:
-        """Resume at the longest prefix that every group can serve, by the same rule as on admission."""
-        limit = seq.content.prefix.num_tokens if self._cache.reuses else loaded_tokens
-        num_tokens = self._cache.match(seq.content, limit)
-        table, _ = self._cache.attach(seq.content, num_tokens)
-        self._release_table(seq)
-        seq.resume(table, num_tokens)
 
     # Leaving
 
@@ -261,13 +216,5 @@ class Scheduler:
 
     def _detach(self, seq: Sequence) -> None:
         self._makers.remove(seq)
-        self._release_table(seq)
+        self._in_flight.release_table(seq)
         seq.resume(None, 0)
-
-    def _release_table(self, seq: Sequence) -> None:
-        if seq.table is None:
-            return
-        if self._in_flight and seq.num_scheduled > seq.num_settled:
-            self._in_flight[-1].held.extend(seq.table.tails_first())
-        else:
-            self._cache.pool.release(seq.table.tails_first())
