@@ -3,7 +3,8 @@
 import gc
 import random
 import time
-from itertools import count
+from functools import partial
+from itertools import count, product
 from statistics import median
 
 from kvrelay.cache.manager import CacheManager
@@ -50,14 +51,21 @@ def seconds(work):
     return time.process_time() - began
 
 
-def step_seconds(num_requests, num_pages):
+def decoding(num_requests, num_pages):
     scheduler, _ = full_scheduler(num_pages)
     for index in range(num_requests):
         scheduler.add(request(100 + index % BLOCK, 2 * STEPS))
     step(scheduler)
+    return scheduler
+
+
+def step_seconds(sizes):
+    """The sizes take turns, so that a noisy machine slows them alike."""
+    schedulers = [decoding(*size) for size in sizes]
     gc.collect()
     gc.freeze()  # as the engine does once it has started
-    return median(seconds(lambda: step(scheduler)) for _ in range(STEPS))
+    rounds = [[seconds(partial(step, scheduler)) for scheduler in schedulers] for _ in range(STEPS)]
+    return [median(times) for times in zip(*rounds, strict=True)]
 
 
 def hash_and_match_seconds(length):
@@ -74,9 +82,8 @@ def hash_and_match_seconds(length):
 
 
 if __name__ == "__main__":
-    for num_pages in (1 << 15, 1 << 19):
-        for num_requests in (256, 2560):
-            cost = step_seconds(num_requests, num_pages)
-            each = f"{cost * 1e6 / num_requests:.1f} us a request"
-            print(f"{num_requests:5} requests, {num_pages:6} pages: {cost * 1e3:5.1f} ms a step, {each}")
+    sizes = list(product((256, 2560), (1 << 15, 1 << 19)))
+    for (num_requests, num_pages), cost in zip(sizes, step_seconds(sizes), strict=True):
+        each = f"{cost * 1e6 / num_requests:.1f} us a request"
+        print(f"{num_requests:5} requests, {num_pages:6} pages: {cost * 1e3:5.1f} ms a step, {each}")
     print(f"hashing and matching 131,072 tokens: {hash_and_match_seconds(1 << 17) * 1e3:.1f} ms")
