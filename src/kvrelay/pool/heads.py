@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 from kvrelay.connector import ConnectorRequest
+from kvrelay.core.layout import ceil_div
 from kvrelay.pool.client import StoreClient
 from kvrelay.pool.keys import KeySpace
 from kvrelay.pool.stores.protocol import StoreError
@@ -16,7 +17,7 @@ async def renew_heads(client: StoreClient, keys: KeySpace, request: ConnectorReq
     pages = sorted((block, group) for group in groups for block in spec.needed_blocks(group, request.max_tokens))
     names = [keys.key(group, request.block_hashes[block]) for block, group in pages]
     # In slices, since Mooncake promises no order within one call.
-    size = -(-len(names) // _SLICES) or 1
+    size = ceil_div(len(names), _SLICES) or 1
     with suppress(StoreError):
         for start in reversed(range(0, len(names), size)):
             await client.contains(names[start : start + size])

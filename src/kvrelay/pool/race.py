@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from kvrelay.connector import PageRef, PrefixLoad
 from kvrelay.core.eviction import Clock
+from kvrelay.core.layout import ceil_div
 from kvrelay.core.rate import Rate
 
 WORTH_SECONDS = 0.02
@@ -22,7 +23,7 @@ class Race:
         self._link = Rate()
         self._lock = threading.Lock()
         self._start = self._floor = load.start // tokens_per_block
-        self._front = end = -(-load.end // tokens_per_block)
+        self._front = end = ceil_div(load.end, tokens_per_block)
         self._pages_per_block = len(load.pages) / (end - self._start)
         self._compute_seconds_per_block = load.recompute_seconds / (end - self._start)
         self._reading_since: float | None = None
