@@ -1,11 +1,10 @@
 """Everything that can be set on one server."""
 
-from collections.abc import Mapping
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
-from kvrelay.config.connector import KvConnectorConfig
+from kvrelay.config.connector import KvConnectorConfig, Protocol
 from kvrelay.config.section import AnyCase, Section, Size, UserPath
 
 ReusePolicy = Annotated[Literal["all_reusable", "per_request", "per_conversation"], AnyCase]
@@ -58,6 +57,21 @@ class SchedulerConfig(Section):
     enable_prefix_aware_scheduling: bool = True
 
 
+class SpeculativeConfig(Section):
+    decoding_type: Annotated[str, AnyCase]
+    """Checked against the checkpoints, once their metadata has been read."""
+    speculative_model: str | None = None
+    max_draft_len: Annotated[int, Field(ge=1, le=8)] = 3
+
+
+class CacheTransceiverConfig(Section):
+    backend: Annotated[Literal["mooncake", "default"], AnyCase] = "mooncake"
+    kv_transfer_timeout_ms: PositiveInt = 60000
+    local_hostname: str | None = None
+    protocol: Protocol = "tcp"
+    device_name: str | None = None
+
+
 class Settings(Section):
     model: str
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], AnyCase] = "auto"
@@ -69,15 +83,14 @@ class Settings(Section):
     max_seq_len: PositiveInt | None = None
     max_queued_requests: PositiveInt = 8192
     enable_chunked_prefill: bool = True
-    tensor_parallel_size: Annotated[int, _only(1, "tensor parallelism")] = 1
+    tensor_parallel_size: Annotated[int, Field(ge=1, le=64)] = 1
     pipeline_parallel_size: Annotated[int, _only(1, "pipeline parallelism")] = 1
     context_parallel_size: Annotated[int, _only(1, "context parallelism")] = 1
-    enable_attention_dp: Annotated[bool, _only(False, "attention data parallelism")] = False
+    enable_attention_dp: bool = False
     kv_cache_config: KvCacheConfig = KvCacheConfig()
     scheduler_config: SchedulerConfig = SchedulerConfig()
     kv_connector_config: KvConnectorConfig | None = None
-
-    unsupported: ClassVar[Mapping[str, str]] = {
-        "speculative_config": "speculative decoding",
-        "cache_transceiver_config": "disaggregated serving",
-    }
+    speculative_config: SpeculativeConfig | None = None
+    cache_transceiver_config: CacheTransceiverConfig | None = None
+    lora_adapters: dict[str, UserPath] = Field(default_factory=dict)
+    allowed_media_hosts: tuple[str, ...] = ()

@@ -11,6 +11,18 @@ FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True, slots=True)
+class Image:
+    """The prompt tokens from `start` to `end` hold this image's placeholders, and perhaps markers between them."""
+
+    start: int
+    end: int
+    digest: bytes | None
+    """Of its content and of the processor's settings. With None, nothing from `start` on is reused or stored."""
+    data: bytes
+    """What the model's vision encoder takes."""
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     id: int
     """Never used twice on one engine."""
@@ -19,6 +31,14 @@ class Request:
     cache_salt: str | None = None
     conversation_id: str | None = None
     retention: Retention | None = None
+    adapter: str | None = None
+    """The name of one of the server's LoRA adapters."""
+    images: tuple[Image, ...] = ()
+    """In the order of the prompt."""
+    hands_off: bool = False
+    """Stop at the first token, and hold the prompt's pages for another server to take."""
+    ticket: str | None = None
+    """Take the prompt's pages from the server that gave this."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +74,10 @@ class Token:
     """Set on a request's first token only."""
     finish_reason: FinishReason | None = None
     logprobs: Logprobs | None = None
+    prompt_logprobs: tuple[Logprobs, ...] | None = None
+    """On the first token, if asked for: one for each prompt token but the first."""
+    ticket: str | None = None
+    """On the only token of a request that `hands_off`."""
 
 
 @dataclass(frozen=True, slots=True)

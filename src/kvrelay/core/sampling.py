@@ -36,6 +36,10 @@ class SamplingParams:
     logit_bias: dict[int, float] = field(default_factory=dict)
     logprobs: int | None = None
     """How many of the likeliest tokens to report beside the chosen one. None reports nothing."""
+    prompt_logprobs: int | None = None
+    """The same for the prompt's tokens. The whole prompt is then computed, whatever is cached."""
+    grammar: str | None = None
+    """An llguidance grammar that the reply must follow."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ()))
@@ -46,15 +50,16 @@ class SamplingParams:
     @property
     def reads_history(self) -> bool:
         """Whether a token can be chosen only once all earlier ones are known."""
-        return self.repetition_penalty != 1 or bool(self.presence_penalty or self.frequency_penalty)
+        return self.repetition_penalty != 1 or bool(self.presence_penalty or self.frequency_penalty or self.grammar)
 
     def _check_numbers(self) -> None:
         if self.max_tokens is not None:
             check_range("max_tokens", self.max_tokens, 1, _INT64)
         if self.seed is not None:
             check_range("seed", self.seed, -_INT64 - 1, 2 * _INT64 + 1)
-        if self.logprobs is not None:
-            check_range("logprobs", self.logprobs, 0, MAX_LOGPROBS)
+        for name, count in (("logprobs", self.logprobs), ("prompt_logprobs", self.prompt_logprobs)):
+            if count is not None:
+                check_range(name, count, 0, MAX_LOGPROBS)
         check_range("min_tokens", self.min_tokens, 0, self.max_tokens or _INT64)
         check_range("top_k", self.top_k, -1, _INT64)
         check_range("temperature", self.temperature, 0.0, 100.0)

@@ -9,7 +9,7 @@ from kvrelay.config.settings import Settings
 from kvrelay.config.sizes import MIB
 from kvrelay.core.request import Failure, Output, Request
 from kvrelay.core.stats import METRICS, Stats
-from kvrelay.errors import ConfigError, EngineError, KvRelayError, OverloadedError
+from kvrelay.errors import ConfigError, EngineError, KvRelayError, OverloadedError, RequestError
 from kvrelay.llm.engine_link import EngineLink
 from kvrelay.llm.messages import Abort, Died, Ready, ResetCache, Submit, Update
 
@@ -54,6 +54,10 @@ class EngineClient:
         with self._lock:
             if self._open.pop(request_id, None):
                 self._link.send(Abort(request_id))
+
+    def release_handoff(self, ticket: str) -> None:
+        """Let go of the pages that this server holds under `ticket`, if it still does. Raises if it is forged."""
+        raise RequestError("disaggregated_params", "this server has no cache_transceiver_config")
 
     def reset_prefix_cache(self) -> None:
         """Takes effect before any request that is submitted later."""

@@ -40,6 +40,9 @@ class Ready(Message, frozen=True):
     weight_bytes: int
     pool: str | None
     """The pool and this server's role in it, in words."""
+    adapters: tuple[str, ...] = ()
+    features: tuple[str, ...] = ()
+    """What else is switched on, each in a few words."""
 
 
 class Update(Message, frozen=True):
