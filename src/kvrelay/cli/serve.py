@@ -24,7 +24,16 @@ def serve(
     api_key: Annotated[
         str | None, Option(envvar="KVRELAY_API_KEY", help="Required of clients on every route but /health.")
     ] = None,
-    tensor_parallel_size: Annotated[int | None, Option(help="Only 1 is supported.")] = None,
+    tensor_parallel_size: Annotated[
+        int | None, Option(help="How many ranks to run, one on each GPU. They split every layer between them.")
+    ] = None,
+    enable_attention_dp: Annotated[
+        bool, Option("--enable-attention-dp", help="Give each rank its own requests and its own cache.")
+    ] = False,
+    lora: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=FOLDER", help="A LoRA adapter, which clients ask for as the model NAME. Repeatable."),
+    ] = None,
     max_batch_size: Annotated[int | None, Option(help="The most requests in one step.")] = None,
     max_num_tokens: Annotated[int | None, Option(help="The most tokens in one step.")] = None,
     max_seq_len: Annotated[int | None, Option(help="The most tokens in a prompt and its reply.")] = None,
@@ -33,6 +42,7 @@ def serve(
     """Serve a model over an OpenAI-compatible API."""
     if api_key is not None and not api_key.strip():  # most likely an unset shell variable
         raise BadParameter("it is empty, which would let everyone in", param_hint="--api-key")
+    adapters = _parse_adapters(lora or [])
     with suppress(KeyboardInterrupt):  # a signal during start-up is a clean stop too
         interrupt_on_signals()
         from kvrelay.config.load import load_settings
@@ -48,9 +58,23 @@ def serve(
             device=device,
             load_format=load_format,
             tensor_parallel_size=tensor_parallel_size,
+            enable_attention_dp=enable_attention_dp or None,
+            lora_adapters=adapters or None,
             max_batch_size=max_batch_size,
             max_num_tokens=max_num_tokens,
             max_seq_len=max_seq_len,
             enforce_eager=enforce_eager or None,
         )
         run.serve(settings, host, port, served_model_name or model, api_key and api_key.strip())
+
+
+def _parse_adapters(flags: list[str]) -> dict[str, str]:
+    adapters: dict[str, str] = {}
+    for flag in flags:
+        name, _, folder = (part.strip() for part in flag.partition("="))
+        if not name or not folder:
+            raise BadParameter(f"{flag!r} is not NAME=FOLDER", param_hint="--lora")
+        if name in adapters:
+            raise BadParameter(f"the name {name!r} is given twice", param_hint="--lora")
+        adapters[name] = folder
+    return adapters

@@ -12,7 +12,7 @@ import uvicorn
 
 from kvrelay.config.settings import Settings
 from kvrelay.config.sizes import format_size
-from kvrelay.errors import EngineError
+from kvrelay.errors import ConfigError, EngineError
 from kvrelay.llm.client import EngineClient
 from kvrelay.llm.frontend import Frontend
 from kvrelay.llm.messages import Ready
@@ -32,6 +32,8 @@ SPARE_CONNECTIONS = 1024
 
 def serve(settings: Settings, host: str, port: int, model_name: str, api_key: str | None) -> None:
     """Returns after SIGTERM or SIGINT, whose handlers it takes over for good. Raises if the engine dies."""
+    if model_name in settings.lora_adapters:
+        raise ConfigError(f"the adapter {model_name!r} has the served model's name, so no client could choose it")
     with closing(Listener(host, port)) as listener:
         if not api_key and not listener.is_loopback:
             log.warning("listening on %s with no API key: anyone who can reach it can use it", listener.url)
@@ -61,12 +63,14 @@ def _http_config(frontend: Frontend, settings: Settings, model_name: str, api_ke
 
 
 def _summary(model_name: str, url: str, info: Ready) -> str:
-    return (
-        f"serving {model_name} at {url}\n"
-        f"  model  {format_size(info.weight_bytes)} of {info.dtype} on {info.device}, context {info.max_seq_len:,}\n"
-        f"  cache  {info.cache_tokens:,} tokens ({format_size(info.cache_bytes)}), blocks of {info.tokens_per_block}\n"
-        f"  pool   {info.pool or 'none'}"
-    )
+    rows = {
+        "model": f"{format_size(info.weight_bytes)} of {info.dtype} on {info.device}, context {info.max_seq_len:,}",
+        "cache": f"{info.cache_tokens:,} tokens ({format_size(info.cache_bytes)}), blocks of {info.tokens_per_block}",
+        "pool": info.pool or "none",
+        "lora": ", ".join(info.adapters),
+        "with": "; ".join(info.features),
+    }
+    return "\n".join([f"serving {model_name} at {url}", *(f"  {label:7}{row}" for label, row in rows.items() if row)])
 
 
 class _Server(uvicorn.Server):
