@@ -53,7 +53,7 @@ def refusal(reply):
         ("n", 2),
         ("echo", True),
         ("response_format", {"type": "json_object"}),
-        ("disaggregated_params", {"request_type": "context_only"}),
+        ("disaggregated_params", {"request_type": "generation_only"}),
     ],
     ids=lambda value: ascii(value)[:30],
 )

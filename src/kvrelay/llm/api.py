@@ -14,7 +14,7 @@ from kvrelay.core.retention import Retention
 from kvrelay.core.sampling import SamplingParams
 from kvrelay.errors import RequestError
 from kvrelay.llm.batch import run_batch
-from kvrelay.llm.frontend import CacheOptions, Frontend
+from kvrelay.llm.frontend import CacheOptions, Extras, Frontend
 from kvrelay.llm.generation import Result
 from kvrelay.llm.tokenizer import ChatMessage
 
@@ -44,6 +44,7 @@ class LLM:
         prompts: Prompt,
         sampling_params: Params = None,
         *,
+        adapter: str | None = None,
         cache_salt: str | None = None,
         conversation_id: str | None = None,
         kv_cache_retention: RetentionLike = None,
@@ -55,6 +56,7 @@ class LLM:
         prompts: Sequence[Prompt],
         sampling_params: Params = None,
         *,
+        adapter: str | None = None,
         cache_salt: str | None = None,
         conversation_id: str | None = None,
         kv_cache_retention: RetentionLike = None,
@@ -65,6 +67,7 @@ class LLM:
         prompts: Any,
         sampling_params: Params = None,
         *,
+        adapter: str | None = None,
         cache_salt: str | None = None,
         conversation_id: str | None = None,
         kv_cache_retention: RetentionLike = None,
@@ -74,7 +77,8 @@ class LLM:
         batch = [prompts] if is_single else prompts
         jobs = zip(map(self._token_ids, batch), _params_for_each(sampling_params, len(batch)), strict=True)
         retention = _checked("kv_cache_retention", kv_cache_retention, Retention) if kv_cache_retention else None
-        results = run_batch(self._frontend, jobs, CacheOptions(cache_salt, conversation_id, retention), self._max_open)
+        cache = CacheOptions(cache_salt, conversation_id, retention)
+        results = run_batch(self._frontend, jobs, cache, Extras(adapter=adapter), self._max_open)
         return results[0] if is_single else results
 
     def chat(
@@ -83,6 +87,7 @@ class LLM:
         sampling_params: SamplingParams | None = None,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        adapter: str | None = None,
         cache_salt: str | None = None,
         conversation_id: str | None = None,
         kv_cache_retention: RetentionLike = None,
@@ -91,6 +96,7 @@ class LLM:
         return self.generate(
             self._frontend.encode_chat(messages, chat_template_kwargs or {}),
             sampling_params,
+            adapter=adapter,
             cache_salt=cache_salt,
             conversation_id=conversation_id,
             kv_cache_retention=kv_cache_retention,

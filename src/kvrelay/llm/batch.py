@@ -6,18 +6,20 @@ from queue import SimpleQueue
 
 from kvrelay.core.request import Output
 from kvrelay.core.sampling import SamplingParams
-from kvrelay.llm.frontend import CacheOptions, Frontend
+from kvrelay.llm.frontend import CacheOptions, Extras, Frontend
 from kvrelay.llm.generation import Delta, Generation, Result
 
 Job = tuple[list[int], SamplingParams]
 
 
-def run_batch(frontend: Frontend, jobs: Iterable[Job], cache: CacheOptions, max_open: int) -> list[Result]:
+def run_batch(
+    frontend: Frontend, jobs: Iterable[Job], cache: CacheOptions, extras: Extras, max_open: int
+) -> list[Result]:
     """Keeps at most `max_open` jobs in the engine, so that a batch of any size fits its queue.
 
     The first failure, or Ctrl-C, cancels the rest.
     """
-    batch = _Batch(frontend, cache)
+    batch = _Batch(frontend, cache, extras)
     unstarted = iter(jobs)
     try:
         while True:
@@ -31,15 +33,16 @@ def run_batch(frontend: Frontend, jobs: Iterable[Job], cache: CacheOptions, max_
 
 
 class _Batch:
-    def __init__(self, frontend: Frontend, cache: CacheOptions) -> None:
+    def __init__(self, frontend: Frontend, cache: CacheOptions, extras: Extras) -> None:
         self._frontend = frontend
         self._cache = cache
+        self._extras = extras
         self._outputs: SimpleQueue[Output] = SimpleQueue()
         self._results: dict[int, Result] = {}
         self.open: dict[int, tuple[Generation, list[Delta]]] = {}
 
     def start(self, job: Job) -> None:
-        generation = self._frontend.start(*job, self._cache, self._outputs.put)
+        generation = self._frontend.start(*job, self._cache, self._outputs.put, self._extras)
         self.open[generation.request.id] = generation, []
 
     def take_output(self) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvrelay.config.settings import Settings
-from kvrelay.core.request import Request
+from kvrelay.core.request import Image, Request
 from kvrelay.core.retention import Retention
 from kvrelay.core.sampling import SamplingParams
 from kvrelay.errors import RequestError
@@ -39,6 +39,19 @@ class CacheOptions:
             _require_unicode(field, label)
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Extras:
+    """What few requests need. The fields mean what they do in `Request`."""
+
+    adapter: str | None = None
+    images: tuple[Image, ...] = ()
+    hands_off: bool = False
+    ticket: str | None = None
+
+
+NO_EXTRAS = Extras()
+
+
 class Frontend:
     """Starts the engine's process and waits until it is ready. Safe to use from any thread."""
 
@@ -62,12 +75,31 @@ class Frontend:
         self._check_text("messages", text)
         return self.tokenizer.encode(text, add_special_tokens=False)
 
-    def start(self, prompt: list[int], params: SamplingParams, cache: CacheOptions, deliver: Deliver) -> Generation:
+    def start(
+        self,
+        prompt: list[int],
+        params: SamplingParams,
+        cache: CacheOptions,
+        deliver: Deliver,
+        extras: Extras = NO_EXTRAS,
+    ) -> Generation:
         """Submit a request. The caller passes what `deliver` gets on to the generation, on a thread of its choice."""
         if params.stop and isinstance(self.tokenizer, NoTokenizer):
             raise RequestError("stop", "this model has no tokenizer to find stop strings with; use stop_token_ids")
-        request_id = next(self._request_ids)
-        request = Request(request_id, prompt, params, cache.cache_salt, cache.conversation_id, cache.retention)
+        if extras.adapter is not None and extras.adapter not in self.info.adapters:
+            raise RequestError("adapter", f"there is no adapter {extras.adapter!r}, only {list(self.info.adapters)}")
+        request = Request(
+            next(self._request_ids),
+            prompt,
+            params,
+            cache.cache_salt,
+            cache.conversation_id,
+            cache.retention,
+            adapter=extras.adapter,
+            images=extras.images,
+            hands_off=extras.hands_off,
+            ticket=extras.ticket,
+        )
         try:
             self.engine.submit(request, deliver)
         except OverflowError:  # the engine checks every id that fits in a message

@@ -46,6 +46,7 @@ class Generation:
         self.request = request
         self.cached = CachedTokens()
         self.num_tokens = 0
+        self.ticket: str | None = None
         self._engine = engine
         self._tokenizer = tokenizer
         self._stops = StopStrings(request.params.stop)
@@ -55,6 +56,7 @@ class Generation:
         if isinstance(output, Failure):
             raise _error_of(output)
         self.cached = output.cached or self.cached
+        self.ticket = output.ticket
         self.num_tokens += 1
         text = self._stops.feed(self._text_of(output), may_stop=self.num_tokens > self.request.params.min_tokens)
         if self._stops.found:

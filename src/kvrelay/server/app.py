@@ -10,10 +10,12 @@ from kvrelay.errors import KvRelayError
 from kvrelay.llm.client import EngineClient
 from kvrelay.llm.frontend import Frontend
 from kvrelay.server.auth import RequireApiKey
+from kvrelay.server.body import read_body
 from kvrelay.server.completions import Completions
 from kvrelay.server.errors import error_response
 from kvrelay.server.metrics import EngineCollector
 from kvrelay.server.models import ServedModel
+from kvrelay.server.schemas import ReleaseBody
 
 
 def create_app(frontend: Frontend, model_name: str, api_key: str | None) -> FastAPI:
@@ -35,12 +37,11 @@ def _openai_routes(frontend: Frontend, model: ServedModel) -> APIRouter:
 
     @routes.get("/models")
     async def list_models() -> Response:
-        return JSONResponse({"object": "list", "data": [model.card]})
+        return JSONResponse({"object": "list", "data": list(model.cards.values())})
 
     @routes.get("/models/{name:path}")
     async def get_model(name: str) -> Response:
-        model.require(name)
-        return JSONResponse(model.card)
+        return JSONResponse(model.cards[model.require(name)])
 
     return routes
 
@@ -58,6 +59,12 @@ def _operator_routes(engine: EngineClient) -> APIRouter:
     @routes.get("/metrics")
     async def metrics() -> Response:
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+    @routes.post("/release_handoff")
+    async def release_handoff(request: Request) -> Response:
+        body = await read_body(request, ReleaseBody)
+        engine.release_handoff(body.disaggregated_params.ticket())
+        return JSONResponse({"status": "ok"})
 
     @routes.post("/reset_prefix_cache")
     async def reset_prefix_cache() -> Response:

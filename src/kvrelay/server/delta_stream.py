@@ -6,7 +6,7 @@ from typing import Self
 
 from kvrelay.core.request import Failure, Output
 from kvrelay.core.sampling import SamplingParams
-from kvrelay.llm.frontend import CacheOptions, Frontend
+from kvrelay.llm.frontend import NO_EXTRAS, CacheOptions, Extras, Frontend
 from kvrelay.llm.generation import Delta
 
 MAX_UNREAD_TOKENS = 4096
@@ -15,11 +15,18 @@ MAX_UNREAD_TOKENS = 4096
 class DeltaStream:
     """Submits a request, and iterates over its deltas. Close it, or the engine carries on for nobody."""
 
-    def __init__(self, frontend: Frontend, prompt: list[int], params: SamplingParams, cache: CacheOptions) -> None:
+    def __init__(
+        self,
+        frontend: Frontend,
+        prompt: list[int],
+        params: SamplingParams,
+        cache: CacheOptions,
+        extras: Extras = NO_EXTRAS,
+    ) -> None:
         self._loop = asyncio.get_running_loop()
         self._unread: asyncio.Queue[Output] = asyncio.Queue()
         self._finished = False
-        self.generation = frontend.start(prompt, params, cache, self._deliver)
+        self.generation = frontend.start(prompt, params, cache, self._deliver, extras)
 
     def __aiter__(self) -> Self:
         return self

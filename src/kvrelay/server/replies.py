@@ -32,11 +32,11 @@ class Reply(ABC):
         self._chars_sent = 0
 
     def whole(self, deltas: Sequence[Delta], generation: Generation) -> Json:
-        choices = [self._choice(deltas)]
+        choices = [self._choice(deltas) | _handoff(generation)]
         return {**self._header, "object": self.whole_object, "choices": choices, "usage": _usage(generation)}
 
-    def chunk(self, delta: Delta) -> Json:
-        chunk = {**self._header, "object": self.chunk_object, "choices": [self._choice([delta])]}
+    def chunk(self, delta: Delta, generation: Generation) -> Json:
+        chunk = {**self._header, "object": self.chunk_object, "choices": [self._choice([delta]) | _handoff(generation)]}
         self._tokens_sent += 1
         self._chars_sent += len(delta.text)
         return chunk | {"usage": None} if self._body.stream_options.include_usage else chunk
@@ -105,6 +105,11 @@ class ChatReply(Reply):
     def _entry(self, token: int, logprob: float) -> Json:
         raw = self._tokenizer.token_bytes(token)
         return {"token": self._spell(token), "logprob": _finite(logprob), "bytes": list(raw)}
+
+
+def _handoff(generation: Generation) -> Json:
+    params = {"request_type": "generation_only", "encoded_opaque_state": generation.ticket}
+    return {"disaggregated_params": params} if generation.ticket else {}
 
 
 def _usage(generation: Generation) -> Json:

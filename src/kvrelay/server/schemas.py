@@ -10,6 +10,8 @@ from kvrelay.core.sampling import SamplingParams
 from kvrelay.errors import RequestError
 from kvrelay.server.unsupported import refuse_unsupported
 
+MAX_TICKET_CHARS = 1024 * 1024
+
 
 def _or_else(field: str, expected: str) -> WrapValidator:
     """One plain message for a union, in place of a complaint from each of its members."""
@@ -46,6 +48,23 @@ class StreamOptions(Fields):
 
 class ConversationParams(Fields):
     conversation_id: str | None = None
+
+
+class DisaggregatedParams(Fields):
+    request_type: Literal["context_only", "generation_only", "context_and_generation"] = "context_and_generation"
+    encoded_opaque_state: Annotated[str, Field(max_length=MAX_TICKET_CHARS)] = ""
+
+    def ticket(self) -> str:
+        if not self.encoded_opaque_state:
+            raise RequestError(
+                "disaggregated_params",
+                "disaggregated_params lacks the encoded_opaque_state that the context server gave",
+            )
+        return self.encoded_opaque_state
+
+
+class ReleaseBody(Fields):
+    disaggregated_params: DisaggregatedParams
 
 
 class TokenRangeFields(Fields):
@@ -97,6 +116,7 @@ class GenerationBody(SamplingFields):
     cache_salt: str | None = None
     conversation_params: ConversationParams = ConversationParams()
     kv_cache_retention: RetentionFields | None = None
+    disaggregated_params: DisaggregatedParams = DisaggregatedParams()
 
     default_max_tokens: ClassVar[int | None]
     own_names: ClassVar[Mapping[str, str]] = {}

@@ -20,7 +20,6 @@ _UNSUPPORTED: Mapping[str, tuple[str, list[object]]] = {
     "reasoning_effort": ("a reasoning budget", ["none"]),
     "web_search_options": ("web search", []),
     # vLLM's and TensorRT-LLM's
-    "disaggregated_params": ("disaggregated serving", []),
     "use_beam_search": ("beam search", [False]),
     "prompt_logprobs": ("scoring the prompt", [False]),
     "truncate_prompt_tokens": ("truncating the prompt", []),
