@@ -1,0 +1,104 @@
+"""Fetching a model, from a stand-in for the hub on loopback."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import pytest
+
+COMMIT = "c" * 40
+WEIGHTS = bytes(3 << 20)
+REPOSITORIES = {
+    "both": {"config.json": b"{}", "model.safetensors": WEIGHTS, "pytorch_model.bin": b"old", "onnx/a.json": b"[]"},
+    "old": {"config.json": b"{}", "pytorch_model.bin": b"old"},
+}
+# The hub's client reads its address as it is imported, so this needs a process of its own.
+SCRIPT = """
+import logging, sys
+from kvrelay.model import download, files
+logging.basicConfig(format="%(message)s")
+logging.getLogger("kvrelay").setLevel("INFO")
+download.LOG_EVERY_S = 0
+print(*sorted(path.name for path in files.resolve_model(sys.argv[1], allow_bin=True).iterdir()))
+"""
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.send_head()
+
+    def do_GET(self):
+        self.wfile.write(self.send_head())
+
+    def send_head(self):
+        body = self.find(urlsplit(self.path).path.removeprefix("/api/models").split("/")[2:])
+        self.send_response(404 if body is None else 200)
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("ETag", digest(body or b""))
+        self.send_header("Content-Length", len(body or b""))
+        self.end_headers()
+        return body or b""
+
+    def find(self, path):
+        if not path or path[0] not in REPOSITORIES:
+            return None
+        files = REPOSITORIES[path[0]]
+        match path[1:]:
+            case ["resolve", _, name]:
+                return files[name]
+            case ["tree", *_]:
+                tree = [
+                    {"type": "file", "path": name, "size": len(data), "oid": digest(data)}
+                    for name, data in files.items()
+                ]
+                return json.dumps(tree).encode()
+        return json.dumps({"id": path[0], "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}).encode()
+
+    def log_message(self, *arguments):
+        pass
+
+
+def digest(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+@pytest.fixture
+def resolve(tmp_path):
+    def resolve(name, **variables):
+        inherited = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
+        ours = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path), "no_proxy": "127.0.0.1"}
+        command = [sys.executable, "-c", SCRIPT, name]
+        return subprocess.run(command, env=inherited | ours | variables, capture_output=True, text=True, timeout=120)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        yield resolve
+        hub.shutdown()
+
+
+def test_a_download_is_logged_and_a_cached_model_is_silent(resolve):
+    first = resolve("test/both")
+    assert first.stdout == "config.json model.safetensors\n", first.stderr
+    lines = first.stderr.splitlines()
+    assert lines[0] == "downloading 3MiB of test/both"
+    assert lines[-2] == "downloaded 3MiB of 3MiB (100%)"
+    assert all(line.startswith("download") for line in lines)
+
+    for variables in ({}, {"HF_HUB_OFFLINE": "1"}):
+        again = resolve("test/both", **variables)
+        assert (again.stdout, again.stderr) == (first.stdout, "")
+
+
+def test_the_older_format_is_taken_only_where_there_is_no_other(resolve):
+    assert resolve("test/old").stdout == "config.json pytorch_model.bin\n"
+
+
+def test_an_unknown_model_gives_the_hubs_reason(resolve):
+    reason = resolve("test/unknown").stderr.splitlines()[-1]
+    assert "model 'test/unknown' is not a folder, and the hub did not give it" in reason
+    assert "404" in reason
