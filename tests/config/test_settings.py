@@ -65,6 +65,8 @@ def test_a_file_reads_the_same_however_it_was_saved(content, tmp_path):
         ("kv_cache_config:\n  max_token: 5", "kv_cache_config: unknown key 'max_token'; did you mean 'max_tokens'?"),
         ("kv_cache_config:\n\tmax_tokens: 5", "line 2: YAML takes spaces here, not a tab"),
         ("max_batch_size: 1\nmax_batch_size: 2", "line 2: 'max_batch_size' is set twice"),
+        ('{\n\t"max_batch_size": 1, "max_batch_size": 2}', "'max_batch_size' is set twice"),
+        ("lora_adapters: {'': folder}", "lora_adapters: an adapter's name may not be empty"),
         ("max_num_tokens: 0", "max_num_tokens: Input should be greater than 0, not 0"),
         ("- a", "must hold `key: value` pairs"),
         ("pipeline_parallel_size: 2", "pipeline parallelism is not supported"),
@@ -83,6 +85,21 @@ def test_a_file_reads_the_same_however_it_was_saved(content, tmp_path):
 def test_a_bad_file_names_the_cause(content, words, tmp_path):
     with pytest.raises(ConfigError, match=re.escape(words)):
         from_file(tmp_path, content)
+
+
+def test_a_null_leaves_the_default_and_one_host_needs_no_list(tmp_path):
+    content = (
+        "max_batch_size:\nlora_adapters:\nkv_cache_config: {host_cache_size: null}\nallowed_media_hosts: a.example"
+    )
+    assert (
+        from_file(tmp_path, content).model_dump()
+        == load_settings("model", allowed_media_hosts=["a.example"]).model_dump()
+    )
+
+
+def test_adapters_from_flags_are_merged_over_those_of_the_file(tmp_path):
+    read = from_file(tmp_path, "lora_adapters: {a: /old, b: ~/kept}", lora_adapters={"a": "/new", "c": "/added"})
+    assert read.lora_adapters == {"a": Path("/new"), "b": Path.home() / "kept", "c": Path("/added")}
 
 
 def test_flags_beat_the_file_and_leave_the_rest_of_it(tmp_path):

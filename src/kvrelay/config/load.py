@@ -3,7 +3,9 @@
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from pydantic import ValidationError
 
 from kvrelay.config.settings import Settings
 from kvrelay.config.sizes import MIB, format_size
+from kvrelay.config.tensorrt import translate
 from kvrelay.errors import ConfigError
 
 MAX_FILE_BYTES = MIB
@@ -28,8 +31,8 @@ def load_settings(
     **overrides: Any,
 ) -> Settings:
     """Merge the file `config` with the arguments, which win. An argument of None counts as not given."""
-    data = read_mapping(Path(config)) if config else {}
-    given = {key: value for key, value in overrides.items() if value is not None}
+    data = translate(read_mapping(Path(config))) if config else {}
+    given = translate({key: value for key, value in overrides.items() if value is not None})
     data = _merge(data, {**given, "model": os.fspath(model)})
     if pool is not None:
         data["kv_connector_config"] = _with_pool(_section(data, "kv_connector_config"), os.fspath(pool))
@@ -85,9 +88,19 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def _without_repeats(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).most_common(1):
+        if count > 1:
+            raise ConfigError(f"{path}: {key!r} is set twice")
+    return dict(pairs)
+
+
 def _parse(raw: bytes, path: Path) -> Any:
     try:
-        return json.loads(raw)  # first, because JSON may be indented with tabs and YAML may not
+        # JSON first, because it may be indented with tabs and YAML may not.
+        return json.loads(raw, object_pairs_hook=partial(_without_repeats, path))
+    except ConfigError:
+        raise
     except (ValueError, RecursionError):
         pass
     try:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, PlainValidator, model_validator
 
@@ -25,22 +25,19 @@ UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolut
 
 
 class Section(BaseModel):
-    """A frozen group of settings in which an unknown key is an error."""
+    """A frozen group of settings in which an unknown key is an error, and a null leaves the default."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
-
-    unsupported: ClassVar[Mapping[str, str]] = {}
-    """Keys known from other servers, with the feature that each asks for."""
 
     @model_validator(mode="before")
     @classmethod
     def _check_keys(cls, data: Any) -> Any:
         if data is None:  # a YAML heading with nothing under it
             return {}
-        for key in data if isinstance(data, Mapping) else ():
-            if key in cls.unsupported:
-                raise ValueError(f"{key}: {cls.unsupported[key]} is not supported")
+        if not isinstance(data, Mapping):
+            return data
+        for key in data:
             if key not in cls.model_fields:
                 nearest = get_close_matches(str(key), cls.model_fields, n=1, cutoff=0.4)
                 raise ValueError(f"unknown key {key!r}" + (f"; did you mean {nearest[0]!r}?" if nearest else ""))
-        return data
+        return {key: value for key, value in data.items() if value is not None}

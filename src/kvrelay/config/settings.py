@@ -1,8 +1,9 @@
 """Everything that can be set on one server."""
 
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
 
 from kvrelay.config.connector import KvConnectorConfig, Protocol
 from kvrelay.config.section import AnyCase, Section, Size, UserPath
@@ -20,6 +21,16 @@ def _only(allowed: object, feature: str) -> BeforeValidator:
         return value
 
     return BeforeValidator(check)
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _named(adapters: dict[str, Path]) -> dict[str, Path]:
+    if any(not name or name != name.strip() for name in adapters):
+        raise ValueError("an adapter's name may not be empty, nor begin or end with a space")
+    return adapters
 
 
 class BlockReuseConfig(Section):
@@ -92,5 +103,5 @@ class Settings(Section):
     kv_connector_config: KvConnectorConfig | None = None
     speculative_config: SpeculativeConfig | None = None
     cache_transceiver_config: CacheTransceiverConfig | None = None
-    lora_adapters: dict[str, UserPath] = Field(default_factory=dict)
-    allowed_media_hosts: tuple[str, ...] = ()
+    lora_adapters: Annotated[dict[str, UserPath], AfterValidator(_named)] = Field(default_factory=dict)
+    allowed_media_hosts: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
