@@ -1,0 +1,134 @@
+"""Decides from the checkpoints which kind of draft head is asked for, and loads it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvrelay.config.settings import SpeculativeConfig
+from kvrelay.errors import ConfigError
+from kvrelay.model.cpu_linear import widen_products_if_emulated
+from kvrelay.model.drafts.checkpoint import read_head, read_json, read_safetensors
+from kvrelay.model.drafts.eagle3 import Eagle3Head, eagle3_tensors
+from kvrelay.model.drafts.eagle3_config import layer_section, read_eagle3_config
+from kvrelay.model.drafts.head import DraftHead
+from kvrelay.model.drafts.mtp import MtpHead, check_mtp_config, mtp_tensors
+from kvrelay.model.files import resolve_model
+
+_DUMMY_SEED = 1
+_SEPARATE_MODEL = "a separate draft model with its own KV pool is not supported"
+
+
+def load_draft(config: SpeculativeConfig, target_folder: Path, target: Any, attention: str, dummy: bool) -> DraftHead:
+    """A head for `target`, transformers' module as loaded from `target_folder`, on its device and in its dtype."""
+    mode, name = config.decoding_type.replace("_", "").replace("-", ""), config.speculative_model
+    if mode == "mtp":
+        with _blaming("decoding_type MTP"):
+            head = _load_mtp(name, target_folder, target, attention, dummy)
+    elif mode in ("eagle3", "eagle"):  # TensorRT-LLM takes either; the checkpoint says which generation it is
+        if not name:
+            raise ConfigError("decoding_type Eagle3 needs speculative_model, the head's folder or name on the hub")
+        with _blaming(f"speculative_model {name}"):
+            head = _load_eagle3(name, target, attention, dummy)
+    elif mode == "drafttarget":
+        raise ConfigError(f"decoding_type DraftTarget: {_SEPARATE_MODEL}; use Eagle3 or MTP")
+    else:
+        raise ConfigError(f"decoding_type {config.decoding_type!r} is not supported; use Eagle3 or MTP")
+    if target.device.type == "cpu":
+        widen_products_if_emulated(head, target.dtype)
+    return head.eval().requires_grad_(False)
+
+
+def _load_mtp(name: str | None, folder: Path, target: Any, attention: str, dummy: bool) -> DraftHead:
+    if name and resolve_model(name, weights=False).resolve() != folder.resolve():
+        raise ConfigError("the layer comes from the model's own checkpoint, so leave speculative_model out")
+    check_mtp_config(read_json(folder / "config.json"))
+    with _building_like(target):
+        head = MtpHead(target, attention)
+    if dummy:
+        return _randomise(head, target.config.initializer_range)
+    prefix = f"model.layers.{target.config.num_hidden_layers}."
+    if not (stored := read_safetensors(folder, prefix)):
+        raise ConfigError(f"the checkpoint was saved without its MTP layer ({prefix}*)")
+    return _fill(head, mtp_tensors(stored))
+
+
+def _load_eagle3(name: str, target: Any, attention: str, dummy: bool) -> DraftHead:
+    raw = read_json(resolve_model(name, weights=False) / "config.json")
+    _check_is_one_layer(raw)  # before a whole model is downloaded for nothing
+    stored = {} if dummy else read_head(name, resolve_model(name))
+    _check_is_eagle3(raw, stored)
+    config = read_eagle3_config(raw, target.config.get_text_config(), attention)
+    tensors = eagle3_tensors(stored, config)
+    with _building_like(target):
+        head = Eagle3Head(config, target, attention, tensors)
+    return _randomise(head, config.layer.initializer_range) if dummy else _fill(head, tensors)
+
+
+def _check_is_one_layer(raw: dict[str, Any]) -> None:
+    if (kind := raw.get("speculators_model_type", "eagle3")) not in ("eagle3", "eagle"):
+        raise ConfigError(f"speculators_model_type {kind!r} is not supported")
+    if (count := layer_section(raw).get("num_hidden_layers", 1)) != 1:
+        reason = "an EAGLE-3 head of more than one is not supported" if _says_eagle3(raw) else _SEPARATE_MODEL
+        raise ConfigError(f"it has {count} layers; {reason}")
+
+
+def _check_is_eagle3(raw: dict[str, Any], stored: dict[str, Tensor]) -> None:
+    """All generations may call themselves LlamaForCausalLM, so the tensors decide where there are any."""
+    if any(name.endswith(".hidden_norm.weight") for name in stored) or _says_eagle3(raw):
+        return
+    if stored and not any(name.endswith("fc.weight") for name in stored):
+        raise ConfigError(f"it is a whole language model; {_SEPARATE_MODEL}")
+    raise ConfigError("it is an EAGLE-1 or EAGLE-2 head, and only EAGLE-3 is supported")
+
+
+def _says_eagle3(raw: dict[str, Any]) -> bool:
+    return "draft_vocab_size" in raw or "eagle3" in str(raw.get("architectures")).lower()
+
+
+def _fill(head: DraftHead, tensors: dict[str, Tensor]) -> DraftHead:
+    """Copies, so that a file that changes later cannot change weights whose fingerprint is taken."""
+    wanted = head.state_dict()
+    if missing := sorted(wanted.keys() - tensors.keys()):
+        raise ConfigError(f"the checkpoint lacks {len(missing)} tensors, such as {missing[0]}")
+    if unknown := sorted(tensors.keys() - wanted.keys()):
+        raise ConfigError(f"the checkpoint has {len(unknown)} tensors of an unsupported variant, such as {unknown[0]}")
+    for name, tensor in tensors.items():
+        if tensor.shape != wanted[name].shape:
+            raise ConfigError(f"{name} has shape {list(tensor.shape)}, and the config means {list(wanted[name].shape)}")
+    head.load_state_dict(tensors)
+    return head
+
+
+@torch.no_grad()
+def _randomise(head: DraftHead, deviation: float) -> DraftHead:
+    generator = torch.Generator(head.target.device).manual_seed(_DUMMY_SEED)
+    for name, parameter in head.named_parameters():
+        if parameter.ndim > 1 or name.endswith(".bias"):
+            parameter.normal_(std=deviation, generator=generator)
+    return head
+
+
+@contextmanager
+def _building_like(target: Any) -> Iterator[None]:
+    """Casting afterwards would also round what must stay in float32: RoPE's frequencies, and a router's bias."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(target.dtype)
+    try:
+        with target.device:
+            yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+@contextmanager
+def _blaming(setting: str) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"{setting}: {error}") from error
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ConfigError(f"{setting}: the checkpoint is malformed: {error!r}") from error
