@@ -4,6 +4,7 @@ import os
 import shutil
 import socket
 import tempfile
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,7 +36,9 @@ class Server:
 class Cluster:
     """A context manager. An exception that passes through it gains the processes' logs as notes."""
 
-    def __init__(self) -> None:
+    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
+        self.environment = dict(environment or {})
+        """Variables for the processes that are started from now on, beside those that they inherit."""
         self._cleanup = ExitStack()  # undoes in reverse, so servers stop before their pool
         self._processes: list[Process] = []
         self._ports: set[int] = set()
@@ -70,9 +73,17 @@ class Cluster:
         """Like `start_server`, for settings that are already built."""
         config = self._run_dir / f"{len(self._processes)}.json"
         config.write_text(settings.model_dump_json(exclude_unset=True), encoding="utf-8")
+        return self._listen(name, "serve", settings.model, "--config", config, *flags)
+
+    def start_router(self, servers: Sequence[Server], *flags: str, context: Sequence[Server] = ()) -> Server:
+        """With `context` servers, `servers` are the generation servers. It is ready once one of `servers` is."""
+        option = "--generation-server" if context else "--server"
+        urls = [*(f"{option}={each.url}" for each in servers), *(f"--context-server={each.url}" for each in context)]
+        return self._listen("the router", "router", *urls, *flags)
+
+    def _listen(self, name: str, *arguments: object) -> Server:
         port = self._free_port()
-        process = self._start(name, "serve", settings.model, "--port", port, "--config", config, *flags)
-        return Server(process, ServerClient(f"http://127.0.0.1:{port}"))
+        return Server(self._start(name, *arguments, "--port", port), ServerClient(f"http://127.0.0.1:{port}"))
 
     def _start_master(self) -> Path:
         manifest = self._run_dir / f"{len(self._processes)}-pool.json"
@@ -84,7 +95,7 @@ class Cluster:
 
     def _start(self, name: str, *arguments: object) -> Process:
         with signals_deferred():
-            process = Process(name, arguments, self._run_dir / f"{len(self._processes)}.log")
+            process = Process(name, arguments, self._run_dir / f"{len(self._processes)}.log", self.environment)
             self._cleanup.callback(process.stop)
         self._processes.append(process)
         return process

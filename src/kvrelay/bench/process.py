@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from kvrelay.errors import KvRelayError
@@ -16,7 +16,8 @@ LOG_TAIL_BYTES = 8000
 
 
 class Process:
-    def __init__(self, name: str, arguments: Sequence[object], log_file: Path) -> None:
+    def __init__(self, name: str, arguments: Sequence[object], log_file: Path, variables: Mapping[str, str]) -> None:
+        """`variables` are added to this process's environment."""
         self.name = name
         self.log_file = log_file
         # An inherited Mooncake config would win over the pool that the arguments name.
@@ -27,7 +28,7 @@ class Process:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=subprocess.STDOUT,
-                env=environment,
+                env={**environment, **variables},
                 start_new_session=True,  # so that Ctrl-C does not end a master before its servers
             )
 

@@ -13,6 +13,7 @@ from kvrelay.cli.demo import demo
 from kvrelay.cli.logs import configure_logging
 from kvrelay.cli.mooncake_master import mooncake_master
 from kvrelay.cli.mooncake_pool_report import mooncake_pool_report
+from kvrelay.cli.router import router
 from kvrelay.cli.serve import serve
 from kvrelay.errors import KvRelayError
 
@@ -29,6 +30,7 @@ app = typer.Typer(
 bench = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Run a benchmark.")
 
 app.command()(serve)
+app.command()(router)
 app.command()(demo)
 app.command()(mooncake_master)
 app.command()(mooncake_pool_report)

@@ -1,0 +1,107 @@
+"""One server behind the router: its health, its load, and the waits for it."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Awaitable
+from typing import TypeVar
+
+import aiohttp
+
+from kvrelay.router.call import Call
+from kvrelay.server.errors import HttpError
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+CHECK_INTERVAL_S = 1.0
+CHECK_TIMEOUT_S = 5.0
+MISSED_CHECKS_UNTIL_SILENT = 3
+
+
+class ServerFault(HttpError):
+    """One server could not answer, so another might. The message is for clients, and names no address."""
+
+
+class Backend:
+    def __init__(self, url: str, session: aiohttp.ClientSession, reply_timeout_s: float) -> None:
+        self.url = url
+        self.is_up: bool | None = None
+        """None until it has been checked."""
+        self.load = 0
+        """Requests that are open on it."""
+        self.outcomes = Counter[str]()
+        self._session, self._reply_timeout_s = session, reply_timeout_s
+        self._missed_checks = 0
+        self._waits: set[asyncio.Timeout] = set()
+
+    @property
+    def is_silent(self) -> bool:
+        """Frozen or cut off. Unlike a server that is only down, it would not even refuse a request."""
+        return self._missed_checks >= MISSED_CHECKS_UNTIL_SILENT
+
+    async def send(self, call: Call) -> aiohttp.ClientResponse:
+        """Returns once the status has come. It has no deadline of its own."""
+        method, body = ("GET", None) if call.body is None else ("POST", call.encoded_body())
+        headers = [*call.headers, ("content-type", "application/json")]
+        return await self._session.request(
+            method, self.url + call.path, data=body, headers=headers, allow_redirects=False
+        )
+
+    async def wait_for(self, step: Awaitable[T]) -> T:
+        """Raises `ServerFault` if the connection fails, the deadline passes, or the server is found to be silent."""
+        deadline = asyncio.timeout(0 if self.is_silent else self._reply_timeout_s)
+        self._waits.add(deadline)
+        try:
+            async with deadline:
+                return await step
+        except aiohttp.ClientError as error:
+            self._note_health(_describe(error))
+            raise ServerFault(502, "the connection to the server failed") from None
+        except TimeoutError:
+            raise ServerFault(504, "the router gave up waiting for the server") from None
+        finally:
+            self._waits.discard(deadline)
+
+    async def watch(self) -> None:
+        while True:
+            await asyncio.sleep(CHECK_INTERVAL_S)
+            await self.check()
+
+    async def check(self) -> None:
+        try:
+            async with asyncio.timeout(CHECK_TIMEOUT_S), await self.send(Call("/health", [], None)) as response:
+                fault = None if response.status == 200 else f"/health answered {response.status}"
+        except TimeoutError:
+            self._miss_check()
+            return
+        except aiohttp.ClientError as error:
+            fault = _describe(error)  # its open requests are left alone, as a server that is stopping finishes them
+        self._missed_checks = 0
+        self._note_health(fault)
+
+    def abandon(self) -> None:
+        """End every wait for it, and begin none until it answers a check."""
+        self.is_up, self._missed_checks = False, MISSED_CHECKS_UNTIL_SILENT
+        for deadline in self._waits:
+            if not deadline.expired():
+                deadline.reschedule(0)
+
+    def _miss_check(self) -> None:
+        self._missed_checks += 1
+        self._note_health(f"/health did not answer within {CHECK_TIMEOUT_S:g} s")
+        if self.is_silent:
+            self.abandon()
+
+    def _note_health(self, fault: str | None) -> None:
+        if fault and self.is_up is not False:
+            log.warning("%s is down: %s", self.url, fault)
+        elif not fault and not self.is_up:
+            log.info("%s is up", self.url)
+        self.is_up = not fault
+
+
+def _describe(error: aiohttp.ClientError) -> str:
+    """Not the error's own text, which may quote a reply."""
+    return getattr(error, "strerror", None) or type(error).__name__

@@ -1,0 +1,73 @@
+"""A client's request, as it is passed on."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any, Self
+from urllib.parse import quote
+
+from pydantic import RootModel
+from pydantic_core import to_json
+from starlette.requests import Request
+
+from kvrelay.errors import RequestError
+from kvrelay.server.body import read_body
+
+Json = dict[str, Any]
+
+CONVERSATION_HEADERS = ("x-session-id", "x-correlation-id", "x-session-affinity", "x-multi-turn-session-id")
+_PASSED_HEADERS = ("authorization", "x-cache-salt", "x-request-id", *CONVERSATION_HEADERS)
+_UNFIT_FOR_A_HEADER = re.compile("[\x00-\x08\x0a-\x1f\x7f\udc80-\udcff]")
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """Its fields are the servers' to check, so any of them may hold anything."""
+
+    path: str
+    headers: list[tuple[str, str]]
+    body: Json | None
+    """None makes it a GET."""
+
+    @classmethod
+    async def read(cls, request: Request) -> Self:
+        path = request.scope["path"]
+        if ".." in path.split("/"):  # in a model's name, it would lead to any route of the server
+            raise RequestError("model", "a model's name cannot have '..' between slashes")
+        body = (await read_body(request, RootModel[Json])).root if request.method == "POST" else None
+        headers = [(name, _as_text(name, value)) for name, value in request.headers.items() if name in _PASSED_HEADERS]
+        return cls(quote(path), headers, body)
+
+    @property
+    def fields(self) -> Json:
+        return self.body or {}
+
+    @property
+    def conversation(self) -> str | None:
+        """By the servers' rule: the body's, else that of the first header that has one."""
+        params, headers = self.fields.get("conversation_params"), dict(reversed(self.headers))
+        in_body = params.get("conversation_id") if isinstance(params, dict) else None
+        return next((each for each in (in_body, *map(headers.get, CONVERSATION_HEADERS)) if _is_a_name(each)), None)
+
+    @property
+    def is_a_batch(self) -> bool:
+        prompt = self.fields.get("prompt")
+        return isinstance(prompt, list) and len(prompt) > 1 and isinstance(prompt[0], str | list)
+
+    def changed(self, *removed: str, **added: object) -> Self:
+        return replace(self, body={name: value for name, value in self.fields.items() if name not in removed} | added)
+
+    def encoded_body(self) -> bytes | None:
+        # NaN stays NaN, for the server to refuse. As null it would ask for the default.
+        return None if self.body is None else to_json(self.body, inf_nan_mode="constants")
+
+
+def _is_a_name(value: object) -> bool:
+    return isinstance(value, str) and bool(value)
+
+
+def _as_text(name: str, header: str) -> str:
+    """Refused and not mended, since two salts must never become one."""
+    text = header.encode("latin-1").decode(errors="surrogateescape")
+    if _UNFIT_FOR_A_HEADER.search(text):
+        raise RequestError("", f"the {name} header must be UTF-8, with no control characters")
+    return text

@@ -1,0 +1,58 @@
+"""Servers that can stand in for each other."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from kvrelay.router.backend import Backend, ServerFault
+from kvrelay.router.call import Call
+from kvrelay.router.policies import RoundRobin
+from kvrelay.router.reply import Reply, read_reply
+from kvrelay.server.errors import HttpError
+
+MAX_ATTEMPTS = 3
+"""So that a request which brings a server down cannot take them all."""
+
+
+class Fleet:
+    def __init__(self, backends: Sequence[Backend], policy: RoundRobin) -> None:
+        self.backends, self._policy = backends, policy
+
+    @asynccontextmanager
+    async def ask(self, call: Call) -> AsyncIterator[Reply]:
+        """The reply of the first server that begins one. Leaving the block early cancels the request there."""
+        async with AsyncExitStack() as stack:
+            yield await self._first_reply(call, stack)
+
+    async def _first_reply(self, call: Call, stack: AsyncExitStack) -> Reply:
+        tried: list[Backend] = []
+        fault = ServerFault(503, "no server is available", code="no_server")
+        while len(tried) < MAX_ATTEMPTS and (candidates := self._candidates(tried)):
+            tried.append(backend := self._policy.choose(candidates, call.conversation))
+            was_up = backend.is_up
+            try:
+                return await stack.enter_async_context(_exchange(backend, call))
+            except ServerFault as error:
+                fault = error if was_up else fault
+        raise fault
+
+    def _candidates(self, tried: list[Backend]) -> list[Backend]:
+        """Those that are down are a last resort, since one may have come back since its last check."""
+        untried = [each for each in self.backends if each not in tried and not each.is_silent]
+        return [each for each in untried if each.is_up] or untried
+
+
+@asynccontextmanager
+async def _exchange(backend: Backend, call: Call) -> AsyncIterator[Reply]:
+    backend.load += 1
+    outcome = "cancelled"
+    try:
+        # A response that is left unread takes its connection with it, which is how the server learns of it.
+        async with await backend.wait_for(backend.send(call)) as response:
+            yield await read_reply(backend, response)
+        outcome = "answered"
+    except HttpError as error:
+        outcome = "failed" if isinstance(error, ServerFault) else "refused"
+        raise
+    finally:
+        backend.load -= 1
+        backend.outcomes[outcome] += 1

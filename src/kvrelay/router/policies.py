@@ -1,0 +1,57 @@
+"""Which server gets a request."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from hashlib import blake2b
+from itertools import count
+
+from kvrelay.router.backend import Backend
+
+MAX_CONVERSATIONS = 65536
+LOAD_RATIO, LOAD_MARGIN = 1.25, 2
+"""A conversation stays on its server while that has at most this many times the least load, plus this."""
+
+
+class RoundRobin:
+    """The server that was chosen longest ago, which keeps turns fair while servers come and go."""
+
+    def __init__(self) -> None:
+        self._turns = count()
+        self._last_turns: dict[Backend, int] = {}
+
+    def choose(self, candidates: Sequence[Backend], conversation: str | None) -> Backend:
+        chosen = min(candidates, key=lambda each: self._last_turns.get(each, -1))
+        self._last_turns[chosen] = next(self._turns)
+        return chosen
+
+
+class LeastLoad(RoundRobin):
+    """Turns among the servers with the fewest open requests."""
+
+    def choose(self, candidates: Sequence[Backend], conversation: str | None) -> Backend:
+        least = min(each.load for each in candidates)
+        return super().choose([each for each in candidates if each.load == least], conversation)
+
+
+class ConversationAffinity(LeastLoad):
+    """The server of the conversation's last turn, unless it is much busier than another."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._homes: OrderedDict[bytes, Backend] = OrderedDict()
+
+    def choose(self, candidates: Sequence[Backend], conversation: str | None) -> Backend:
+        if conversation is None:
+            return super().choose(candidates, None)
+        key = blake2b(conversation.encode(), digest_size=16).digest()  # an id may be as long as a body
+        home = self._homes.pop(key, None)
+        bearable = LOAD_RATIO * min(each.load for each in candidates) + LOAD_MARGIN
+        if home is None or home not in candidates or home.load > bearable:
+            home = super().choose(candidates, conversation)
+        self._homes[key] = home
+        if len(self._homes) > MAX_CONVERSATIONS:
+            self._homes.popitem(last=False)
+        return home
+
+
+POLICIES = {"round-robin": RoundRobin, "least-load": LeastLoad, "conversation": ConversationAffinity}

@@ -1,0 +1,59 @@
+"""`kvrelay router` as a process."""
+
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from kvrelay.bench.cluster import Cluster
+from kvrelay.cli.main import app
+from kvrelay.config.sizes import MIB
+from tests.router.mocks import Handler, RouterClient, read_until
+from tests.support.models import random_prompt, reference_tokens
+from tests.support.servers import MODEL_NAME, cached, complete, eventually, sdk, start_server, token_ids
+
+
+def test_two_real_servers_that_share_a_pool(llama):
+    prompt = random_prompt(100)
+    expected = reference_tokens(llama, prompt)
+    with Cluster() as cluster:
+        pool = cluster.start_pool("folder", 64 * MIB)
+        a, b = [start_server(cluster, llama, name=name, **pool) for name in "ab"]
+        router = cluster.start_router([a.wait_ready(), b.wait_ready()]).wait_ready()
+        assert [model.id for model in sdk(router).models.list()] == [MODEL_NAME]
+
+        replies = [complete(router, prompt, headers={"x-session-id": "first"}) for _ in range(2)]
+        a.client.wait_for_saves()
+        replies.append(complete(router, prompt, headers={"x-session-id": "second"}))
+        replies.append(complete(router, prompt, headers={"x-cache-salt": "other"}))
+        assert [token_ids(reply) for reply in replies] == [expected] * 4
+        assert [cached(reply) for reply in replies] == [{}, {"device": 96}, {"pool": 96}, {}]
+
+        a.process.stop()
+        chunks = complete(router, prompt, stream=True, headers={"x-session-id": "first"})
+        assert [token for chunk in chunks for token in token_ids(chunk)] == expected
+
+
+def test_a_router_that_is_stopped_ends_its_requests_and_releases_their_pages(mock):
+    context, generation = mock("c"), mock("g", Handler.hang)
+    with Cluster() as cluster:
+        router = cluster.start_router([generation], "--policy", "Least_Load", context=[context]).wait_ready()
+        with RouterClient(router.url) as client, client.open_request() as connection:
+            eventually(lambda: generation.requests)
+            assert router.process.stop() == 0
+            read_until(connection, b"gave up waiting")
+        assert context.released == [(context.ticket, None)]
+        assert "Traceback" not in router.process.log_tail()
+
+
+@pytest.mark.parametrize("flags", ["", "--context-server a", "--generation-server a", "--server a --generation-server b"])
+def test_one_shape_must_be_given_whole(flags, monkeypatch):
+    monkeypatch.setattr("kvrelay.cli.main.configure_logging", lambda: None)
+    result = CliRunner().invoke(app, ["router", *flags.split()])
+    assert (result.exit_code, "give either --server" in result.output) == (2, True)
+
+
+def test_it_imports_no_model_library():
+    code = "import sys, kvrelay.router.run; print(*{'torch', 'transformers'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "\n"
