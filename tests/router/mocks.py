@@ -136,12 +136,18 @@ class RouterClient(httpx.Client):
         """A socket that has sent a request. Closing it is how a client leaves."""
         body = json.dumps({"prompt": "hi", **fields}).encode()
         connection = socket.create_connection((self.base_url.host, self.base_url.port), PATIENCE_S)
-        connection.sendall(b"POST /v1/completions HTTP/1.1\r\nhost: a\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body))
+        connection.sendall(
+            b"POST /v1/completions HTTP/1.1\r\nhost: a\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
+        )
         return connection
 
     def metric(self, name, **labels):
-        samples = (each for family in text_string_to_metric_families(self.get("/metrics").text) for each in family.samples)
-        return sum(s.value for s in samples if s.name == f"kvrelay_router_{name}" and labels.items() <= s.labels.items())
+        samples = (
+            each for family in text_string_to_metric_families(self.get("/metrics").text) for each in family.samples
+        )
+        return sum(
+            s.value for s in samples if s.name == f"kvrelay_router_{name}" and labels.items() <= s.labels.items()
+        )
 
 
 def documents(response):

@@ -47,7 +47,9 @@ def test_a_router_that_is_stopped_ends_its_requests_and_releases_their_pages(moc
         assert "Traceback" not in router.process.log_tail()
 
 
-@pytest.mark.parametrize("flags", ["", "--context-server a", "--generation-server a", "--server a --generation-server b"])
+@pytest.mark.parametrize(
+    "flags", ["", "--context-server a", "--generation-server a", "--server a --generation-server b"]
+)
 def test_one_shape_must_be_given_whole(flags, monkeypatch):
     monkeypatch.setattr("kvrelay.cli.main.configure_logging", lambda: None)
     result = CliRunner().invoke(app, ["router", *flags.split()])

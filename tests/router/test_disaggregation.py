@@ -27,7 +27,9 @@ def test_each_step_is_retried_by_itself(route, mock):
     assert [len(server.requests) for server in context] == [1, 1]
 
 
-@pytest.mark.parametrize("behave", [Handler.drop, refusing(400, PARAMS), lambda handler: handler.send_json({"choices": 1})])
+@pytest.mark.parametrize(
+    "behave", [Handler.drop, refusing(400, PARAMS), lambda handler: handler.send_json({"choices": 1})]
+)
 def test_without_a_ticket_the_request_is_an_ordinary_one(route, mock, behave):
     router = route(generation := mock("g"), context=[mock("c", behave)])
     assert router.who_answers() == "g"
@@ -36,7 +38,8 @@ def test_without_a_ticket_the_request_is_an_ordinary_one(route, mock, behave):
 
 @pytest.mark.parametrize("prompt", [["a", "b"], [[1], [2]]])
 def test_a_batch_is_an_ordinary_request(route, mock, prompt):
-    assert route(generation := mock("g"), context=[context := mock("c")]).who_answers(prompt=prompt) == "g"
+    generation, context = mock("g"), mock("c")
+    assert route(generation, context=[context]).who_answers(prompt=prompt) == "g"
     assert (context.bodies, generation.bodies) == ([], [{"prompt": prompt}])
 
 

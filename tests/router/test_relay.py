@@ -103,7 +103,8 @@ def test_three_servers_are_tried_at_most(route, mock):
 
 
 def test_a_reply_has_a_deadline_and_a_size(route, mock, monkeypatch):
-    assert route(a := mock("a", Handler.hang), reply_timeout_s=0.5).complete().status_code == 504
+    a = mock("a", Handler.hang)
+    assert route(a, reply_timeout_s=0.5).complete().status_code == 504
     eventually(lambda: a.num_left == len(a.requests))
     monkeypatch.setattr("kvrelay.router.reply.MAX_REPLY_BYTES", 16)
     router = route(mock("b"))
