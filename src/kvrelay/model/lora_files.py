@@ -1,0 +1,167 @@
+"""Reads an adapter as PEFT saves it, and refuses any that is more than plain LoRA."""
+
+import math
+import re
+from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+from pydantic import BaseModel, Field, FiniteFloat
+from safetensors import SafetensorError
+from safetensors.torch import load
+from torch import Tensor
+
+from kvrelay.core.hashing import digest
+from kvrelay.errors import ConfigError
+from kvrelay.model.json_files import parse, read_json
+
+MAX_RANK = 512
+
+_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_TENSOR_NAME = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
+_FEATURES = {
+    "use_dora": "DoRA",
+    "lora_bias": "a bias on the update",
+    "modules_to_save": "replacing whole modules",
+    "target_parameters": "adapting experts or other bare parameters",
+    "trainable_token_indices": "training single embeddings",
+    "alora_invocation_tokens": "activated LoRA",
+    "layer_replication": "repeating layers",
+}
+_PLAIN_INITS = (True, False, None, "gaussian", "eva", "orthogonal")
+"""Others, such as PiSSA, OLoRA and LoftQ, rewrite the base weights as the adapter is loaded."""
+_PLAIN_OPTIONS = {
+    *("use_rslora", "runtime_config"),
+    *("eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config"),  # only an init reads these
+}
+
+_Rank = Annotated[int, Field(ge=1, le=MAX_RANK)]
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """What an adapter adds to one layer's weight: `scale * b @ a`."""
+
+    a: Tensor
+    """[rank, in]"""
+    b: Tensor
+    """[out, rank]"""
+    scale: float
+
+
+def read_adapter(folder: Path) -> dict[str, Update]:
+    """By the name of the module that each one adapts."""
+    config = _read_config(folder / _CONFIG)
+    tensors = _read_tensors(folder / _WEIGHTS)
+    try:
+        return {target: _update(target, tensors, config) for target in sorted(set(map(_target_of, tensors)))}
+    except re.error as error:
+        raise ConfigError(f"{_CONFIG} has a bad pattern, {error.pattern!r}: {error}") from None
+
+
+def adapter_digest(updates: dict[str, Update]) -> bytes:
+    """Every setting that matters has become a shape or a scale by now."""
+    parts = (
+        digest(target=target, scale=update.scale.hex(), a=_hash_tensor(update.a), b=_hash_tensor(update.b))
+        for target, update in sorted(updates.items())
+    )
+    return digest(lora=b"".join(parts))
+
+
+class _Config(BaseModel):
+    """The defaults are PEFT's."""
+
+    r: _Rank = 8
+    lora_alpha: FiniteFloat = 8
+    use_rslora: bool = False
+    rank_pattern: dict[str, _Rank] = {}
+    alpha_pattern: dict[str, FiniteFloat] = {}
+    target_modules: list[str] | str = "all-linear"
+    exclude_modules: list[str] | str = []
+    layers_to_transform: list[int] | int = []
+
+    def rank(self, target: str) -> int:
+        return int(_first_match(self.rank_pattern, target, self.r))
+
+    def scale(self, target: str) -> float:
+        rank, alpha = self.rank(target), _first_match(self.alpha_pattern, target, self.lora_alpha)
+        return alpha / (math.sqrt(rank) if self.use_rslora else rank)
+
+    def selects(self, target: str) -> bool:
+        if _names(self.exclude_modules, target):
+            return False
+        if isinstance(self.target_modules, str):
+            return self.target_modules == "all-linear" or _names(self.target_modules, target)
+        layers = [self.layers_to_transform] if isinstance(self.layers_to_transform, int) else self.layers_to_transform
+        is_in_layers = not layers or any(f".layers.{layer}." in target for layer in layers)
+        return target in self.target_modules or (is_in_layers and _names(self.target_modules, target))
+
+
+def _first_match(patterns: dict[str, Any], target: str, default: float) -> float:
+    return next((value for key, value in patterns.items() if re.match(rf"(.*\.)?({key})$", target)), default)
+
+
+def _names(modules: list[str] | str, target: str) -> bool:
+    """A string is a pattern for the whole name, and a list holds endings."""
+    if isinstance(modules, str):
+        return re.fullmatch(modules, target) is not None
+    return any(f".{target}".endswith(f".{ending}") for ending in modules)
+
+
+def _read_config(path: Path) -> _Config:
+    values = {key: value for key, value in read_json(path).items() if value is not None}
+    if values.get("peft_type") != "LORA":
+        raise ConfigError(f"peft_type is {values.get('peft_type')!r}, and only 'LORA' is supported")
+    if values.get("bias", "none") != "none":
+        raise ConfigError(f"training the model's biases (bias {values['bias']!r}) is not supported")
+    if (init := values.get("init_lora_weights")) not in _PLAIN_INITS:
+        raise ConfigError(f"init_lora_weights {init!r} is not supported; have PEFT convert the adapter to plain LoRA")
+    for key, value in values.items():
+        # PEFT names each new variant in one of these two ways, so those to come are refused as well.
+        is_variant = (key.startswith("use_") or key.endswith("_config")) and key not in _PLAIN_OPTIONS
+        if value and (key in _FEATURES or is_variant):
+            raise ConfigError(f"{_FEATURES.get(key, 'this variant of LoRA')} ({key}) is not supported")
+    return parse(_Config, values, _CONFIG)
+
+
+def _read_tensors(path: Path) -> dict[str, Tensor]:
+    if not path.exists() and path.with_suffix(".bin").exists():
+        raise ConfigError(f"adapter_model.bin is a pickle, which is never loaded; save it as {_WEIGHTS}")
+    try:
+        tensors = load(path.read_bytes())  # not mapped, or the weights could change after their digest is taken
+    except (OSError, SafetensorError) as error:
+        raise ConfigError(f"cannot read {path}: {error}") from None
+    if not tensors:
+        raise ConfigError(f"{_WEIGHTS} holds no tensors")
+    return tensors
+
+
+def _target_of(tensor_name: str) -> str:
+    if not (match := _TENSOR_NAME.fullmatch(tensor_name)):
+        raise ConfigError(f"tensor {tensor_name} is not supported: it is not the lora_A or lora_B of a linear layer")
+    return match[1]
+
+
+def _update(target: str, tensors: dict[str, Tensor], config: _Config) -> Update:
+    if not config.selects(target):
+        raise ConfigError(f"there are weights for {target}, which {_CONFIG} does not target")
+    a, b = (_matrix(tensors, f"base_model.model.{target}.lora_{half}.weight") for half in "AB")
+    if not len(a) == b.shape[1] == config.rank(target):
+        raise ConfigError(
+            f"{target} should have rank {config.rank(target)}, but its shapes are {list(a.shape)} and {list(b.shape)}"
+        )
+    return Update(a, b, config.scale(target))
+
+
+def _matrix(tensors: dict[str, Tensor], name: str) -> Tensor:
+    if name not in tensors:
+        raise ConfigError(f"tensor {name} is missing")
+    if tensors[name].ndim != 2 or not tensors[name].is_floating_point():
+        raise ConfigError(f"tensor {name} is not a matrix of floating-point numbers")
+    return tensors[name].to(torch.float32)
+
+
+def _hash_tensor(tensor: Tensor) -> bytes:
+    return digest(shape=str(tuple(tensor.shape)), content=sha256(tensor.contiguous().numpy().data).digest())
