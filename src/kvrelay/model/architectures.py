@@ -7,6 +7,7 @@ from kvrelay.errors import ConfigError
 
 DENSE = ("llama", "qwen2", "qwen3", "mistral", "phi3", "gemma2", "gemma3_text")
 MIXTURES_OF_EXPERTS = ("mixtral", "qwen3_moe", "gpt_oss")
+WITH_IMAGES = ("idefics3",)
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 _FIXED_ROPE_TYPES = {"default", "linear", "llama3", "yarn"}
@@ -14,7 +15,7 @@ _FIXED_ROPE_TYPES = {"default", "linear", "llama3", "yarn"}
 
 def check_model_type(raw_config: dict[str, Any]) -> None:
     """Takes config.json as it is, so that a model that transformers does not know is refused in the same words."""
-    model_type, supported = raw_config.get("model_type"), DENSE + MIXTURES_OF_EXPERTS
+    model_type, supported = raw_config.get("model_type"), DENSE + MIXTURES_OF_EXPERTS + WITH_IMAGES
     if model_type not in supported:
         name = ", ".join(raw_config.get("architectures") or ["unnamed"])
         raise ConfigError(
@@ -24,7 +25,15 @@ def check_model_type(raw_config: dict[str, Any]) -> None:
         raise ConfigError("quantized checkpoints (quantization_config) are not supported")
 
 
+def takes_images(raw_config: dict[str, Any]) -> bool:
+    return raw_config.get("model_type") in WITH_IMAGES
+
+
 def check_config(config: Any) -> None:
+    if config.model_type in WITH_IMAGES:
+        config = config.text_config
+        if config.model_type != "llama":
+            raise ConfigError(f"images are supported with a llama language model only, not {config.model_type!r}")
     if unknown := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
         raise ConfigError(f"layer type {', '.join(sorted(unknown))} is not supported")
     if unknown := set(_rope_types(config.rope_parameters)) - _FIXED_ROPE_TYPES:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.core.hashing import digest
+from kvrelay.model.vision import vision_of
 
 # A list of what counts, not of what does not: transformers adds keys from release to release, and servers on
 # different releases must agree. A test fails on any key of a served architecture that nobody has judged.
@@ -32,12 +33,15 @@ KV_SHAPING_KEYS = (
     "swiglu_alpha",
     "swiglu_limit",
 )
+VISION_SHAPING_KEYS = ("hidden_act", "layer_norm_eps", "num_attention_heads")
 _PIECE_BYTES = 64 << 20
 
 
 def fingerprint(module: Any) -> str:
     """Taken from the tensors as loaded, so no path, file name or sharding has a say."""
     config = {key: value for key in KV_SHAPING_KEYS if (value := getattr(module.config, key, None)) is not None}
+    if vision := vision_of(module):
+        config["vision"] = {key: getattr(vision.config, key) for key in VISION_SHAPING_KEYS}
     named = sorted(module.named_parameters())
     with ThreadPoolExecutor(min(16, torch.get_num_threads())) as threads:
         weights = b"".join(threads.map(lambda pair: _hash_tensor(*pair), named))

@@ -1,18 +1,19 @@
 """Loads a checkpoint onto a device."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from kvrelay.core.layout import ITEM_BYTES
 from kvrelay.errors import ConfigError
 from kvrelay.model import hook
-from kvrelay.model.architectures import check_config, check_model_type
+from kvrelay.model.architectures import WITH_IMAGES, check_config, check_model_type
 from kvrelay.model.cpu_linear import widen_products_if_emulated
+from kvrelay.model.json_files import read_json
 from kvrelay.model.paged_model import PagedModel
+from kvrelay.model.vision import as_language_model
 
 _DUMMY_SEED = 0
 
@@ -34,27 +35,34 @@ def load_model(folder: Path, dtype: str, device: torch.device, load_format: str)
 
 def load_module(folder: Path, dtype: str, device: torch.device, load_format: str, attention: str) -> Any:
     """transformers' own class. Code that comes with a checkpoint is never run."""
-    check_model_type(_read_json(folder / "config.json"))
+    check_model_type(read_json(folder / "config.json"))
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     check_config(config)
-    options = {"dtype": getattr(torch, _pick_dtype(dtype, config)), "attn_implementation": attention}
+    has_vision = config.model_type in WITH_IMAGES
+    loader = AutoModelForImageTextToText if has_vision else AutoModelForCausalLM
+    attentions = {"text_config": attention, "vision_config": "sdpa"} if has_vision else attention
+    options = {"dtype": getattr(torch, _pick_dtype(dtype, config)), "attn_implementation": attentions}
     if load_format == "dummy":
         torch.manual_seed(_DUMMY_SEED)
         with device:
-            module = AutoModelForCausalLM.from_config(config, **options)
+            module = loader.from_config(config, **options)
     else:
-        module = _read_weights(folder, config, options)
+        module = _read_weights(loader, folder, config, options)
         for parameter in module.parameters():
             # A copy even on the CPU: weights left mapped from the file could change after their fingerprint is taken.
             parameter.data = parameter.data.to(device, copy=True)
+    if has_vision:
+        module = as_language_model(module, folder)
+        if device.type == "cpu":
+            widen_products_if_emulated(module.vision, module.dtype)
     if device.type == "cpu":
         widen_products_if_emulated(module.model.layers, module.dtype)
     return module.to(device).eval().requires_grad_(False)
 
 
-def _read_weights(folder: Path, config: Any, options: dict[str, Any]) -> Any:
+def _read_weights(loader: Any, folder: Path, config: Any, options: dict[str, Any]) -> Any:
     try:
-        module, report = AutoModelForCausalLM.from_pretrained(
+        module, report = loader.from_pretrained(
             folder, config=config, use_safetensors=True, output_loading_info=True, **options
         )
     except Exception as error:  # transformers and safetensors raise many kinds for a bad file
@@ -73,14 +81,7 @@ def _pick_dtype(asked: str, config: Any) -> str:
 
 def _eos_tokens(folder: Path, config: Any) -> frozenset[int]:
     generation = folder / "generation_config.json"
-    eos = _read_json(generation).get("eos_token_id") if generation.is_file() else None
+    eos = read_json(generation).get("eos_token_id") if generation.is_file() else None
     eos = config.eos_token_id if eos is None else eos
     tokens = eos if isinstance(eos, list) else [eos]
     return frozenset(token for token in tokens if token is not None and 0 <= token < config.vocab_size)
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, TypeError, ValueError) as error:
-        raise ConfigError(f"cannot read {path}: {error}") from None

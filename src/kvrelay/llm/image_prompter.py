@@ -1,0 +1,79 @@
+"""Puts images into a prompt. Nothing is resized here: an image's tokens follow from its size alone."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from kvrelay.core.hashing import digest
+from kvrelay.core.request import Image
+from kvrelay.errors import ConfigError, RequestError
+from kvrelay.llm.image_fetch import Fetcher
+from kvrelay.llm.image_sources import MAX_IMAGES, Picture, PictureReader
+from kvrelay.model.tiling import Tiling
+
+_PLACEHOLDER, _BORDER, _OVERVIEW = "<image>", "<fake_token_around_image>", "<global-img>"
+
+
+class Idefics3Prompter:
+    def __init__(self, folder: Path, image_token: int | None, allowed_hosts: Sequence[str]) -> None:
+        self._tiling = Tiling.read(folder)
+        self._settings_digest = self._tiling.digest()
+        self._tokenizer = _load_tokenizer(folder)
+        self._fetcher = Fetcher(allowed_hosts)
+        self._image_token = self._tokenizer.token_to_id(_PLACEHOLDER)
+        if self._image_token is None or image_token not in (None, self._image_token):
+            raise ConfigError(f"image_token_id is {image_token}, but the tokenizer's {_PLACEHOLDER} is another token")
+
+    def expand(self, token_ids: list[int], sources: Sequence[object]) -> tuple[list[int], tuple[Image, ...]]:
+        places = self._find_places(token_ids, len(sources))
+        prompt: list[int] = []
+        images, copied = [], 0
+        for place, picture in zip(places, self._read(sources), strict=True):
+            prompt += token_ids[copied:place]
+            start, copied = len(prompt), place + 1
+            prompt += self._tokens_of(picture)
+            named = picture.digest and digest(pixels=picture.digest, processor=self._settings_digest)
+            images.append(Image(start, len(prompt), named, picture.data))
+        return prompt + token_ids[copied:], tuple(images)
+
+    def _find_places(self, token_ids: list[int], count: int) -> list[int]:
+        if count > MAX_IMAGES:
+            raise RequestError("messages", f"{count} images are too many; a request may have {MAX_IMAGES}")
+        places = [place for place, token in enumerate(token_ids) if token == self._image_token]
+        if len(places) > count:
+            raise RequestError("messages", f"the text may not hold {_PLACEHOLDER}, which marks the place of an image")
+        if len(places) < count:
+            raise RequestError("messages", f"the chat template placed only {len(places)} of the {count} images")
+        return places
+
+    def _read(self, sources: Sequence[object]) -> list[Picture]:
+        reader, pictures = PictureReader(self._fetcher), []
+        for number, source in enumerate(sources, 1):
+            try:
+                pictures.append(reader.read(source))
+            except RequestError as error:
+                raise RequestError(error.field, f"image {number}: {error}") from None
+        return pictures
+
+    def _tokens_of(self, picture: Picture) -> list[int]:
+        """A special token begins and ends the text, so it is tokenised alone as it would be in the prompt."""
+        columns, rows = self._tiling.grid(picture.size)
+        tile = _PLACEHOLDER * self._tiling.tokens_per_tile
+        lines = [
+            "".join(f"{_BORDER}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(columns))
+            for row in range(rows)
+        ]
+        overview = f"{_BORDER}{_OVERVIEW}{tile}{_BORDER}"
+        text = "\n".join([*lines, "", overview]) if lines else overview
+        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+
+
+def _load_tokenizer(folder: Path) -> Tokenizer:
+    try:
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    except Exception as error:  # the library raises a bare Exception
+        raise ConfigError(f"a model that takes images needs the tokenizer.json in {folder}: {error}") from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer

@@ -1,0 +1,25 @@
+"""The front's way in to images. A model that takes only text never imports what they need."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+from kvrelay.core.request import Image
+from kvrelay.model.architectures import takes_images
+from kvrelay.model.json_files import read_json
+
+
+class ImagePrompter(Protocol):
+    """Blocks, and is safe to use from several threads."""
+
+    def expand(self, token_ids: list[int], sources: Sequence[object]) -> tuple[list[int], tuple[Image, ...]]:
+        """Replaces each image token that the chat template wrote with the tokens of the next of `sources`."""
+
+
+def load_image_prompter(folder: Path, allowed_hosts: Sequence[str]) -> ImagePrompter | None:
+    config = read_json(folder / "config.json")
+    if not takes_images(config):
+        return None
+    from kvrelay.llm.image_prompter import Idefics3Prompter
+
+    return Idefics3Prompter(folder, config.get("image_token_id"), allowed_hosts)
