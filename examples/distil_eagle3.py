@@ -11,6 +11,7 @@ import random
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -65,17 +66,24 @@ class Reply:
 def record(
     target: Any, prompts: Sequence[list[int]], taps: Sequence[int], length: int, temperature: float, stop: int = -1
 ) -> list[Reply]:
-    """Continues prompts of one length as a batch, and keeps the hidden states as they pass."""
-    tokens, states, cache = [torch.tensor(prompts, device=target.device)], [], {}
-    for _ in range(length):
-        output = target.model(input_ids=tokens[-1], use_cache=True, output_hidden_states=True, **cache)
-        cache = {key: output[key] for key in ("cache", "past_key_values") if key in output}  # renamed in 5.x
+    """Continues the prompts as one batch, padded on the left, and keeps the hidden states as they pass."""
+    start = max(map(len, prompts))
+    padding = torch.tensor([start - len(prompt) for prompt in prompts], device=target.device)
+    tokens = [torch.tensor([[0] * (start - len(prompt)) + prompt for prompt in prompts], device=target.device)]
+    states, cache = [], {}
+    for end in range(start, start + length):
+        positions = torch.arange(end, device=target.device) - padding[:, None]
+        inputs = {"attention_mask": positions >= 0, "position_ids": positions[:, -tokens[-1].shape[1] :].clamp(min=0)}
+        output = target.model(tokens[-1], **inputs, **cache, use_cache=True, output_hidden_states=True)
+        name = "cache" if "cache" in output else "past_key_values"  # as older transformers call it
+        cache = {name: output[name]}
         states.append(torch.stack([*(output.hidden_states[tap] for tap in taps), output.last_hidden_state], dim=1))
         tokens.append(choose(target.lm_head(output.last_hidden_state[:, -1]), temperature))
-    replies, start = [], len(prompts[0])
-    for row, (*tapped, final) in zip(torch.cat(tokens, dim=1), torch.cat(states, dim=2), strict=True):
-        end = start + [*row[start:-1].tolist(), stop].index(stop)
-        replies.append(Reply(row[: end + 1], [state[:end] for state in tapped], final[:end], start))
+    replies = []
+    for first, row, hidden in zip(padding.tolist(), torch.cat(tokens, dim=1), torch.cat(states, dim=2), strict=True):
+        last = start + [*row[start:-1].tolist(), stop].index(stop)
+        *tapped, final = hidden[:, first:last]
+        replies.append(Reply(row[first : last + 1], tapped, final, start - first))
     return replies
 
 
@@ -100,6 +108,9 @@ class Unrolled:
         self._values: list[Tensor] = []
         AttentionInterface.register(self.ATTENTION, self._attend)
 
+    def fits(self, reply: Reply) -> bool:
+        return len(reply.final) >= reply.prompt_length + self.depth
+
     def steps(self, head: DraftHead, reply: Reply) -> Iterator[tuple[Tensor, Tensor]]:
         """For each step, the head's hidden states in the reply and the target's that predict the same tokens."""
         self._keys, self._values = [], []
@@ -122,7 +133,7 @@ class Unrolled:
 
 def train(head: DraftHead, unrolled: Unrolled, replies: list[Reply], vocabulary: Tensor, epochs: int, rate: float):
     """Teaches the target's distribution over `vocabulary`, one reply to an update."""
-    replies = [reply for reply in replies if len(reply.final) >= reply.prompt_length + unrolled.depth]
+    replies = list(filter(unrolled.fits, replies))
     order = [index for _ in range(epochs) for index in torch.randperm(len(replies)).tolist()]
     weights = [weight.requires_grad_() for name, weight in head.named_parameters() if name != "lm_head.weight"]
     optimizer = torch.optim.AdamW(weights, rate, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
@@ -142,7 +153,7 @@ def train(head: DraftHead, unrolled: Unrolled, replies: list[Reply], vocabulary:
 def agreement(head: DraftHead, unrolled: Unrolled, replies: list[Reply]) -> list[float]:
     """For each step, the share of positions from which it and all steps before it pick what the target would."""
     runs = []
-    for reply in replies:
+    for reply in filter(unrolled.fits, replies):
         steps = unrolled.steps(head, reply)
         right = [head.pick(hidden) == head.target.lm_head(final).argmax(-1) for hidden, final in steps]
         runs.append(torch.stack(right).cumprod(0))
@@ -159,7 +170,7 @@ def head_config(target: Any, taps: Sequence[int], draft_vocab_size: int, interme
         "head_dim": target.model.layers[0].self_attn.head_dim,
         "intermediate_size": intermediate_size,
         "rope_theta": 10000.0,
-        "draft_vocab_size": draft_vocab_size,
+        "draft_vocab_size": min(draft_vocab_size, target.config.vocab_size),
         "eagle_aux_hidden_state_layer_ids": list(taps),
     }
 
@@ -180,8 +191,7 @@ def distil(
     head = load_draft(settings, folder, target, Unrolled.ATTENTION, dummy=True)
 
     vocabulary = commonest_tokens(replies, config["vocab_size"], config["draft_vocab_size"])
-    head.d2t.copy_(vocabulary - torch.arange(len(vocabulary), device=vocabulary.device))
-    head.lm_head.weight.copy_(target.lm_head.weight[vocabulary])
+    initialise(head, vocabulary, replies[0])
     # Hidden states grow by orders of magnitude with depth. The head trains on them at one size, and `fc` takes that in.
     sizes = [torch.cat(states).abs().mean() for states in zip(*(reply.tapped for reply in replies), strict=True)]
     scale = torch.stack(sizes).reciprocal().repeat_interleave(config["hidden_size"])
@@ -196,24 +206,29 @@ def distil(
     return head
 
 
+def initialise(head: DraftHead, vocabulary: Tensor, sample: Reply) -> None:
+    """Spares the head what would take it most of a short training to find."""
+    if head.d2t is not None:
+        head.d2t.copy_(vocabulary - torch.arange(len(vocabulary), device=vocabulary.device))
+        head.lm_head.weight.copy_(head.target.lm_head.weight[vocabulary])
+    head.norm.weight.fill_(sample.final.std())
+    # The next token enters through attention alone. With queries like its keys, a row starts by attending to itself.
+    attention = head.layers[0].self_attn
+    keys = attention.k_proj.weight.unflatten(0, (-1, attention.head_dim))
+    attention.q_proj.weight.copy_(keys.repeat_interleave(attention.num_key_value_groups, dim=0).flatten(0, 1))
+
+
 def commonest_tokens(replies: list[Reply], vocab_size: int, count: int) -> Tensor:
     """In order of id. Ties go to lower ids, which tokenizers give to commoner tokens."""
     seen = torch.cat([reply.tokens[reply.prompt_length :] for reply in replies]).bincount(minlength=vocab_size)
     return seen.argsort(descending=True, stable=True)[:count].sort().values
 
 
-def batches_of_prompts(tokenizer: Any, topics: Sequence[str], count: int, size: int) -> Iterator[list[list[int]]]:
-    """Each batch has one length, so nothing is padded."""
+def make_prompts(tokenizer: Any, topics: Sequence[str], count: int) -> list[list[int]]:
     questions = [task.format(topic) for task in TASKS for topic in topics]
     random.Random(0).shuffle(questions)
-    by_length: dict[int, list[list[int]]] = {}
-    for index in range(count):
-        chat = [{"role": "user", "content": questions[index % len(questions)]}]
-        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
-        by_length.setdefault(len(prompt), []).append(prompt)
-    for prompts in by_length.values():
-        parts = -(-len(prompts) // size)
-        yield from (prompts[part::parts] for part in range(parts))
+    chats = [[{"role": "user", "content": question}] for question in islice(cycle(questions), count)]
+    return tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -227,13 +242,16 @@ def parse_arguments() -> argparse.Namespace:
         ("--held-out", 16, "greedy replies on other topics, to measure agreement on"),
         ("--reply-tokens", 128, "the longest reply"),
         ("--batch-size", 64, "replies generated at once"),
-        ("--epochs", 4, "passes over the replies"),
+        ("--epochs", 3, "passes over the replies"),
         ("--depth", 3, "draft steps to train"),
         ("--draft-vocab-size", 4096, "tokens that the head can propose"),
         ("--intermediate-size", 768, "width of the head's MLP"),
     ):
         parser.add_argument(flag, type=positive, default=default, help=f"{meaning} (%(default)s)")
-    return parser.parse_args()
+    args = parser.parse_args()
+    if args.reply_tokens <= args.depth:
+        parser.error("--reply-tokens must be more than --depth")
+    return args
 
 
 def positive(text: str) -> int:
@@ -251,9 +269,9 @@ def main() -> None:
     torch.manual_seed(0)
 
     def replies_on(topics: Sequence[str], count: int, temperature: float) -> list[Reply]:
-        replies: list[Reply] = []
-        for prompts in batches_of_prompts(tokenizer, topics, count, args.batch_size):
-            replies += record(target, prompts, taps, args.reply_tokens, temperature, tokenizer.eos_token_id)
+        prompts, replies = make_prompts(tokenizer, topics, count), []
+        while batch := prompts[len(replies) : len(replies) + args.batch_size]:
+            replies += record(target, batch, taps, args.reply_tokens, temperature, tokenizer.eos_token_id)
             print(f"{time.monotonic() - started:5.0f} s  {len(replies)} of {count} replies", flush=True)
         return replies
 

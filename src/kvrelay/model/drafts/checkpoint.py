@@ -1,11 +1,10 @@
-"""Finds and reads a draft head's files."""
+"""Reads a draft head's files."""
 
 import json
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import hf_hub_download
 from safetensors import safe_open
 from torch import Tensor
 
@@ -22,20 +21,18 @@ def read_json(path: Path) -> dict[str, Any]:
         raise ConfigError(f"cannot read {path}: {error}") from None
 
 
-def read_head(name: str, folder: Path) -> dict[str, Tensor]:
-    """All tensors of the checkpoint `name`, which `resolve_model` found in `folder`."""
+def read_head(folder: Path) -> dict[str, Tensor]:
     if _safetensors_files(folder):
         return read_safetensors(folder)
-    # The heads of EAGLE's authors come only as pickles, which `resolve_model` never fetches.
+    if not (folder / _PICKLE).is_file():
+        raise ConfigError(f"it has neither model.safetensors nor {_PICKLE}")
+    # The heads of EAGLE's authors come only as pickles. `weights_only` keeps any code in one from running.
     try:
-        is_local = Path(name).expanduser().is_dir()
-        path = folder / _PICKLE if is_local else hf_hub_download(name, _PICKLE)
-        tensors = dict(torch.load(path, map_location="cpu", weights_only=True))
-    except Exception as error:  # neither the hub's errors nor the unpickler's share a base class
-        reason = str(error).strip().partition("\n")[0]
-        raise ConfigError(f"it has no model.safetensors, and {_PICKLE} cannot be read as tensors: {reason}") from None
+        tensors = dict(torch.load(folder / _PICKLE, map_location="cpu", weights_only=True))
+    except Exception as error:  # the unpickler raises many kinds, and advises to turn that protection off
+        raise ConfigError(f"{_PICKLE} is damaged, or holds more than tensors ({type(error).__name__})") from None
     if not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
-        raise ConfigError(f"{_PICKLE} holds more than named tensors")
+        raise ConfigError(f"{_PICKLE} holds more than tensors")
     return tensors
 
 

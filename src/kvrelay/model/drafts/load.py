@@ -59,7 +59,7 @@ def _load_mtp(name: str | None, folder: Path, target: Any, attention: str, dummy
 def _load_eagle3(name: str, target: Any, attention: str, dummy: bool) -> DraftHead:
     raw = read_json(resolve_model(name, weights=False) / "config.json")
     _check_is_one_layer(raw)  # before a whole model is downloaded for nothing
-    stored = {} if dummy else read_head(name, resolve_model(name))
+    stored = {} if dummy else read_head(resolve_model(name, allow_bin=True))
     _check_is_eagle3(raw, stored)
     config = read_eagle3_config(raw, target.config.get_text_config(), attention)
     tensors = eagle3_tensors(stored, config)
