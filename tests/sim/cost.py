@@ -14,10 +14,11 @@ from kvrelay.config.settings import Settings
 from kvrelay.core.request import Request
 from kvrelay.core.sampling import SamplingParams
 from kvrelay.core.step import StepResult
-from kvrelay.scheduler.intake import ModelLimits
+from kvrelay.core.traits import ModelTraits
 from kvrelay.scheduler.scheduler import Scheduler
 from tests.sim.world import make_spec
 
+TRAITS = ModelTraits(50_000, 1 << 20)
 BLOCK = 32
 STEPS = 4 * BLOCK
 rng, ids = random.Random(0), count()
@@ -32,7 +33,7 @@ def full_scheduler(num_pages):
         pool.publish(page, (0, page.to_bytes(32)))
     pool.release(pages)
     cache = CacheManager(make_spec(BLOCK), pool, settings.kv_cache_config, time.monotonic)
-    return Scheduler(settings, ModelLimits(50_000, 1 << 20), cache, None, time.monotonic), cache
+    return Scheduler(settings, TRAITS, cache, None, time.monotonic), cache
 
 
 def request(length, max_tokens):
@@ -75,7 +76,7 @@ def hash_and_match_seconds(length):
     step(scheduler)
 
     def hash_and_match():
-        content = Content(long, BLOCK)
+        content = Content(long, BLOCK, TRAITS)
         assert cache.match(content, content.prefix.num_tokens) == length - BLOCK
 
     return median(seconds(hash_and_match) for _ in range(9))

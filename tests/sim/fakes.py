@@ -61,7 +61,7 @@ class FakeExecutor:
             for source, target in first.plan.copies:
                 self.page(target)[:] = self.page(source)
             drawn = [self._compute(chunk) for chunk in first.plan.chunks]
-            first.tokens = [token for token, chunk in zip(drawn, first.plan.chunks, strict=True) if chunk.draw]
+            first.tokens = [token for token, chunk in zip(drawn, first.plan.chunks, strict=True) if chunk.draws]
             self._drawn = first.tokens or self._drawn
 
     def _compute(self, chunk):

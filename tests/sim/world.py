@@ -13,10 +13,10 @@ from kvrelay.connector import CacheSpec, ConnectorContext, KvCacheLayout, LayerG
 from kvrelay.connector.protocol import join
 from kvrelay.core.request import Request
 from kvrelay.core.sampling import SamplingParams
+from kvrelay.core.traits import ModelTraits
 from kvrelay.engine.engine import Engine
 from kvrelay.pool.connector import Device, PoolScheduler, PoolWorker
 from kvrelay.pool.keys import KeySpace, checksum_seed
-from kvrelay.scheduler.intake import ModelLimits
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.transfer.cpu import pin
 from tests.sim.clock import VirtualBackground, VirtualLoop
@@ -37,6 +37,7 @@ class World:
         self.store = FakeStore(self.rng, self.loop, self.memory, spec.page_bytes, store_pages)
         self.background = VirtualBackground(self.loop, self.store.delay, lambda: self.rng.choice((0.0001, 0.002)))
         self.keys = KeySpace(self.context, None, None)
+        self.traits = ModelTraits(VOCAB, 1 << 20)
         self.servers = []
         self.truths = {}
         self.expected = {}
@@ -62,7 +63,7 @@ class World:
         request = Request(next(self._ids), list(prompt), params, **fields)
         truth = self.truths[request.id] = Truth(request)
         size = self.spec.tokens_per_block
-        whole = Content(Request(0, truth.tokens, params, request.cache_salt), size)
+        whole = Content(Request(0, truth.tokens, params, request.cache_salt), size, self.traits)
         for block, block_hash in enumerate(whole.hashes.whole):
             for group in range(len(self.spec.groups)):
                 slots = [value + group for value in truth.prints[block * size : (block + 1) * size]]
@@ -91,7 +92,7 @@ class SimServer(Driver):
             self.connector.worker.register_kv_cache_layout(KvCacheLayout(spec, region, spare))
         self.pool = PagePool(pages, clock, num_spare=spare, spills=connector == "tiers")
         self.cache = CacheManager(spec, self.pool, self.settings.kv_cache_config, clock)
-        self.scheduler = Scheduler(self.settings, ModelLimits(VOCAB, 1 << 20), self.cache, self.connector, clock)
+        self.scheduler = Scheduler(self.settings, world.traits, self.cache, self.connector, clock)
         super().__init__(Engine(self.scheduler, self.executor, self.connector))
         self.quarantined = Counter()
         self.trims = 0

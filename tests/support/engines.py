@@ -20,6 +20,10 @@ class Answer:
     cached: CachedTokens = None
     finish_reason: str = None
     failure: Failure = None
+    prompt_logprobs: tuple = None
+    ticket: str = None
+    drafts: list = field(default_factory=list)
+    """What was proposed after each step."""
 
     @property
     def is_done(self):
@@ -46,11 +50,13 @@ class Driver:
         self.answers = {}
         self._ids = count()
 
-    def submit(self, prompt, max_tokens=8, cache_salt=None, conversation_id=None, retention=None, **sampling):
-        params = SamplingParams(**{"temperature": 0, "ignore_eos": True, "max_tokens": max_tokens, **sampling})
+    def submit(self, prompt, max_tokens=8, **options):
+        """`options` are the fields of `Request` and of `SamplingParams`."""
+        fields = {name: options.pop(name) for name in Request.__slots__ if name in options}
+        params = SamplingParams(**{"temperature": 0, "ignore_eos": True, "max_tokens": max_tokens, **options})
         answer = Answer(next(self._ids))
         self.answers[answer.id] = answer
-        self.engine.submit(Request(answer.id, list(prompt), params, cache_salt, conversation_id, retention))
+        self.engine.submit(Request(answer.id, list(prompt), params, **fields))
         return answer
 
     def step(self):
@@ -65,6 +71,8 @@ class Driver:
             answer.tokens.append(output.token)
             answer.logprobs.append(output.logprobs)
             answer.cached, answer.finish_reason = answer.cached or output.cached, output.finish_reason
+            if len(answer.tokens) == 1:
+                answer.prompt_logprobs, answer.ticket = output.prompt_logprobs, output.ticket
 
     def rest(self):
         time.sleep(0.0005)
@@ -101,6 +109,8 @@ class LocalEngine(Driver):
         if self.ready.dtype == "float32":
             self.pages[:-1].fill_(255)  # NaN, so that reading a slot that nothing wrote spoils the answer
             self.pages[0, 0].item()  # waits for the device, whose other streams may load into these pages
+        if "speculative_config" in settings:
+            self._record_drafts(engine._scheduler)
         if overlap:
             _hide_completion(engine._executor)
 
@@ -111,6 +121,16 @@ class LocalEngine(Driver):
     @property
     def worker(self):
         return self.engine._connector.worker
+
+    def _record_drafts(self, scheduler):
+        settle = scheduler.settle
+
+        def record_and_settle(result):
+            for request_id, drafts in result.drafts.items():
+                self.answers[request_id].drafts.append(drafts)
+            settle(result)
+
+        scheduler.settle = record_and_settle
 
     def close(self):
         if not self._is_closed:

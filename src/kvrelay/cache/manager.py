@@ -75,7 +75,7 @@ class CacheManager:
         content, block = table.content, table.num_blocks
         if self._partial is None or block != table.num_published or self.pool.num_ready < 2 * len(self._groups):
             return 0, []
-        wanted = content.block_tokens(block, len(content.tokens) - 1)
+        wanted = content.block_tokens(block, content.num_reusable)
         gained, block_hash = self._partial.best(content.hashes.parent_of(block), wanted, self._is_cached)
         if not gained:
             return 0, []

@@ -1,5 +1,6 @@
 """One request as the cache sees it: its tokens, and the pages that hold their KV."""
 
+import secrets
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from kvrelay.core.hashing import BlockHashes, digest
 from kvrelay.core.request import Request
 from kvrelay.core.step import NO_PAGE
+from kvrelay.core.traits import ModelTraits
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,18 +22,28 @@ class Prefix:
 class Content:
     """The tokens known so far, and their hashes. It outlives preemption."""
 
-    def __init__(self, request: Request, tokens_per_block: int) -> None:
-        self.request = request
+    def __init__(self, request: Request, tokens_per_block: int, traits: ModelTraits) -> None:
+        self.request, self.traits = request, traits
         self.tokens = array("i", request.prompt)
         self.prompt_length = len(request.prompt)
-        self.hashes = BlockHashes(tokens_per_block, request.cache_salt)
+        adapter = None if request.adapter is None else traits.adapters[request.adapter]
+        images = [(image.start, image.digest or secrets.token_bytes(32)) for image in request.images]
+        self.hashes = BlockHashes(tokens_per_block, request.cache_salt, adapter, images, traits.max_drafts > 0)
+        unnamed = (image.start for image in request.images if image.digest is None)
+        self.shareable_blocks = next(unnamed, traits.max_seq_len) // tokens_per_block
+        """No other request can ever have the hashes of the rest."""
         self._size = tokens_per_block
         self.prefix = self.reusable_prefix()
 
+    @property
+    def num_reusable(self) -> int:
+        """Only computing gives logits, and they are needed of the last token, or of all of a prompt to be scored."""
+        is_to_be_scored = self.request.params.prompt_logprobs is not None and len(self.tokens) == self.prompt_length
+        return 0 if is_to_be_scored else len(self.tokens) - 1
+
     def reusable_prefix(self) -> Prefix:
-        """Whole blocks short of the last token, whose logits only computing can give."""
         self.hashes.extend(self.tokens, len(self.tokens))
-        blocks = (len(self.tokens) - 1) // self._size
+        blocks = self.num_reusable // self._size
         return Prefix(self.hashes.whole[:blocks], blocks * self._size)
 
     def suspended_prefix(self, num_tokens: int) -> Prefix:
@@ -41,8 +53,14 @@ class Content:
         return Prefix([*self.hashes.whole[:blocks], last], num_tokens)
 
     def block_tokens(self, block: int, end: int) -> "array[int]":
-        """The tokens of `block` that lie before position `end`."""
-        return self.tokens[block * self._size : min(end, (block + 1) * self._size)]
+        """The tokens of `block` that lie before position `end`, and before any image that begins in it.
+
+        The placeholders of all images look alike, so tokens alone say nothing of what lies behind that.
+        """
+        start, end = block * self._size, min(end, (block + 1) * self._size)
+        for image in self.request.images:
+            end = image.start if start <= image.start < end else end
+        return self.tokens[start:end]
 
 
 class PageTable:

@@ -15,14 +15,11 @@ class Connector:
     scheduler: KvCacheConnectorScheduler
     """Always speaks in reservations."""
     worker: KvCacheConnectorWorker
+    uses_layer_hooks: bool
 
     @property
     def asks_late(self) -> bool:
         return isinstance(self.scheduler, QueryAdapter)
-
-    @property
-    def uses_layer_hooks(self) -> bool:
-        return _implements(self.worker, "wait_for_layer_load") or _implements(self.worker, "save_kv_layer")
 
 
 def join(scheduler: KvCacheConnectorScheduler, worker: KvCacheConnectorWorker) -> Connector:
@@ -40,7 +37,13 @@ def join(scheduler: KvCacheConnectorScheduler, worker: KvCacheConnectorWorker) -
     if missing:
         hint = '; one that saves nothing sets save_when = "never"' if missing[-1].endswith("get_finished") else ""
         raise ConfigError(f"the connector implements only part of its protocol, and lacks {', '.join(missing)}{hint}")
-    return Connector(QueryAdapter(scheduler) if queries and not reserves else scheduler, worker)
+    return Connector(
+        QueryAdapter(scheduler) if queries and not reserves else scheduler, worker, has_layer_hooks(worker)
+    )
+
+
+def has_layer_hooks(worker: KvCacheConnectorWorker) -> bool:
+    return _implements(worker, "wait_for_layer_load") or _implements(worker, "save_kv_layer")
 
 
 def _implements(half: object, name: str) -> bool:

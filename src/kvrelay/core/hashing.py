@@ -2,6 +2,8 @@
 
 import struct
 from array import array
+from collections import defaultdict
+from collections.abc import Iterable
 from hashlib import sha256
 
 _HASH_BYTES = 32
@@ -23,22 +25,36 @@ def digest(**fields: bytes | str | int | None) -> bytes:
 
 
 class BlockHashes:
-    """The chain of hashes of one request's whole blocks. Each covers the salt and every token up to its end."""
+    """The chain of hashes of one request's whole blocks. Each covers all that shaped the KV up to its end."""
 
-    def __init__(self, tokens_per_block: int, salt: str | None) -> None:
-        self._size = tokens_per_block
-        self._root = digest(salt=salt)
+    def __init__(
+        self,
+        tokens_per_block: int,
+        salt: str | None,
+        adapter: bytes | None = None,
+        images: Iterable[tuple[int, bytes]] = (),
+        looks_ahead: bool = False,
+    ) -> None:
+        """`images` are (first token, digest). With `looks_ahead`, a hash also covers the token after its block."""
+        self._size, self._ahead = tokens_per_block, int(looks_ahead)
+        self._root = digest(salt=salt, adapter=adapter)
+        self._images: defaultdict[int, bytes] = defaultdict(bytes)
+        for start, image in images:
+            self._images[start // tokens_per_block] += digest(start=start, image=image)
         self.whole: list[bytes] = []
 
     def extend(self, tokens: "array[int]", num_tokens: int) -> None:
         """Hash the blocks that are whole within the first `num_tokens`."""
         step = self._size * _TOKEN_BYTES
-        data = tokens[len(self.whole) * self._size : num_tokens // self._size * self._size].tobytes()
+        length, end = step + self._ahead * _TOKEN_BYTES, min(num_tokens + self._ahead, len(tokens))
+        data = tokens[len(self.whole) * self._size : end].tobytes()
         # The same bytes as `digest(parent=..., tokens=...)`, without its cost for each block.
-        parent_header, tokens_header = _header("parent", _HASH_BYTES), _header("tokens", step)
+        parent_header, tokens_header = _header("parent", _HASH_BYTES), _header("tokens", length)
         parent = self.parent_of(len(self.whole))
-        for start in range(0, len(data), step):
-            parent = sha256(parent_header + parent + tokens_header + data[start : start + step]).digest()
+        for start in range(0, len(data) - length + 1, step):
+            parent = sha256(parent_header + parent + tokens_header + data[start : start + length]).digest()
+            if self._images and (images := self._images.get(len(self.whole))):
+                parent = digest(block=parent, images=images)
             self.whole.append(parent)
 
     def parent_of(self, block: int) -> bytes:

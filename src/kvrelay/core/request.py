@@ -76,6 +76,8 @@ class Token:
     logprobs: Logprobs | None = None
     prompt_logprobs: tuple[Logprobs, ...] | None = None
     """On the first token, if asked for: one for each prompt token but the first."""
+    queued_seconds: float | None = None
+    """On the first token: from the request's arrival to its admission."""
     ticket: str | None = None
     """On the only token of a request that `hands_off`."""
 

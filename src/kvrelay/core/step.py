@@ -1,24 +1,31 @@
 """What the scheduler asks of the executor for one step, and what comes back."""
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from kvrelay.core.request import Logprobs
+from kvrelay.core.request import Image, Logprobs
 from kvrelay.core.sampling import SamplingParams
 
+if TYPE_CHECKING:
+    Ints = array[int]
+else:  # plans are decoded by their annotations, and Python 3.11 cannot evaluate the above
+    Ints = array
+
 NO_PAGE = -1
+BASE_MODEL = 0
 
 
 class Draw(NamedTuple):
-    """How to choose the token that follows a chunk."""
+    """How to choose one token."""
 
     params: SamplingParams
     seed: int
     generated: int
     """Tokens generated before this one. With `seed` it fixes the random number, whatever the batch."""
     banned: frozenset[int] = frozenset()
-    history: "array[int] | None" = None
+    history: Ints | None = None
     """Every token so far, if `params.reads_history`."""
 
 
@@ -27,16 +34,38 @@ class Chunk(NamedTuple):
 
     request_id: int
     start: int
-    tokens: "array[int]"
-    pages: "tuple[array[int], ...]"
+    tokens: Ints
+    pages: tuple[Ints, ...]
     """For each layer group, the page of each block, or NO_PAGE for one that left the window."""
-    draw: Draw | None = None
+    draws: tuple[Draw, ...] = ()
+    """For the token behind each of the last few. There are several if the chunk ends in drafts."""
     fed_by: int | None = None
     """If set, the one token is not known yet: it is this draw of the step before."""
+    next_token: int | None = None
+    """The token that follows, if it is known. If not, there are draws."""
+    adapter: int = BASE_MODEL
+    images: tuple[Image, ...] = ()
+    """Those that have tokens in the chunk."""
+    placeholders_behind: int = 0
+    """Of the first image, in earlier chunks or in the cache."""
+    scores: int | None = None
+    """If set, report the logprob of each next token that is known, and this many of the likeliest."""
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+    @property
+    def num_drafts(self) -> int:
+        return max(0, len(self.draws) - 1)
+
+    def accepted(self, drawn: Sequence[int]) -> Sequence[int]:
+        """The leading draws that count: each followed only drafts which the model drew too.
+
+        So a reply is the same with and without drafts, however it is sampled.
+        """
+        drafts = self.tokens[len(self.tokens) - self.num_drafts :]
+        return drawn[: next((i + 1 for i, draft in enumerate(drafts) if draft != drawn[i]), len(drawn))]
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +78,13 @@ class StepPlan:
 @dataclass(frozen=True, slots=True)
 class StepResult:
     tokens: list[int]
-    """One for each chunk that has a draw, in the plan's order."""
+    """One for each draw, in the plan's order."""
     logprobs: dict[int, Logprobs] = field(default_factory=dict)
     """By position in `tokens`."""
+    scores: dict[int, list[Logprobs]] = field(default_factory=dict)
+    """By request, as are the next two."""
+    drafts: dict[int, list[int]] = field(default_factory=dict)
+    """Guesses at what follows the accepted tokens."""
+    failures: dict[int, str] = field(default_factory=dict)
+    """Why a request cannot go on. Nothing that its chunk computed is kept."""
+    images_encoded: int = 0

@@ -34,10 +34,15 @@ class Engine:
         executor: Executor,
         connector: Connector | None = None,
         lender: KvCacheConnectorWorker | None = None,
+        courier: KvCacheConnectorWorker | None = None,
     ) -> None:
-        """`connector` moves KV, to a pool or to private tiers. `lender` is a worker that is `capacity_only`."""
+        """`connector` moves KV, to a pool or to private tiers. `lender` is a worker that is `capacity_only`.
+
+        `courier` takes the orders of hand-offs.
+        """
+        self._courier = courier
         self._scheduler, self._executor, self._connector = scheduler, executor, connector
-        self._workers = [worker for worker in (connector.worker if connector else None, lender) if worker]
+        self._workers = [worker for worker in (connector.worker if connector else None, lender, courier) if worker]
         self._shares = connector is not None and connector.scheduler.save_when != "evicted"
         self._pool = connector.worker if connector and self._shares else lender
         self._hooks_every_step = connector is not None and connector.uses_layer_hooks
@@ -55,6 +60,9 @@ class Engine:
     def abort(self, request_id: int) -> None:
         self._scheduler.abort(request_id)
 
+    def release_handoff(self, ticket: str) -> None:
+        self._scheduler.handoffs.release(ticket)
+
     def abort_all(self) -> None:
         self._scheduler.abort_all()
 
@@ -68,6 +76,7 @@ class Engine:
         self._collect_transfers()
         plan, transfers = self._scheduler.plan()
         worker_is_involved = self._start_transfers(transfers)
+        self._start_handoffs()
         if plan:
             self._launched.append(self._executor.launch(plan))
         if self._connector and worker_is_involved:
@@ -80,6 +89,7 @@ class Engine:
             self._settle_oldest()
         # Pages that have just become whole start on their way now, not after the next step.
         self._start_transfers(SchedulerOutput(saves=self._scheduler.saves.take()))
+        self._start_handoffs()
         return progressed
 
     def take_outputs(self) -> list[Output]:
@@ -90,7 +100,7 @@ class Engine:
     def is_idle(self) -> bool:
         """No request, step or transfer is left, and everything computed is stored or given up."""
         scheduler = self._scheduler
-        if scheduler.has_requests or self._launched or scheduler.loads or scheduler.saves:
+        if scheduler.has_requests or self._launched or scheduler.loads or scheduler.saves or scheduler.handoffs.holds:
             return False
         figures = self._connector.worker.stats() if self._connector else {}
         return not any(value for name, value in figures.items() if name.endswith("_saves_pending"))
@@ -118,7 +128,15 @@ class Engine:
         self._connector.worker.start_load_kv(self._connector.scheduler.build_connector_meta(output))
         return True
 
+    def _start_handoffs(self) -> None:
+        if self._courier and (orders := self._scheduler.handoff_orders()):
+            self._courier.start_load_kv(orders)
+
     def _collect_transfers(self) -> None:
+        if self._courier and self._scheduler.loads:
+            self._scheduler.resumption.take_reports(self._courier.get_finished_prefix_loads())
+        if self._courier and self._scheduler.handoffs.holds:
+            self._scheduler.handoffs.finish(self._courier.get_finished())
         if self._connector and self._scheduler.loads:
             self._scheduler.resumption.take_reports(self._connector.worker.get_finished_prefix_loads())
         if self._connector and self._scheduler.saves:

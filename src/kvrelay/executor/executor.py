@@ -1,116 +1,94 @@
 """Runs step plans on one device."""
 
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from kvrelay.core.request import Logprobs
-from kvrelay.core.step import Chunk, Draw, StepPlan, StepResult
-from kvrelay.executor.graphs import StepGraphs
-from kvrelay.executor.inputs import NOT_FED, StepInputs, pack, unpack
+from kvrelay.core.step import Chunk, StepPlan
+from kvrelay.executor.drafter import Drafter
+from kvrelay.executor.grammars import Grammars
+from kvrelay.executor.images import ImageRows
+from kvrelay.executor.inputs import StepInputs
 from kvrelay.executor.memory import KvMemory
-from kvrelay.executor.sampler import sample, top_logprobs
-from kvrelay.kernels.attention_torch import TorchAttention
-from kvrelay.kernels.paged import FlatBatch, PagedAttention, Scoring, upload
-from kvrelay.model.paged_model import PagedModel
+from kvrelay.executor.results import LogprobsCopy, RunningStep
+from kvrelay.executor.runner import LayerHooks, Runner, take_rows
+from kvrelay.executor.sampler import sample
+from kvrelay.kernels.paged import upload
+from kvrelay.model.paged_model import Attend, Inserts, PagedModel
 
-
-class LayerHooks(Protocol):
-    def wait_for_layer_load(self, layer: int) -> None: ...
-
-    def save_kv_layer(self, layer: int) -> None: ...
-
-
-class RunningStep:
-    """A step's results on their way to the host."""
-
-    def __init__(self, device: torch.device, draws: Sequence[Draw], results: Sequence[Tensor]) -> None:
-        self._draws = draws
-        self._results = [result.to("cpu", non_blocking=True) for result in results]
-        self._ended = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
-
-    def is_done(self) -> bool:
-        return self._ended is None or bool(self._ended.query())
-
-    def result(self) -> StepResult:
-        if self._ended:
-            self._ended.synchronize()
-        if not self._draws:
-            return StepResult([])
-        tokens, *reported = (result.tolist() for result in self._results)
-        logprobs = {}
-        for row, (values, top_tokens) in enumerate(zip(*reported, strict=True)):
-            if (count := self._draws[row].params.logprobs) is not None:
-                logprobs[row] = Logprobs(values[0], tuple(zip(top_tokens, values, strict=True))[1 : 1 + count])
-        return StepResult(tokens, logprobs)
+_SCORED_ROWS = 128
+"""Of a prompt, at a time, since each row's logits are as long as the vocabulary."""
 
 
 class ModelExecutor:
-    def __init__(self, model: PagedModel, memory: KvMemory, max_batch_size: int) -> None:
+    def __init__(self, model: PagedModel, memory: KvMemory, max_batch_size: int, max_num_tokens: int) -> None:
         self.model, self.memory = model, memory
-        self._hooks: LayerHooks | None = None
-        self._attention = _attention_for(model.device)
-        self._graphs: StepGraphs | None = None
-        self._max_batch_size = max_batch_size
-        self._drawn = torch.zeros(max_batch_size, dtype=torch.int64, device=model.device)
-        """The last step's tokens. The next step takes them from here, so it can be queued before they exist."""
+        max_draws = max_batch_size * (1 + model.max_drafts)
+        self._runner = Runner(self._forward, memory, max_draws)
+        self._drafter = Drafter(model, memory, max_draws, max_num_tokens) if model.max_drafts else None
+        self._runners = [self._runner, *([self._drafter.runner] if self._drafter else [])]
+        self._grammars = Grammars(model.folder, model.config.vocab_size, model.eos_tokens, 2 * max_batch_size)
+        self._images = ImageRows(model.vision)
+        self._inserts: Inserts | None = None
 
     @torch.inference_mode()
     def capture_graphs(self, max_seq_len: int) -> None:
-        if self.model.is_compiled and self.model.device.type == "cuda":
-            self._graphs = StepGraphs(self._forward, self.memory, self._max_batch_size, max_seq_len)
+        for runner in self._runners if self.model.is_compiled and self.model.device.type == "cuda" else ():
+            runner.capture_graphs(max_seq_len)
 
     def call_for_each_layer(self, hooks: LayerHooks) -> None:
-        """A graph's replay runs no Python, so the graphs go."""
-        self._hooks, self._graphs = hooks, None
+        for runner in self._runners:
+            runner.call_for_each_layer(hooks)
 
     @torch.inference_mode()
     def launch(self, plan: StepPlan) -> RunningStep:
+        step = RunningStep()
         for source, target in plan.copies:
             self.memory.copy(source, target)
-        draws = [chunk.draw for chunk in plan.chunks if chunk.draw is not None]
-        hidden = self._run(plan.chunks) if plan.chunks else None
-        results = self._draw(self.model.logits(hidden), draws) if hidden is not None and draws else []
-        return RunningStep(self.model.device, draws, results)
+        if plan.chunks:
+            self._compute(plan.chunks, step)
+        step.mark_end(self.model.device)
+        return step
 
-    def _run(self, chunks: Sequence[Chunk]) -> Tensor:
-        """The hidden state behind each draw."""
-        device = self.model.device
-        if self._graphs and (replayed := self._graphs.replay(chunks)):
-            packed, hidden = replayed
-        else:
-            packed = pack(chunks)
-            hidden = self._forward(unpack(upload(packed.buffer, device), packed.spans, len(self.memory.spec.groups)))
-        if packed.draw_rows == list(range(len(packed.draw_rows))):
-            return hidden[: len(packed.draw_rows)]
-        return hidden[upload(torch.tensor(packed.draw_rows), device)]
+    def _compute(self, chunks: Sequence[Chunk], step: RunningStep) -> None:
+        packed = self._runner.pack(chunks)
+        self._inserts, num_encoded = self._images.inserts(chunks, packed.first_rows, step.known.failures)
+        if num_encoded:
+            step.known = replace(step.known, images_encoded=num_encoded)
+        hidden, features = self.model.split_features(self._runner.run(packed))
+        self._inserts = None
+        draw_rows: list[int] = []
+        for chunk, first in zip(chunks, packed.first_rows, strict=False):
+            end = first + len(chunk.tokens)
+            draw_rows += range(end - len(chunk.draws), end)
+            if chunk.scores is not None:
+                step.scores[chunk.request_id] = self._score(chunk, hidden[first:end])
+        tokens = self._draw(self.model.logits(take_rows(hidden, draw_rows)), chunks, step) if draw_rows else None
+        if self._drafter:
+            # What is drafted depends on what was accepted, so here the host waits for the device.
+            drawn = [] if tokens is None else tokens.tolist()
+            step.known.drafts.update(self._drafter.propose(chunks, drawn, features, packed.first_rows))
 
-    def _forward(self, inputs: StepInputs) -> Tensor:
-        attention, hooks = self._attention(inputs.batch), self._hooks
+    def _forward(self, tokens: Tensor, inputs: StepInputs, attend: Attend) -> Tensor:
+        return self.model.forward(tokens, inputs.batch.positions, attend, inputs.adapters, self._inserts)
 
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
-            if hooks:
-                hooks.wait_for_layer_load(layer)
-            out = attention(self.memory.layers[layer], q, k, v, scoring)
-            if hooks:
-                hooks.save_kv_layer(layer)
-            return out
+    def _draw(self, logits: Tensor, chunks: Sequence[Chunk], step: RunningStep) -> Tensor:
+        draws = [draw for chunk in chunks for draw in chunk.draws]
+        tokens = self.model.agree(sample(logits, draws, self._grammars.masks(chunks, step.known.failures)))
+        self._runner.drawn[: len(draws)] = tokens
+        step.tokens = tokens.to("cpu", non_blocking=True)
+        counts = [draw.params.logprobs for draw in draws]
+        if any(count is not None for count in counts):
+            step.logprobs = LogprobsCopy(logits, tokens, counts)
+        return tokens
 
-        tokens = torch.where(inputs.fed_by == NOT_FED, inputs.tokens, self._drawn[inputs.fed_by])
-        return self.model.forward(tokens, inputs.batch.positions, attend)
-
-    def _draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[Tensor]:
-        tokens = sample(logits, draws)
-        self._drawn[: len(draws)] = tokens
-        counts = [draw.params.logprobs for draw in draws if draw.params.logprobs is not None]
-        return [tokens, *top_logprobs(logits, tokens, max(counts))] if counts else [tokens]
-
-
-def _attention_for(device: torch.device) -> Callable[[FlatBatch], PagedAttention]:
-    if device.type == "cpu":
-        return TorchAttention
-    from kvrelay.kernels.attention_triton import TritonAttention  # CPU builds of torch come without Triton
-
-    return TritonAttention
+    def _score(self, chunk: Chunk, hidden: Tensor) -> list[LogprobsCopy]:
+        following = [*chunk.tokens[1:], *([] if chunk.next_token is None else [chunk.next_token])]
+        copies = []
+        for start in range(0, len(following), _SCORED_ROWS):
+            tokens = upload(torch.tensor(following[start : start + _SCORED_ROWS]), hidden.device)
+            logits = self.model.logits(hidden[start : start + len(tokens)])
+            copies.append(LogprobsCopy(logits, tokens, [chunk.scores] * len(tokens)))
+        return copies

@@ -4,7 +4,7 @@ Those are a batch of decodes, and one short prefill alone, which is what follows
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,6 +17,9 @@ from kvrelay.executor.memory import KvMemory
 
 _BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 384, 512)
 _PREFILL_SIZES = (40, 128, 256, 384)
+MAX_GRAPH_TOKENS = max(*_BATCH_SIZES, *_PREFILL_SIZES)
+_MAX_DECODED_TOKENS = 9
+"""A chunk this short, such as a token and its drafts, passes as so many decodes. Each of them reads all its keys."""
 
 
 class _Graph(NamedTuple):
@@ -39,27 +42,34 @@ class StepGraphs:
         size = PER_TOKEN_FIELDS * max(self._batch_sizes[-1], longest) + self._table_size
         self._buffer = torch.zeros(size, dtype=torch.int32, device=memory.pages.device)
         self._shared_memory = torch.cuda.graph_pool_handle()
-        self._prefills = {size: self._capture([self._scratch(size)]) for size in reversed(_PREFILL_SIZES)}
-        self._decodes = {size: self._capture([self._idle_decode] * size) for size in reversed(self._batch_sizes)}
+        shapes = [("prefill", size, [self._scratch(size)]) for size in reversed(_PREFILL_SIZES)]
+        shapes += [("decode", size, [self._idle_decode] * size) for size in reversed(self._batch_sizes)]
+        self._graphs: dict[Hashable, _Graph] = {(kind, size): self._capture(chunks) for kind, size, chunks in shapes}
 
-    def replay(self, chunks: Sequence[Chunk]) -> tuple[PackedStep, Tensor] | None:
-        """The padded step and its hidden states, which hold until the next replay. None if no graph fits."""
-        num_tokens = sum(len(chunk.tokens) for chunk in chunks)
-        if num_tokens == len(chunks) and (size := _fit(self._batch_sizes, num_tokens)):
-            return self._replay(self._decodes[size], [*chunks, *[self._idle_decode] * (size - num_tokens)])
+    def pack(self, chunks: Sequence[Chunk]) -> PackedStep | None:
+        """The step, padded for a graph. None if none fits."""
+        lengths = [len(chunk.tokens) for chunk in chunks]
+        num_tokens = sum(lengths)
+        if any(chunk.images for chunk in chunks):
+            return None
         # At least two tokens of padding, since `pack` would move a single one to the front.
-        if len(chunks) == 1 and (size := _fit(_PREFILL_SIZES, num_tokens + 2)):
-            return self._replay(self._prefills[size], [*chunks, self._scratch(size - num_tokens)])
+        if len(chunks) == 1 < num_tokens and (size := _fit(_PREFILL_SIZES, num_tokens + 2)):
+            return replace(pack([*chunks, self._scratch(size - num_tokens)]), graph=("prefill", size))
+        if max(lengths) <= _MAX_DECODED_TOKENS and (size := _fit(self._batch_sizes, num_tokens)):
+            return replace(pack([*chunks, *[self._idle_decode] * (size - num_tokens)]), graph=("decode", size))
         return None
 
-    def _replay(self, graph: _Graph, chunks: Sequence[Chunk]) -> tuple[PackedStep, Tensor]:
-        packed = self._load(chunks)
-        graph.graph.replay()
-        return packed, graph.hidden
+    def replay(self, step: PackedStep) -> Tensor:
+        """The hidden states, which hold until the next replay."""
+        self._load(step)
+        graph, hidden = self._graphs[step.graph]
+        graph.replay()
+        return hidden
 
     def _capture(self, chunks: Sequence[Chunk]) -> _Graph:
-        spans = self._load(chunks).spans
-        size = PER_TOKEN_FIELDS * sum(span.num_tokens for span in spans) + self._table_size
+        step = pack(chunks)
+        self._load(step)
+        spans, size = step.spans, PER_TOKEN_FIELDS * step.num_tokens + self._table_size
         inputs = unpack(self._buffer[:size], spans, self._num_groups)
         inputs = replace(inputs, batch=replace(inputs.batch, ends_in_padding=spans[0].num_tokens > 1))
         self._forward(inputs)  # compiles, which a capture may not
@@ -67,10 +77,8 @@ class StepGraphs:
         with torch.cuda.graph(graph, pool=self._shared_memory):
             return _Graph(graph, self._forward(inputs))
 
-    def _load(self, chunks: Sequence[Chunk]) -> PackedStep:
-        packed = pack(chunks)
-        self._buffer[: len(packed.buffer)].copy_(packed.buffer.pin_memory(), non_blocking=True)
-        return packed
+    def _load(self, step: PackedStep) -> None:
+        self._buffer[: len(step.buffer)].copy_(step.buffer.pin_memory(), non_blocking=True)
 
 
 def _fit(sizes: Sequence[int], needed: int) -> int | None:

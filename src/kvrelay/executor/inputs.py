@@ -1,6 +1,6 @@
 """Lays a step's chunks out as one flat batch, in one buffer, so that it reaches the device in one copy."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +11,7 @@ from kvrelay.core.step import Chunk
 from kvrelay.kernels.paged import FlatBatch, Span
 
 NOT_FED = -1
-PER_TOKEN_FIELDS = 4
+PER_TOKEN_FIELDS = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,27 +21,31 @@ class StepInputs:
     tokens: Tensor
     fed_by: Tensor
     """[tokens]: the draw of the step before that replaces the token, or NOT_FED."""
+    adapters: Tensor
     batch: FlatBatch
 
 
 @dataclass(frozen=True, slots=True)
 class PackedStep:
     buffer: Tensor
-    """int32, on the host: tokens, fed_by, positions and table starts, and then the page tables."""
+    """int32, on the host: tokens, fed_by, adapters, positions and table starts, and then the page tables."""
     spans: Sequence[Span]
-    draw_rows: list[int]
-    """For each chunk with a draw, in the plan's order, the row of its last token."""
+    first_rows: list[int]
+    """For each chunk, in the order given, the row of its first token."""
+    num_tokens: int
+    graph: Hashable | None = None
+    """The graph for which it is padded."""
 
 
 def pack(chunks: Sequence[Chunk]) -> PackedStep:
     order = sorted(range(len(chunks)), key=lambda index: len(chunks[index].tokens) > 1)
-    spans, last_rows, first_token, table_start = [], [0] * len(chunks), 0, 0
+    spans, first_rows, first_token, table_start = [], [0] * len(chunks), 0, 0
     for index in order:
         chunk = chunks[index]
         spans.append(Span(first_token, len(chunk.tokens), chunk.start, table_start))
+        first_rows[index] = first_token
         first_token += len(chunk.tokens)
         table_start += len(chunk.pages[0])
-        last_rows[index] = first_token - 1
 
     ordered = [chunks[index] for index in order]
     first_tokens, lengths, positions, table_starts = np.array(spans).T
@@ -49,15 +53,16 @@ def pack(chunks: Sequence[Chunk]) -> PackedStep:
     fields = (
         np.frombuffer(b"".join([chunk.tokens for chunk in ordered]), np.int32),
         np.repeat([NOT_FED if chunk.fed_by is None else chunk.fed_by for chunk in ordered], lengths),
+        np.repeat([chunk.adapter for chunk in ordered], lengths),
         np.arange(first_token) + np.repeat(positions - first_tokens, lengths),
         np.repeat(table_starts, lengths),
         np.stack([np.frombuffer(b"".join(pages), np.int32) for pages in groups], axis=1).ravel(),
     )
-    draw_rows = [row for row, chunk in zip(last_rows, chunks, strict=True) if chunk.draw is not None]
-    return PackedStep(torch.from_numpy(np.concatenate(fields, dtype=np.int32)), spans, draw_rows)
+    return PackedStep(torch.from_numpy(np.concatenate(fields, dtype=np.int32)), spans, first_rows, first_token)
 
 
 def unpack(buffer: Tensor, spans: Sequence[Span], num_groups: int) -> StepInputs:
     size = PER_TOKEN_FIELDS * (spans[-1].first_token + spans[-1].num_tokens)
-    tokens, fed_by, positions, table_starts = buffer[:size].view(PER_TOKEN_FIELDS, -1)
-    return StepInputs(tokens, fed_by, FlatBatch(spans, positions, table_starts, buffer[size:].view(-1, num_groups)))
+    tokens, fed_by, adapters, positions, table_starts = buffer[:size].view(PER_TOKEN_FIELDS, -1)
+    batch = FlatBatch(spans, positions, table_starts, buffer[size:].view(-1, num_groups))
+    return StepInputs(tokens, fed_by, adapters, batch)

@@ -39,10 +39,17 @@ class KvMemory:
     def copy(self, source: int, target: int) -> None:
         self.pages[target].copy_(self.pages[source])
 
-    def scratch_chunk(self, num_tokens: int = 1, start: int = 0, draw: Draw | None = None) -> Chunk:
+    def scratch_chunk(self, num_tokens: int = 1, start: int = 0, draws: tuple[Draw, ...] = ()) -> Chunk:
         """Work that touches no request's pages."""
         pages = array("i", [self.num_pages]) * self.spec.blocks_for(start + num_tokens)
-        return Chunk(-1, start, array("i", [0]) * num_tokens, (pages,) * len(self.spec.groups), draw)
+        return Chunk(
+            -1,
+            start,
+            array("i", [0]) * num_tokens,
+            (pages,) * len(self.spec.groups),
+            draws,
+            next_token=None if draws else 0,
+        )
 
 
 def count_pages(config: KvCacheConfig, spec: CacheSpec, device: torch.device) -> int:

@@ -1,6 +1,6 @@
 """Chooses tokens on the device, without waiting for it. A row's choice depends on nothing but that row."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from hashlib import blake2b
 
 import numpy as np
@@ -8,18 +8,19 @@ import torch
 from torch import Tensor
 
 from kvrelay.core.step import Draw
+from kvrelay.executor.grammars import Mask
 from kvrelay.kernels.paged import upload
 
 _GREEDY_BELOW = 1e-5
 
 
-def sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-    """int64 [draws], from [draws, vocabulary]."""
+def sample(logits: Tensor, draws: Sequence[Draw], masks: Mapping[int, Mask] | None = None) -> Tensor:
+    """int64 [draws], from [draws, vocabulary]. `masks` has, by row, the only tokens that a grammar allows."""
     adjusted = [row for row, draw in enumerate(draws) if _needs_adjusting(draw)]
     if adjusted:
         logits = logits.to(torch.float32, copy=True)
         for row in adjusted:
-            _adjust(logits[row], draws[row])
+            _adjust(logits[row], draws[row], masks.get(row) if masks else None)
     tokens = logits.argmax(-1)
     random = [row for row, draw in enumerate(draws) if draw.params.temperature >= _GREEDY_BELOW]
     if random:
@@ -28,18 +29,11 @@ def sample(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     return tokens
 
 
-def top_logprobs(logits: Tensor, tokens: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """(logprobs, tokens), each [draws, 1 + count]: the chosen token and then the likeliest."""
-    logprobs = logits.float().log_softmax(-1)
-    reported = torch.cat([tokens[:, None], logprobs.topk(min(count, logits.shape[1])).indices], dim=1)
-    return logprobs.gather(1, reported), reported
-
-
 def _needs_adjusting(draw: Draw) -> bool:
     return bool(draw.banned or draw.params.logit_bias) or draw.history is not None
 
 
-def _adjust(logits: Tensor, draw: Draw) -> None:
+def _adjust(logits: Tensor, draw: Draw, allowed: Mask | None) -> None:
     params, device = draw.params, logits.device
     if draw.history is not None:
         history = np.array(draw.history, dtype=np.int64)
@@ -49,7 +43,10 @@ def _adjust(logits: Tensor, draw: Draw) -> None:
         generated, counts = np.unique(history[len(history) - draw.generated :], return_counts=True)
         _add(logits, generated.tolist(), (-params.presence_penalty - params.frequency_penalty * counts).tolist())
     _add(logits, list(params.logit_bias), list(params.logit_bias.values()))
-    _add(logits, list(draw.banned), [-torch.inf] * len(draw.banned))
+    if allowed is None:
+        _add(logits, list(draw.banned), [-torch.inf] * len(draw.banned))
+    else:
+        logits.masked_fill_(upload(torch.from_numpy(~allowed), device), -torch.inf)
 
 
 def _add(logits: Tensor, tokens: list[int], amounts: list[float]) -> None:

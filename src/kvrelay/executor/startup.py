@@ -33,7 +33,7 @@ def prepare_model(model: PagedModel, spec: CacheSpec, settings: Settings, max_se
     if model.is_static and not settings.enforce_eager:
         log.info("compiling the model's layers")
         model.compile()
-    executor = ModelExecutor(model, KvMemory(spec, 0, model.device), settings.max_batch_size)
+    executor = ModelExecutor(model, KvMemory(spec, 0, model.device), settings.max_batch_size, settings.max_num_tokens)
     _rehearse(executor, settings, max_seq_len)
     num_tokens, began = min(settings.max_num_tokens, max_seq_len), time.monotonic()
     executor.launch(StepPlan((executor.memory.scratch_chunk(num_tokens),))).result()
@@ -45,12 +45,13 @@ def _rehearse(executor: ModelExecutor, settings: Settings, max_seq_len: int) -> 
     chunk = executor.memory.scratch_chunk
     budget = settings.max_num_tokens
     longest = min(budget, max_seq_len)
+    draws = (_HUNGRIEST_DRAW,) * min(budget, 1 + executor.model.max_drafts)
     steps: list[list[Chunk]] = [
         # One token first gives that size a graph of its own. The next sets the tuning of the graph for all others.
-        [chunk(draw=_HUNGRIEST_DRAW)],
+        [chunk(draws=draws[:1])],
         [chunk(longest, start=min(_LONG_CONTEXT, max_seq_len - longest))] * (budget // longest),
-        [chunk(2), chunk(draw=_HUNGRIEST_DRAW)],
-        [chunk(draw=_HUNGRIEST_DRAW)] * min(budget, settings.max_batch_size),
+        [chunk(2), chunk(draws=draws[:1])],
+        [chunk(len(draws), draws=draws)] * min(budget // len(draws), settings.max_batch_size),
     ]
     for chunks in steps:
         executor.launch(StepPlan(tuple(chunks))).result()

@@ -11,6 +11,7 @@ from kvrelay.config.settings import Settings
 from kvrelay.config.sizes import MIB
 from kvrelay.connector import CacheSpec, ConnectorContext, KvCacheLayout
 from kvrelay.connector.protocol import Connector
+from kvrelay.core.traits import ModelTraits
 from kvrelay.engine.engine import Engine
 from kvrelay.errors import ConfigError
 from kvrelay.executor.executor import ModelExecutor
@@ -21,7 +22,6 @@ from kvrelay.llm.messages import Ready
 from kvrelay.model.fingerprint import fingerprint
 from kvrelay.model.load import load_model, pick_device
 from kvrelay.model.paged_model import PagedModel
-from kvrelay.scheduler.intake import ModelLimits
 from kvrelay.scheduler.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
@@ -32,11 +32,14 @@ _MAX_SPARE_BYTES = 256 * MIB
 def build_engine(settings: Settings) -> tuple[Engine, Ready]:
     """`settings.model` is a folder."""
     model = load_model(Path(settings.model), settings.dtype, pick_device(settings.device), settings.load_format)
+    model.folder = Path(settings.model)
     spec = model.cache_spec(settings.kv_cache_config.tokens_per_block)
-    limits = ModelLimits(model.config.vocab_size, _max_seq_len(settings, model), model.eos_tokens)
+    limits = ModelTraits(model.config.vocab_size, _max_seq_len(settings, model), model.eos_tokens)
     timing = prepare_model(model, spec, settings, limits.max_seq_len)
     num_pages, num_spare = _count_pages(settings, spec, model)
-    executor = ModelExecutor(model, KvMemory(spec, num_pages + num_spare, model.device), settings.max_batch_size)
+    executor = ModelExecutor(
+        model, KvMemory(spec, num_pages + num_spare, model.device), settings.max_batch_size, settings.max_num_tokens
+    )
     # Before the pool starts its threads, since a capture allows no other use of the device.
     executor.capture_graphs(limits.max_seq_len)
 
@@ -98,7 +101,7 @@ def _register(connector: Connector, executor: ModelExecutor, num_spare: int) -> 
         executor.call_for_each_layer(connector.worker)
 
 
-def _describe(model: PagedModel, spec: CacheSpec, limits: ModelLimits, num_pages: int, joined: Joined | None) -> Ready:
+def _describe(model: PagedModel, spec: CacheSpec, limits: ModelTraits, num_pages: int, joined: Joined | None) -> Ready:
     return Ready(
         device=str(model.device),
         dtype=model.dtype,

@@ -1,5 +1,6 @@
 """The attention function that transformers calls, and the operator that hides paging from `torch.compile`."""
 
+from collections.abc import Iterable
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
@@ -29,7 +30,7 @@ def register() -> str:
     return _NAME
 
 
-def connect(layers: nn.ModuleList, receiver: Receiver) -> None:
+def connect(layers: Iterable[nn.Module], receiver: Receiver) -> None:
     _receivers[id(receiver)] = receiver
     for index, layer in enumerate(layers):
         layer.get_submodule("self_attn").kvrelay_ticket = torch.tensor([id(receiver), index], device="cpu")

@@ -1,7 +1,10 @@
-"""A transformers model, as the executor uses it."""
+"""A transformers model and what is attached to it, as the executor uses them."""
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -10,56 +13,103 @@ from kvrelay.core.layout import CacheSpec, LayerSpec, group_layers
 from kvrelay.kernels.paged import Scoring
 from kvrelay.model import hook
 from kvrelay.model.architectures import DENSE
+from kvrelay.model.group import Group
+from kvrelay.model.shared_mlps import SharedMlps
 
 Attend = Callable[[int, Tensor, Tensor, Tensor, Scoring], Tensor]
 """(layer, q, k, v, scoring)"""
 
 
+class Vision(Protocol):
+    image_token: int
+
+    def encode(self, data: bytes) -> Tensor: ...
+
+
+class Inserts(NamedTuple):
+    """Embeddings that replace those of some rows of a flat batch."""
+
+    rows: Tensor
+    embeddings: Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Attachments:
+    vision: Vision | None = None
+    adapters: Any = None
+    draft: Any = None
+    max_drafts: int = 0
+    tensor_group: Group | None = None
+    """The ranks that compute the very same tokens as this one."""
+    shared_mlps: SharedMlps | None = None
+
+
 class PagedModel:
-    def __init__(self, module: Any, eos_tokens: frozenset[int]) -> None:
-        self.module = module
+    def __init__(
+        self, module: Any, eos_tokens: frozenset[int], folder: Path = Path(), attached: Attachments = Attachments()
+    ) -> None:
+        self.module, self.eos_tokens, self.folder, self.attached = module, eos_tokens, folder, attached
         self.config = module.config
         self.device: torch.device = module.device
         self.dtype = str(module.dtype).removeprefix("torch.")
-        self.eos_tokens = eos_tokens
+        self.vision, self.max_drafts = attached.vision, attached.max_drafts
         self.is_compiled = False
         self._attend: Attend | None = None
-        self._layers: dict[int, LayerSpec] = {}
+        self._specs: dict[int, LayerSpec] = {}
         self._kv_shape = (0, 0)
-        hook.connect(module.model.layers, self)
-        # What each layer really asks of its attention is surer than any reading of the config.
-        first = torch.zeros(1, dtype=torch.int32, device=self.device)
-        self.forward(first, first, None)
+        self._tapped: dict[int, Tensor] = {}
+        self._layers = [*module.model.layers, *(attached.draft.layers if attached.draft else ())]
+        hook.connect(self._layers, self)
+        for index in attached.draft.tapped_layers if attached.draft else ():
+            self._layers[index].register_forward_pre_hook(partial(self._tap, index))
+        self._take_note_of_layers()
 
     @property
     def is_static(self) -> bool:
-        """Whether the same kernels run whatever the tokens, as compiling and CUDA graphs require."""
-        return self.config.model_type in DENSE
+        """Whether the same kernels run whatever the tokens, as compiling and CUDA graphs require.
+
+        Collectives are kept out of both, as that has never been run on several GPUs.
+        """
+        return self.config.model_type in DENSE and not (self.attached.tensor_group or self.attached.shared_mlps)
 
     @property
     def weight_bytes(self) -> int:
-        return sum(parameter.nbytes for parameter in self.module.parameters())
+        modules = [self.module, *([self.attached.draft] if self.attached.draft else [])]
+        return sum(parameter.nbytes for module in modules for parameter in module.parameters())
 
     def cache_spec(self, tokens_per_block: int) -> CacheSpec:
-        return CacheSpec(group_layers(list(self._layers.values())), tokens_per_block, *self._kv_shape, self.dtype)
+        return CacheSpec(group_layers(list(self._specs.values())), tokens_per_block, *self._kv_shape, self.dtype)
 
     def compile(self) -> None:
         """Layer by layer: they share their graphs, so this takes seconds and not minutes."""
         # Each kind of layer has a graph for one token and one for any number, and a process may hold several models.
         torch._dynamo.config.recompile_limit = max(64, torch._dynamo.config.recompile_limit)
-        for layer in self.module.model.layers:
+        for layer in self._layers:
             layer.forward = torch.compile(layer.forward)
         self.is_compiled = True
 
     @torch.inference_mode()
-    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend | None) -> Tensor:
-        """Hidden states [tokens, width] of a flat batch. With no `attend` it only takes note of the layers."""
+    def forward(
+        self, tokens: Tensor, positions: Tensor, attend: Attend | None, adapters: Tensor, inserts: Inserts | None = None
+    ) -> Tensor:
+        """Hidden states [tokens, width] of a flat batch, with a draft head's features beside them if there is one."""
+        self._select(adapters)
         self._attend = attend
         # Copied, as a view of the step's inputs would tie the compiled graphs to their size and offset.
-        inputs = {"input_ids": tokens.long()[None], "position_ids": positions.long()[None]}
-        hidden: Tensor = self.module.model(**inputs, use_cache=False).last_hidden_state
+        embeddings = self.module.model.embed_tokens(tokens.long())
+        if inserts:
+            embeddings[inserts.rows] = inserts.embeddings
+        inputs = {"inputs_embeds": embeddings[None], "position_ids": positions.long()[None]}
+        hidden: Tensor = self.module.model(**inputs, use_cache=False).last_hidden_state[0]
         self._attend = None
-        return hidden[0]
+        if not (draft := self.attached.draft):
+            return hidden
+        tapped, self._tapped = [self._tapped[index] for index in draft.tapped_layers], {}
+        return torch.cat([hidden, draft.features(tapped, hidden)], dim=1)
+
+    def split_features(self, output: Tensor) -> tuple[Tensor, Tensor]:
+        """The hidden states and the features that `forward` gave."""
+        return output[:, : self.config.hidden_size], output[:, self.config.hidden_size :]
 
     @torch.inference_mode()
     def logits(self, hidden: Tensor) -> Tensor:
@@ -67,10 +117,40 @@ class PagedModel:
         cap = getattr(self.config, "final_logit_softcapping", None)
         return logits if cap is None else torch.tanh(logits / cap) * cap
 
+    @torch.inference_mode()
+    def draft(self, next_tokens: Tensor, features: Tensor, positions: Tensor, attend: Attend | None) -> Tensor:
+        self._attend = attend
+        hidden: Tensor = self.attached.draft(next_tokens.long(), features.clone(), positions.long())
+        self._attend = None
+        return hidden
+
+    def pick_drafts(self, hidden: Tensor) -> Tensor:
+        return self.agree(self.attached.draft.pick(hidden))
+
+    def agree(self, tokens: Tensor) -> Tensor:
+        """Ranks that went on with different tokens, were it only for a last bit, would write wrong KV."""
+        return self.attached.tensor_group.first(tokens) if self.attached.tensor_group else tokens
+
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None, scoring: Scoring) -> Tensor:
         if self._attend is not None:
             return self._attend(layer, q, k, v, scoring)
         # A window as long as the context never slides.
-        self._layers[layer] = LayerSpec(window if window and window < self.config.max_position_embeddings else None)
+        self._specs[layer] = LayerSpec(window if window and window < self.config.max_position_embeddings else None)
         self._kv_shape = (k.shape[1], k.shape[2])
         return torch.zeros_like(q)
+
+    def _take_note_of_layers(self) -> None:
+        """What each layer really asks of its attention is surer than any reading of the config."""
+        first = torch.zeros(1, dtype=torch.int32, device=self.device)
+        _, features = self.split_features(self.forward(first, first, None, first))
+        if self.attached.draft:
+            self.draft(first, features, first, None)
+
+    def _select(self, adapters: Tensor) -> None:
+        if self.attached.adapters:
+            self.attached.adapters.select(adapters)
+            if self.attached.shared_mlps:
+                self.attached.shared_mlps.share_adapters(adapters)
+
+    def _tap(self, index: int, layer: object, inputs: tuple[Tensor, ...]) -> None:
+        self._tapped[index] = inputs[0][0]

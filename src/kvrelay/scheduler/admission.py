@@ -30,15 +30,18 @@ class Admission:
     ) -> None:
         self._cache, self._loads, self._saves, self._makers = cache, loads, saves, makers
         self._asks_late = asks_late or not settings.scheduler_config.enable_prefix_aware_scheduling
-        self._never_evicts = settings.scheduler_config.capacity_scheduler_policy == "guaranteed_no_evict"
+        # A request that was handed over could not be preempted without a prefill, which it came here to avoid.
+        is_disaggregated = settings.cache_transceiver_config is not None
+        policy = settings.scheduler_config.capacity_scheduler_policy
+        self._never_evicts = is_disaggregated or policy == "guaranteed_no_evict"
         self._chunk_tokens, self._chunked_prefill = settings.max_num_tokens, settings.enable_chunked_prefill
         self._promised = 0
         self._is_alone = True
 
-    def open(self, running: Collection[Sequence]) -> None:
+    def open(self, running: Collection[Sequence], has_handoffs: bool) -> None:
         """Begin a round of `consider`, by counting the pages that running requests are still to take."""
         self._promised = sum(self._pages_to_come(seq, seq.table) for seq in running if seq.table)
-        self._is_alone = not running
+        self._is_alone = not (running or has_handoffs)
 
     def consider(self, seq: Sequence, batch: Batch) -> Verdict:
         if self._makers.is_waiting(seq):
@@ -94,7 +97,7 @@ class Admission:
 
     def _pages_to_come(self, seq: Sequence, table: PageTable) -> int:
         length = seq.max_length - 1 if self._never_evicts else len(seq.content.tokens)
-        return self._cache.pages_to_reach(table, length, self._chunk_tokens)
+        return self._cache.pages_to_reach(table, length, self._chunk_tokens + seq.max_drafts)
 
     def _admit(
         self, seq: Sequence, reservation: Reservation, table: PageTable, holes: list[PageRef], batch: Batch

@@ -27,7 +27,7 @@ class Batch:
         chunk = seq.schedule(num_tokens, self.num_draws)
         self.entries.append((seq, table, chunk))
         self.budget -= num_tokens
-        self.num_draws += chunk.draw is not None
+        self.num_draws += len(chunk.draws)
 
     def to_plan(self) -> StepPlan | None:
         if not self.entries and not self.copies:

@@ -21,9 +21,16 @@ def add_chunk(cache: CacheManager, seq: Sequence, batch: Batch, budget: int) -> 
     if num_tokens < wanted:
         batch.pages_wanted += cache.pages_to_grow(table, seq.num_scheduled + wanted) - cache.pool.num_ready
     if num_tokens:
-        cache.grow(table, seq.num_scheduled + num_tokens)
+        cache.grow(table, _with_room_to_draft(cache, seq, table, seq.num_scheduled + num_tokens))
         batch.add(seq, table, num_tokens)
     return num_tokens > 0
+
+
+def _with_room_to_draft(cache: CacheManager, seq: Sequence, table: PageTable, end: int) -> int:
+    """Each draft but the last is fed to the draft layer, and takes a slot. With no page to spare there are fewer."""
+    if not seq.max_drafts or end < len(seq.content.tokens):
+        return end
+    return max(end, min(end + seq.max_drafts - 1, seq.max_length - 1, cache.tokens_that_fit(table)))
 
 
 def _begin(cache: CacheManager, seq: Sequence, table: PageTable, batch: Batch) -> None:

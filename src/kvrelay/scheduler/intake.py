@@ -1,38 +1,50 @@
 """Refuses, on arrival and with the numbers, a request that could never be served."""
 
 from bisect import bisect_right
-from dataclasses import dataclass
 
 from kvrelay.cache.manager import CacheManager
 from kvrelay.cache.table import Content
 from kvrelay.config.settings import Settings
 from kvrelay.core.request import Request
+from kvrelay.core.step import BASE_MODEL
+from kvrelay.core.traits import ModelTraits
 from kvrelay.errors import RequestError
 from kvrelay.scheduler.sequence import Sequence
 
 
-@dataclass(frozen=True, slots=True)
-class ModelLimits:
-    vocab_size: int
-    max_seq_len: int
-    eos_tokens: frozenset[int] = frozenset()
-
-
 class Intake:
-    def __init__(self, settings: Settings, limits: ModelLimits, cache: CacheManager) -> None:
-        self._settings, self._limits, self._cache = settings, limits, cache
+    def __init__(self, settings: Settings, traits: ModelTraits, cache: CacheManager) -> None:
+        self._settings, self._traits, self._cache = settings, traits, cache
 
     def accept(self, request: Request) -> Sequence:
         self._check_tokens(request)
-        params = request.params
-        stop_tokens = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else self._limits.eos_tokens)
-        max_tokens = self._max_tokens(len(request.prompt), params.max_tokens)
-        return Sequence(Content(request, self._cache.spec.tokens_per_block), max_tokens, stop_tokens)
+        self._check_images(request)
+        params, traits, adapter = request.params, self._traits, self._adapter_number(request.adapter)
+        ignores_eos = params.ignore_eos and not params.grammar  # a grammar that is complete allows nothing else
+        stop_tokens = frozenset(params.stop_token_ids) | (frozenset() if ignores_eos else traits.eos_tokens)
+        max_tokens = self._max_tokens(len(request.prompt), 1 if request.hands_off else params.max_tokens)
+        content = Content(request, self._cache.spec.tokens_per_block, traits)
+        return Sequence(content, max_tokens, stop_tokens, adapter, traits.max_drafts)
+
+    def _adapter_number(self, name: str | None) -> int:
+        names = list(self._traits.adapters)
+        if name is not None and name not in names:
+            raise RequestError("model", f"there is no adapter {name[:200]!r}; this server has {names or 'none'}")
+        return BASE_MODEL if name is None else names.index(name) + 1
+
+    def _check_images(self, request: Request) -> None:
+        if request.images and self._traits.image_token < 0:
+            raise RequestError("prompt", "this model does not take images")
+        end = 0
+        for image in request.images:
+            if not end <= image.start < image.end <= len(request.prompt):
+                raise RequestError("prompt", "images must lie within the prompt, in order and apart")
+            end = image.end
 
     def _check_tokens(self, request: Request) -> None:
         if not request.prompt:
             raise RequestError("prompt", "the prompt is empty")
-        params, size = request.params, self._limits.vocab_size
+        params, size = request.params, self._traits.vocab_size
         lists = {"prompt": request.prompt, "stop_token_ids": params.stop_token_ids, "logit_bias": params.logit_bias}
         for name, tokens in lists.items():
             if tokens and not 0 <= min(tokens) <= max(tokens) < size:
@@ -40,7 +52,7 @@ class Intake:
                 raise RequestError(name, f"{name} has token id {bad}, outside the vocabulary of {size}")
 
     def _max_tokens(self, prompt: int, asked: int | None) -> int:
-        context, budget = self._limits.max_seq_len, self._settings.max_num_tokens
+        context, budget = self._traits.max_seq_len, self._settings.max_num_tokens
         if not self._settings.enable_chunked_prefill and prompt > budget:
             message = f"the prompt has {prompt} tokens, but with chunked prefill off max_num_tokens is {budget}"
             raise RequestError("prompt", message)

@@ -7,6 +7,7 @@ from itertools import count
 from kvrelay.cache.manager import CacheManager
 from kvrelay.cache.table import PageTable
 from kvrelay.connector.halves import KvCacheConnectorScheduler
+from kvrelay.connector.handoff import Take
 from kvrelay.connector.values import NO_OFFER, PATIENCE_SECONDS, ConnectorRequest, LoadReport, PrefixLoad
 from kvrelay.core.eviction import Clock
 from kvrelay.core.layout import PageRef
@@ -24,6 +25,8 @@ class Reservation:
     start: int
     end: int
     is_async: bool
+    ticket: str | None = None
+    """If set, a context server has the tokens, and the connector knows nothing of this."""
 
 
 @dataclass(slots=True)
@@ -60,6 +63,8 @@ class Load:
     def cached_tokens(self, arrived: list[PageRef], report: LoadReport, resumed_at: int) -> CachedTokens:
         """Credit each block of the hit to where it really came from."""
         spec = self.reservation.request.spec
+        if self.reservation.ticket:  # it was computed for this very request, so it is no hit
+            return CachedTokens(device=min(self.reservation.start, resumed_at))
         size, loaded = spec.tokens_per_block, {ref.block for ref in arrived}
         first_read = min(spec.skipped_blocks(group, resumed_at).stop for group in range(len(spec.groups)))
         tokens: Counter[str] = Counter()
@@ -78,14 +83,15 @@ class Load:
 
 class Loads:
     def __init__(
-        self, cache: CacheManager, connector: KvCacheConnectorScheduler | None, pace: Pace, clock: Clock, chunked: bool
+        self, cache: CacheManager, connector: KvCacheConnectorScheduler | None, pace: Pace, clock: Clock, may_trim: bool
     ) -> None:
         self._cache, self._connector, self._pace, self._clock = cache, connector, pace, clock
-        self._chunked = chunked
+        self._may_trim = may_trim
         self._ids = count()
         self._asked_since: dict[int, float] = {}
         self._open: dict[int, Load] = {}
         self._undelivered: list[PrefixLoad] = []
+        self._undelivered_takes: list[Take] = []
 
     def __len__(self) -> int:
         return len(self._open)
@@ -93,8 +99,10 @@ class Loads:
     def reserve(self, seq: Sequence, start: int) -> Reservation | None:
         """What the connector can add to a local hit of `start` tokens, or None if it cannot say yet."""
         request, reservation_id = self._view(seq), next(self._ids)
-        if self._connector is None or not seq.may_load or start >= request.max_tokens:
+        if not (self._connector or seq.ticket) or not seq.may_load or start >= request.max_tokens:
             return Reservation(reservation_id, request, start, start, False)
+        if seq.ticket or self._connector is None:
+            return Reservation(reservation_id, request, start, request.max_tokens, True, seq.ticket)
         offer = self._connector.reserve_prefix(request, start, reservation_id)
         if offer is None:
             if self._clock() < self._asked_since.setdefault(seq.id, self._clock()) + PATIENCE_SECONDS:
@@ -107,33 +115,35 @@ class Loads:
         return Reservation(reservation_id, request, start, end, offer.is_async)
 
     def release(self, reservation: Reservation) -> None:
-        if self._connector and reservation.start < reservation.end:
+        if self._connector and reservation.start < reservation.end and not reservation.ticket:
             self._connector.release_prefix_reservation(
                 reservation.request, reservation.id, reservation.start, reservation.end
             )
 
     def accept(self, reservation: Reservation, seq: Sequence, table: PageTable, holes: list[PageRef]) -> None:
-        assert self._connector is not None
         pages = self._cache.fill(table, holes)
         for ref in pages:
             self._cache.pool.hold(ref.page)
         start, end = reservation.start, reservation.end
         seconds = self._pace.seconds_for(end - start)
         # A tier is never weighed against the model: it is local, and is there so that nothing is computed twice.
-        may_skip = self._pace.is_known and not self._cache.pool.spills
+        # Nor is a hand-off, which is there so that this server's streams see no prefill.
+        may_skip = self._pace.is_known and not (self._cache.pool.spills or reservation.ticket)
         may_trim = may_skip and self._can_be_shared(reservation, pages)
         overdue_at = self._clock() + PATIENCE_SECONDS + seconds
         self._open[reservation.id] = Load(reservation, seq, table, pages, overdue_at, may_trim, start)
-        self._undelivered.append(
-            PrefixLoad(reservation.id, seq.id, start, end, reservation.is_async, pages, seconds, may_skip, may_trim)
-        )
-        self._connector.update_state_after_alloc(reservation.request, pages)
+        load = PrefixLoad(reservation.id, seq.id, start, end, reservation.is_async, pages, seconds, may_skip, may_trim)
+        if reservation.ticket:
+            self._undelivered_takes.append(Take(reservation.ticket, load))
+        elif self._connector:
+            self._undelivered.append(load)
+            self._connector.update_state_after_alloc(reservation.request, pages)
 
     def _can_be_shared(self, reservation: Reservation, pages: tuple[PageRef, ...]) -> bool:
         """Computing from the start needs a page of the request's own for every block on the way."""
         spec = self._cache.spec
         every_page = spec.blocks_for(reservation.end - reservation.start) * len(spec.groups)
-        return reservation.is_async and self._chunked and not spec.sliding_groups and len(pages) == every_page
+        return reservation.is_async and self._may_trim and not spec.sliding_groups and len(pages) == every_page
 
     def trim(self, budget: int) -> None:
         """Let slow loads hand their first tokens to the model, no more than one step can take."""
@@ -151,6 +161,10 @@ class Loads:
     def take(self) -> tuple[PrefixLoad, ...]:
         loads, self._undelivered = tuple(self._undelivered), []
         return loads
+
+    def take_handoffs(self) -> tuple[Take, ...]:
+        takes, self._undelivered_takes = tuple(self._undelivered_takes), []
+        return takes
 
     def find(self, report: LoadReport) -> Load | None:
         """None for a report that is late or repeated: its pages may be somebody else's by now."""

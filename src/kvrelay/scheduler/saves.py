@@ -35,7 +35,7 @@ class Saves:
 
     def offer(self, content: Content, refs: Iterable[PageRef], *, reused: bool = False) -> None:
         for ref in refs if self._when == "computed" else ():
-            if ref.page not in self._pages:
+            if ref.page not in self._pages and ref.block < content.shareable_blocks:
                 self._pool.hold(ref.page)
                 self._add(ref, reused, expendable=self._cache.retention.is_passing(content, ref))
 

@@ -4,24 +4,27 @@ import logging
 from collections import Counter, OrderedDict
 
 from kvrelay.cache.manager import CacheManager
-from kvrelay.cache.table import PageTable
 from kvrelay.config.settings import Settings
+from kvrelay.connector.handoff import HandoffOrders, Tickets
 from kvrelay.connector.protocol import Connector
 from kvrelay.connector.values import PATIENCE_SECONDS, SchedulerOutput
 from kvrelay.core.eviction import Clock
 from kvrelay.core.request import Failure, Output, Request
-from kvrelay.core.step import Chunk, StepPlan, StepResult
+from kvrelay.core.step import StepPlan, StepResult
+from kvrelay.core.traits import ModelTraits
 from kvrelay.errors import OverloadedError
 from kvrelay.scheduler.admission import Admission, Verdict
 from kvrelay.scheduler.batch import Batch, StepsInFlight
 from kvrelay.scheduler.chunking import add_chunk
-from kvrelay.scheduler.intake import Intake, ModelLimits
+from kvrelay.scheduler.handoffs import Handoffs
+from kvrelay.scheduler.intake import Intake
 from kvrelay.scheduler.loads import Loads
 from kvrelay.scheduler.makers import Makers
 from kvrelay.scheduler.pace import Pace
 from kvrelay.scheduler.resumption import Resumption
 from kvrelay.scheduler.saves import Saves
 from kvrelay.scheduler.sequence import Sequence
+from kvrelay.scheduler.settling import Settling
 
 log = logging.getLogger(__name__)
 
@@ -30,14 +33,25 @@ class Scheduler:
     """`plan` may be called while one step is in flight. Steps settle in the order in which they were planned."""
 
     def __init__(
-        self, settings: Settings, limits: ModelLimits, cache: CacheManager, connector: Connector | None, clock: Clock
+        self,
+        settings: Settings,
+        traits: ModelTraits,
+        cache: CacheManager,
+        connector: Connector | None,
+        clock: Clock,
+        tickets: Tickets | None = None,
     ) -> None:
         self._settings, self._cache, self._clock = settings, cache, clock
         half = connector.scheduler if connector else None
-        self._intake = Intake(settings, limits, cache)
+        self._intake = Intake(settings, traits, cache)
         self.pace = Pace()
         self._makers = Makers(cache.spec.tokens_per_block, self.pace, clock)
-        self.loads = Loads(cache, half, self.pace, clock, settings.enable_chunked_prefill)
+        # A load can hand blocks over to the model only if it knows at once that no rank has begun to write them.
+        may_trim = settings.enable_chunked_prefill and (
+            settings.tensor_parallel_size == 1 or settings.enable_attention_dp
+        )
+        self.loads = Loads(cache, half, self.pace, clock, may_trim)
+        self.handoffs = Handoffs(cache, tickets, settings.max_queued_requests)
         self.saves = Saves(cache, half.save_when if half else "never", settings.max_num_tokens, clock)
         asks_late = connector is not None and connector.asks_late
         self._admission = Admission(settings, cache, self.loads, self.saves, self._makers, asks_late)
@@ -50,6 +64,7 @@ class Scheduler:
         self._must_drain = False
         self._outputs: list[Output] = []
         self._counts: Counter[str] = Counter()
+        self._settling = Settling(cache, self.saves, self.handoffs, self._counts)
 
     # Requests
 
@@ -60,12 +75,15 @@ class Scheduler:
     def add(self, request: Request) -> None:
         if len(self._waiting) >= self._settings.max_queued_requests:
             raise OverloadedError(f"{len(self._waiting)} requests are queued, which is max_queued_requests")
-        self._waiting[request.id] = self._intake.accept(request)
+        self.handoffs.check(request)
+        seq = self._waiting[request.id] = self._intake.accept(request)
+        seq.arrived_at = self._clock()
         self._cache.retention.begin(request)
 
     def abort(self, request_id: int) -> None:
         if seq := self._running.get(request_id) or self._waiting.get(request_id):
-            self._remove(seq, finished=False)
+            self._remove(seq)
+        self.handoffs.cancel(request_id)
 
     def abort_all(self) -> None:
         for request_id in [*self._running, *self._waiting]:
@@ -85,6 +103,7 @@ class Scheduler:
             "pages_capacity": self._cache.pool.capacity,
             "requests_running": len(self._running),
             "requests_waiting": len(self._waiting),
+            "handoffs_held": len(self.handoffs.holds),
         }
 
     # Planning
@@ -109,13 +128,17 @@ class Scheduler:
         blocking = self.saves.blocking() if batch.pages_wanted else ()
         return plan, SchedulerOutput(self.loads.take(), self.saves.take(), chunks, batch.pages_wanted, blocking)
 
+    def handoff_orders(self) -> HandoffOrders | None:
+        return self.handoffs.orders(self.loads.take_handoffs())
+
     def _continue_running(self, batch: Batch) -> None:
         runnable = [(seq, num_tokens) for seq in self._running.values() if (num_tokens := seq.num_runnable)]
         # Set aside, so that an older request's prefill does not hold up a newer one's stream.
-        decodes_left = sum(num_tokens == 1 for _, num_tokens in runnable)
+        set_aside = sum(num_tokens for seq, num_tokens in runnable if num_tokens == 1 or seq.drafts)
         for seq, num_tokens in runnable:
-            decodes_left -= num_tokens == 1
-            budget = batch.budget if num_tokens == 1 else batch.budget - decodes_left
+            is_stream = num_tokens == 1 or bool(seq.drafts)
+            set_aside -= is_stream * num_tokens
+            budget = max(batch.budget - set_aside, min(batch.budget, is_stream))
             while seq.table and not add_chunk(self._cache, seq, batch, budget):
                 if batch.stuck or not self._make_room(seq):
                     batch.stuck = batch.stuck or seq
@@ -145,7 +168,7 @@ class Scheduler:
         free_seats = self._settings.max_batch_size - len(self._running)
         if batch.pages_wanted or not free_seats or not self._waiting:
             return
-        self._admission.open(self._running.values())
+        self._admission.open(self._running.values(), bool(self.handoffs.holds))
         admitted = []
         for seq in self._waiting.values():
             verdict = self._admission.consider(seq, batch)
@@ -154,11 +177,13 @@ class Scheduler:
             if verdict is Verdict.REJECTED or len(admitted) == free_seats:
                 break
         for request_id in admitted:
-            self._running[request_id] = self._waiting.pop(request_id)
+            seq = self._running[request_id] = self._waiting.pop(request_id)
+            if seq.queued_seconds is None:
+                seq.queued_seconds = batch.planned_at - seq.arrived_at
 
     def _check_deadlock(self, seq: Sequence) -> None:
         """Nothing runs and `seq` has no page. That is only a wait, as long as some transfer can still end."""
-        if self.saves.any_may_end() or len(self.loads) > len(self.loads.overdue()):
+        if self.saves.any_may_end() or self.handoffs.holds or len(self.loads) > len(self.loads.overdue()):
             return
         pool = self._cache.pool
         message = (
@@ -168,50 +193,39 @@ class Scheduler:
         )
         log.error("request %d: %s", seq.id, message)
         self._outputs.append(Failure(seq.id, "engine", message))
-        self._remove(seq, finished=False)
+        self._remove(seq)
 
     # Settling
 
     def settle(self, result: StepResult) -> None:
         batch = self._in_flight.popleft()
-        draw, prefill_tokens = -1, 0
+        num_draws = prefill_tokens = 0
         for seq, table, chunk in batch.entries:
-            draw += chunk.draw is not None
+            first_draw, num_draws = num_draws, num_draws + len(chunk.draws)
             if seq.table is not table or (seq.is_loading and chunk.end > seq.load_start):
                 continue  # it has ended or started over, or it ran on pages whose load nobody has vouched for
             prefill_tokens += max(0, min(chunk.end, seq.content.prompt_length) - chunk.start)
-            self._settle_chunk(seq, table, chunk)
-            if chunk.draw is not None:
-                self._emit(seq, result, draw)
+            outputs = self._settling.settle(seq, chunk, result, first_draw)
+            self._outputs += [outputs] if isinstance(outputs, Failure) else outputs
+            self.handoffs.done_with(seq)
+            if seq.has_finished or isinstance(outputs, Failure):
+                self._remove(seq)
         self._cache.pool.release(batch.held)
         self._counts["prompt_tokens_computed_total"] += prefill_tokens
+        self._counts["images_encoded_total"] += result.images_encoded
         self.pace.record(prefill_tokens, batch.planned_at, self._clock())
         self.resumption.take_reports([])
 
-    def _settle_chunk(self, seq: Sequence, table: PageTable, chunk: Chunk) -> None:
-        seq.settle(chunk)
-        if chunk.end // self._cache.spec.tokens_per_block > table.num_published:
-            # Offered first, so that a save holds each page before it can leave the window.
-            # What the model takes over from a load is in the store already, like a page that is reused.
-            self.saves.offer(seq.content, self._cache.publish(table, chunk.end), reused=seq.is_loading)
-            self._cache.slide(table, chunk.end)
-
-    def _emit(self, seq: Sequence, result: StepResult, draw: int) -> None:
-        token = seq.append(result.tokens[draw], result.logprobs.get(draw))
-        self._outputs.append(token)
-        self._counts["generation_tokens_total"] += 1
-        if token.finish_reason:
-            self._remove(seq, finished=True)
-
     # Leaving
 
-    def _remove(self, seq: Sequence, *, finished: bool) -> None:
+    def _remove(self, seq: Sequence) -> None:
         table = seq.table
         if table and not seq.is_loading:
             self._cache.retire(table, seq.num_settled)
         self._detach(seq)
         del (self._running if table else self._waiting)[seq.id]
-        self._cache.retention.end(seq.content.request, table if finished else None)
+        self._cache.retention.end(seq.content.request, table if seq.has_finished else None)
+        self.handoffs.done_with(seq)
         self.loads.request_finished(seq)
 
     def _detach(self, seq: Sequence) -> None:

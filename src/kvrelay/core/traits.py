@@ -1,0 +1,17 @@
+"""What the scheduler and the cache know of a model, beside the shape of its KV."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True)
+class ModelTraits:
+    vocab_size: int
+    max_seq_len: int
+    eos_tokens: frozenset[int] = frozenset()
+    adapters: Mapping[str, bytes] = field(default_factory=dict)
+    """The digest of each LoRA adapter, by name. A chunk numbers them from 1, in this order."""
+    image_token: int = -1
+    """The placeholder that an image's embeddings replace, or -1."""
+    max_drafts: int = 0
+    """If not 0, the pages also hold a draft layer's KV, which at each position depends on the next token."""

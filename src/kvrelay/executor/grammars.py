@@ -1,0 +1,91 @@
+"""Which tokens a request's grammar allows next."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+from numpy.typing import NDArray
+
+from kvrelay.core.step import Chunk, Draw
+
+Mask = NDArray[np.bool_]
+
+
+@dataclass(slots=True)
+class _Progress:
+    matcher: LLMatcher
+    num_tokens: int = 0
+
+
+class Grammars:
+    """A draw carries the whole reply, so a matcher is only a shortcut, and one that was dropped is made again."""
+
+    def __init__(self, folder: Path, vocab_size: int, eos_tokens: frozenset[int], max_matchers: int) -> None:
+        self._folder, self._vocab_size, self._eos_tokens = folder, vocab_size, eos_tokens
+        self._max_matchers = max_matchers
+        self._progress: OrderedDict[int, _Progress] = OrderedDict()
+
+    def masks(self, chunks: Sequence[Chunk], failures: dict[int, str]) -> dict[int, Mask]:
+        """By the place of each draw in the step. A request whose grammar fails is added to `failures`."""
+        masks: dict[int, Mask] = {}
+        first = 0
+        for chunk in chunks:
+            if chunk.draws and chunk.draws[0].params.grammar:
+                try:
+                    masks.update(enumerate(self._masks_of(chunk), first))
+                except (OSError, ValueError) as error:
+                    reason = str(error).partition("\n")[0][:300]  # the rest quotes the reply
+                    failures[chunk.request_id] = f"the grammar cannot be followed: {reason}"
+            first += len(chunk.draws)
+        return masks
+
+    def _masks_of(self, chunk: Chunk) -> list[Mask]:
+        matcher = self._matcher(chunk.request_id, chunk.draws[0])
+        masks = [self._mask(matcher, chunk.draws[0])]
+        if matcher.is_error():
+            raise ValueError(matcher.get_error())
+        ahead = matcher.deep_copy() if chunk.num_drafts else matcher
+        for draft, draw in zip(chunk.tokens[len(chunk.tokens) - chunk.num_drafts :], chunk.draws[1:], strict=True):
+            if draft in self._eos_tokens or not masks[-1][draft]:
+                break  # the reply cannot go on this way, so the draws behind it will not count
+            ahead.consume_token(draft)
+            masks.append(self._mask(ahead, draw))
+        return masks
+
+    def _matcher(self, request_id: int, draw: Draw) -> LLMatcher:
+        assert draw.history is not None and draw.params.grammar
+        progress = self._progress.pop(request_id, None)
+        progress = progress or _Progress(LLMatcher(self._tokenizer, draw.params.grammar, log_level=0))
+        self._progress[request_id] = progress
+        if len(self._progress) > self._max_matchers:
+            self._progress.popitem(last=False)
+        if unread := draw.generated - progress.num_tokens:
+            progress.matcher.consume_tokens(draw.history[-unread:].tolist())
+            progress.num_tokens = draw.generated
+        return progress.matcher
+
+    def _mask(self, matcher: LLMatcher, draw: Draw) -> Mask:
+        """`min_tokens` holds only as long as the grammar leaves another way."""
+        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+        allowed = np.unpackbits(bits, count=self._vocab_size, bitorder="little").astype(np.bool_)
+        unbanned = allowed.copy()
+        unbanned[list(draw.banned)] = False
+        return unbanned if unbanned.any() else allowed
+
+    @cached_property
+    def _tokenizer(self) -> LLTokenizer:
+        """Takes up to a second, which a server that never sees a grammar does not pay."""
+        from transformers import PreTrainedTokenizerFast
+
+        if not (self._folder / "tokenizer.json").is_file() or not self._eos_tokens:
+            raise ValueError("the model needs a tokenizer.json and an end-of-text token")
+        # Not the file itself, since tokenizer_config.json may add tokens.
+        backend = PreTrainedTokenizerFast.from_pretrained(self._folder).backend_tokenizer
+        backend.no_padding()
+        backend.no_truncation()
+        size = max(self._vocab_size, backend.get_vocab_size())
+        return LLTokenizer(backend.to_str(), n_vocab=size, eos_token=sorted(self._eos_tokens))

@@ -1,0 +1,60 @@
+"""A step's results on their way to the host."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from kvrelay.core.request import Logprobs
+from kvrelay.core.step import StepResult
+
+
+class LogprobsCopy:
+    """For each row of `logits`, the logprob of its token, and of as many of the likeliest as `counts` asks."""
+
+    def __init__(self, logits: Tensor, tokens: Tensor, counts: Sequence[int | None]) -> None:
+        self._counts = counts
+        logprobs = logits.float().log_softmax(-1)
+        most = min(max(count or 0 for count in counts), logits.shape[1])
+        reported = torch.cat([tokens[:, None], logprobs.topk(most).indices], dim=1)
+        self._copies = [part.to("cpu", non_blocking=True) for part in (logprobs.gather(1, reported), reported)]
+
+    def read(self) -> dict[int, Logprobs]:
+        rows = zip(self._counts, *(copy.tolist() for copy in self._copies), strict=True)
+        return {
+            row: Logprobs(values[0], tuple(zip(tokens, values, strict=True))[1 : 1 + count])
+            for row, (count, values, tokens) in enumerate(rows)
+            if count is not None
+        }
+
+
+@dataclass
+class RunningStep:
+    """Filled in as the step is launched. Tensors are on the host, and hold their values once the device is done."""
+
+    known: StepResult = field(default_factory=lambda: StepResult([]))
+    """What the host has without waiting."""
+    tokens: Tensor | None = None
+    logprobs: LogprobsCopy | None = None
+    scores: dict[int, list[LogprobsCopy]] = field(default_factory=dict)
+    _ended: torch.cuda.Event | None = None
+
+    def mark_end(self, device: torch.device) -> None:
+        if device.type == "cuda":
+            self._ended = torch.cuda.current_stream(device).record_event()
+
+    def is_done(self) -> bool:
+        return self._ended is None or bool(self._ended.query())
+
+    def result(self) -> StepResult:
+        if self._ended:
+            self._ended.synchronize()
+        return replace(
+            self.known,
+            tokens=[] if self.tokens is None else self.tokens.tolist(),
+            logprobs=self.logprobs.read() if self.logprobs else {},
+            scores={
+                key: [row for copy in copies for row in copy.read().values()] for key, copies in self.scores.items()
+            },
+        )

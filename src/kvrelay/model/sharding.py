@@ -1,0 +1,127 @@
+"""Cuts a model's weights down to one rank's share, from outside, and adds the collectives that make up for it."""
+
+import copy
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kvrelay.errors import ConfigError
+from kvrelay.model.group import Group, share
+
+_WIDENING = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
+_NARROWING = ("o_proj", "down_proj")
+
+
+def check_heads(config: Any, size: int) -> None:
+    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    if kv_heads % size:
+        fitting = ", ".join(str(n) for n in range(1, kv_heads + 1) if kv_heads % n == 0)
+        raise ConfigError(
+            f"tensor_parallel_size {size} does not divide the model's {kv_heads} KV heads (of {heads} heads); "
+            f"use one of {fitting}, or enable_attention_dp"
+        )
+
+
+def shard_attention(layers: Iterable[Any], group: Group) -> None:
+    for layer in layers:
+        attention = layer.self_attn
+        _cut_projections(attention, group)
+        _keep(attention, "sinks", 0, group)
+        if hasattr(attention, "qkv_proj"):  # Phi3 finds the three parts by its head counts
+            config = attention.config = copy.copy(attention.config)
+            _cut_outputs(attention.qkv_proj, group, (config.num_attention_heads, *[config.num_key_value_heads] * 2))
+            config.num_attention_heads //= group.size
+            attention.num_key_value_heads //= group.size
+        on_output(attention, group.sum)
+
+
+def cut_mlps(layers: Iterable[Any], group: Group) -> None:
+    """Each rank keeps a slice of every expert, so that all have the same work, whatever the routing."""
+    for layer in layers:
+        for module in layer.mlp.modules():
+            _cut_projections(module, group)
+            if isinstance(fused := getattr(module, "gate_up_proj", None), nn.Linear):
+                _cut_outputs(fused, group, (1, 1))
+            elif fused is not None:
+                _cut_experts(module, group)
+
+
+def shard_mlps(layers: Sequence[Any], group: Group) -> None:
+    cut_mlps(layers, group)
+    for layer in layers:
+        on_output(layer.mlp, group.sum)
+
+
+def shard_vocabulary(embedding: nn.Embedding, head: nn.Linear, group: Group) -> None:
+    size, is_tied = len(embedding.weight), embedding.weight is head.weight
+    own, lengths = share(size, group.rank, group.size), [len(share(size, r, group.size)) for r in range(group.size)]
+    _cut_outputs(head, group)
+    if not is_tied:
+        _keep(embedding, "weight", 0, group)
+    embedding.padding_idx = None  # it matters only to gradients, and may lie outside the share
+    look_up = embedding.forward
+
+    def embed(tokens: Tensor) -> Tensor:
+        is_own = (tokens >= own.start) & (tokens < own.stop)
+        return group.sum(look_up((tokens - own.start).where(is_own, 0)).where(is_own[..., None], 0))
+
+    embedding.forward = embed  # type: ignore[assignment,method-assign]
+    on_output(head, lambda logits: group.join(logits, lengths, -1))
+
+
+def on_output(module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
+    """Some modules give their result alone, and some as the first of a tuple."""
+    module.register_forward_hook(
+        lambda _, inputs, out: (change(out[0]), *out[1:]) if isinstance(out, tuple) else change(out)
+    )
+
+
+def _cut_projections(parent: nn.Module, group: Group) -> None:
+    for name, child in parent.named_children():
+        if name in _WIDENING:
+            _cut_outputs(child, group)
+        elif name in _NARROWING:
+            _cut_inputs(child, group)
+
+
+def _cut_outputs(linear: Any, group: Group, parts: Sequence[int] = (1,)) -> None:
+    for name in ("weight", "bias", "lora_b"):
+        _keep(linear, name, 0, group, parts)
+    linear.out_features = linear.weight.shape[0]
+
+
+def _cut_inputs(linear: Any, group: Group) -> None:
+    for name in ("weight", "lora_a"):
+        _keep(linear, name, 1, group)
+    _add_once(linear, "bias", group)
+    linear.in_features = linear.weight.shape[1]
+
+
+def _cut_experts(experts: nn.Module, group: Group) -> None:
+    if hasattr(experts, "gate_up_proj_bias"):  # gpt-oss: transposed, with gate and up in turns
+        _keep(experts, "gate_up_proj", 2, group, unit=2)
+        _keep(experts, "gate_up_proj_bias", 1, group, unit=2)
+        _keep(experts, "down_proj", 1, group)
+        _add_once(experts, "down_proj_bias", group)
+    else:
+        _keep(experts, "gate_up_proj", 1, group, (1, 1))
+        _keep(experts, "down_proj", 2, group)
+
+
+def _keep(module: nn.Module, name: str, dim: int, group: Group, parts: Sequence[int] = (1,), unit: int = 1) -> None:
+    """Keep this rank's share of each part of a tensor. `parts` are their relative lengths."""
+    if (tensor := getattr(module, name, None)) is None:
+        return
+    kept = []
+    for part in tensor.data.split([tensor.shape[dim] * part // sum(parts) for part in parts], dim):
+        own = share(part.shape[dim] // unit, group.rank, group.size)
+        kept.append(part.narrow(dim, own.start * unit, len(own) * unit))
+    tensor.data = torch.cat(kept, dim)
+
+
+def _add_once(module: nn.Module, name: str, group: Group) -> None:
+    """A bias behind a cut would be summed once for each rank."""
+    if group.rank and (bias := getattr(module, name, None)) is not None:
+        bias.data = torch.zeros_like(bias)

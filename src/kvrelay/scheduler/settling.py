@@ -1,0 +1,53 @@
+"""Takes in what a step has computed: tokens go to their requests, and whole blocks to the cache."""
+
+from collections import Counter
+from dataclasses import replace
+
+from kvrelay.cache.manager import CacheManager
+from kvrelay.cache.table import PageTable
+from kvrelay.core.request import Failure, Token
+from kvrelay.core.step import Chunk, StepResult
+from kvrelay.scheduler.handoffs import Handoffs
+from kvrelay.scheduler.saves import Saves
+from kvrelay.scheduler.sequence import Sequence
+
+
+class Settling:
+    def __init__(self, cache: CacheManager, saves: Saves, handoffs: Handoffs, counts: Counter[str]) -> None:
+        self._cache, self._saves, self._handoffs, self._counts = cache, saves, handoffs, counts
+
+    def settle(self, seq: Sequence, chunk: Chunk, result: StepResult, first_draw: int) -> list[Token] | Failure:
+        table = seq.table
+        assert table is not None
+        if chunk.scores is not None:
+            seq.scores[chunk.start :] = result.scores[seq.id]
+        if result.failures and seq.id in result.failures:
+            return Failure(seq.id, "invalid", result.failures[seq.id])
+        outputs = self._append(seq, chunk, result, first_draw) if chunk.draws else []
+        seq.settle(chunk, result.drafts.get(seq.id, ()))
+        self._publish(seq, table, outputs)
+        return outputs
+
+    def _append(self, seq: Sequence, chunk: Chunk, result: StepResult, first_draw: int) -> list[Token]:
+        outputs = []
+        drawn = result.tokens[first_draw : first_draw + len(chunk.draws)]
+        for draw, token in enumerate(chunk.accepted(drawn) if len(drawn) > 1 else drawn, first_draw):
+            outputs.append(seq.append(token, result.logprobs.get(draw)))
+            if seq.has_finished:
+                break
+        self._counts["generation_tokens_total"] += len(outputs)
+        if len(drawn) > 1:
+            self._counts["draft_tokens_proposed_total"] += chunk.num_drafts
+            self._counts["draft_tokens_accepted_total"] += len(chunk.accepted(drawn)) - 1
+        return outputs
+
+    def _publish(self, seq: Sequence, table: PageTable, outputs: list[Token]) -> None:
+        """Saves and hand-offs take hold of their pages first, before those can leave the window."""
+        has_new_blocks = seq.num_settled // self._cache.spec.tokens_per_block > table.num_published
+        if has_new_blocks:
+            # What the model takes over from a load is in the store already, like a page that is reused.
+            self._saves.offer(seq.content, self._cache.publish(table, seq.num_settled), reused=seq.is_loading)
+        if outputs and seq.content.request.hands_off:
+            outputs[0] = replace(outputs[0], ticket=self._handoffs.hold(seq))
+        if has_new_blocks:
+            self._cache.slide(table, seq.num_settled)
