@@ -6,7 +6,7 @@ import pytest
 from kvrelay.bench.client import TimedReply
 from kvrelay.bench.conditions import Conditions
 from kvrelay.bench.load.calls import Call, Exchange
-from kvrelay.bench.load.figures import DecodeStep, Hits, Speed
+from kvrelay.bench.load.figures import DecodeStep, Drafts, Hits, Speed, StreamGaps
 from kvrelay.bench.load.ideal import ideal_hits
 from kvrelay.bench.load.plot import save_plot
 from kvrelay.bench.load.report import Run, compare
@@ -76,3 +76,17 @@ def test_a_report_shows_what_was_measured_and_takes_labels_as_text(capsys, tmp_p
     assert all(text in shown for text in ("an abacus", "[bold]", "4.000x"))
     assert "token gap" not in shown
     assert "<svg" in (tmp_path / "plot.svg").read_text()
+
+
+def test_a_streams_gap_counts_if_it_overlaps_the_workload():
+    streams = [TimedReply(0, [1, 2, 11, 12, 21, 40]), TimedReply(0, [9, 25])]
+    gaps = StreamGaps.of(streams, began=10, ended=20)
+    assert (gaps.token_gap.mean_s, gaps.worst_gap_s, gaps.tokens_per_s) == ((9 + 1 + 9 + 16) / 4, 16, 0.2)
+
+
+def test_drafts_are_set_against_the_tokens_that_really_came():
+    call = Call((np.zeros(3, dtype=np.int32),), 100, may_end_early=True)
+    ended_early = [Exchange(call, TimedReply(usage={"completion_tokens": 10}))]
+    counters = {"draft_tokens_proposed_total": 12, "draft_tokens_accepted_total": 6}
+    assert Drafts.of(counters, ended_early) == Drafts(acceptance=0.5, share_of_output=0.6)
+    assert Drafts.of({}, ended_early) is None

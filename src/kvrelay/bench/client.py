@@ -26,6 +26,10 @@ PEER_SAVE_WAIT_S = 2
 """Given to a server that does not say when its saves are done."""
 
 
+class RefusedError(KvRelayError):
+    """The server answered, with a 4xx."""
+
+
 @dataclass(slots=True)
 class TimedReply:
     sent_at: float = 0
@@ -126,6 +130,12 @@ class ServerClient:
         with self._request("POST", "/reset_prefix_cache") as response:
             response.read()
 
+    def tokenize_chat(self, text: str) -> list[int]:
+        """The prompt of a chat in which the user has said `text`."""
+        body = {"model": self.card["id"], "messages": [{"role": "user", "content": text}]}
+        with self._request("POST", "/tokenize", msgspec.json.encode(body)) as response:
+            return list(msgspec.json.decode(response.read())["tokens"])
+
     def stream(self, **fields: Any) -> TimedReply:
         """A streamed chat if `fields` has messages, else a streamed completion."""
         reply = TimedReply()
@@ -163,7 +173,8 @@ class ServerClient:
                 with connection.getresponse() as response:
                     if response.status != 200:
                         text = response.read(500).decode(errors="replace")
-                        raise KvRelayError(f"{self.url}{path} answered {response.status}: {text}")
+                        kind = RefusedError if 400 <= response.status < 500 else KvRelayError
+                        raise kind(f"{self.url}{path} answered {response.status}: {text}")
                     yield response
         except (OSError, ValueError, HTTPException, msgspec.DecodeError) as error:
             raise KvRelayError(f"{self.url}{path} failed: {error}") from None

@@ -1,38 +1,87 @@
-"""What a benchmark needs to know of a model before any server runs."""
+"""What can be known of a model from its config, before any server runs."""
 
 from dataclasses import dataclass
 from typing import Any, Self
 
 from kvrelay.config.load import read_mapping
 from kvrelay.config.sizes import MIB
+from kvrelay.core.layout import ITEM_BYTES
 from kvrelay.errors import ConfigError
 from kvrelay.model.files import resolve_model
 
 POOL_HEADROOM = 1.3
 """Stores start to evict before they are full, and keep checksums beside the pages."""
+_FULL_LAYER_PERIODS = {"gemma2": 2, "gemma3_text": 6, "gpt_oss": 2}
+"""Where a config lists no layer types, the last of each so many layers has no window."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class ModelShape:
     vocab_size: int
+    dtype: str
     kv_bytes_per_token: int
+    products_per_token: int
+    """The multiplications that a token takes in the layers' matrices."""
+    products_per_pair: int
+    """Those of one token attending to one other, in one layer."""
+    windows: tuple[int | None, ...]
+    """Of each layer."""
 
     @classmethod
     def read(cls, model: str, dtype: str) -> Self:
         config = read_mapping(resolve_model(model, weights=False) / "config.json")
-        if dtype == "auto":
-            dtype = config.get("dtype") or config.get("torch_dtype") or "float32"
         try:
-            return cls(config["vocab_size"], _kv_values_per_token(config) * (4 if dtype == "float32" else 2))
+            config |= config.get("text_config") or {}
+            if dtype == "auto":
+                dtype = config.get("dtype") or config.get("torch_dtype") or "float32"
+            return cls._of(config, dtype)
         except KeyError as missing:
             raise ConfigError(f"the config of {model!r} has no {missing}") from None
+        except (TypeError, ValueError, ZeroDivisionError) as error:
+            raise ConfigError(f"the config of {model!r} does not describe a decoder's shape: {error}") from None
+
+    @classmethod
+    def _of(cls, config: dict[str, Any], dtype: str) -> Self:
+        if config.get("kv_lora_rank"):
+            raise ValueError("latent attention is not supported")
+        hidden, heads, layers = (
+            int(config[key]) for key in ("hidden_size", "num_attention_heads", "num_hidden_layers")
+        )
+        head_dim = int(config.get("head_dim") or hidden // heads)
+        query_width, kv_width = heads * head_dim, 2 * int(config.get("num_key_value_heads") or heads) * head_dim
+        expert_width = int(config.get("moe_intermediate_size") or config["intermediate_size"])
+        mlp_width = expert_width * int(config.get("num_experts_per_tok") or 1)
+        if min(hidden, layers, query_width, kv_width, mlp_width) < 1:
+            raise ValueError("its sizes must be positive")
+        return cls(
+            vocab_size=config["vocab_size"],
+            dtype=dtype,
+            kv_bytes_per_token=layers * kv_width * ITEM_BYTES.get(dtype, 2),
+            products_per_token=layers * hidden * (2 * query_width + kv_width + 3 * mlp_width),
+            products_per_pair=2 * query_width,
+            windows=_windows(config, layers),
+        )
 
     def pool_bytes(self, tokens: int) -> int:
         """The size of a pool that keeps this many tokens."""
         return (int(tokens * self.kv_bytes_per_token * POOL_HEADROOM) // MIB + 64) * MIB
 
+    def prefill_products(self, tokens: int) -> int:
+        """The multiplications in computing a prompt's first `tokens`."""
+        pairs = sum(self.windows.count(window) * _pairs(tokens, window) for window in set(self.windows))
+        return tokens * self.products_per_token + pairs * self.products_per_pair
 
-def _kv_values_per_token(config: dict[str, Any]) -> int:
-    heads = config["num_attention_heads"]
-    head_dim = config.get("head_dim") or config["hidden_size"] // heads
-    return int(2 * config["num_hidden_layers"] * (config.get("num_key_value_heads") or heads) * head_dim)
+
+def _windows(config: dict[str, Any], layers: int) -> tuple[int | None, ...]:
+    window = int(config.get("sliding_window") or 0) or None
+    if kinds := config.get("layer_types"):
+        return tuple(window if kind == "sliding_attention" else None for kind in kinds)
+    if not config.get("use_sliding_window", True):
+        return (None,) * layers
+    period = config.get("sliding_window_pattern") or _FULL_LAYER_PERIODS.get(config.get("model_type", ""), layers + 1)
+    return tuple(window if (layer + 1) % period else None for layer in range(layers))
+
+
+def _pairs(tokens: int, window: int | None) -> int:
+    seen = min(tokens, window or tokens)
+    return seen * (seen + 1) // 2 + (tokens - seen) * seen

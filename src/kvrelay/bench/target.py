@@ -1,13 +1,14 @@
 """The servers that a benchmark measures: running ones, or ones that it starts."""
 
-from collections.abc import Iterator, Sequence
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from kvrelay.bench.client import ServerClient
-from kvrelay.bench.cluster import Cluster
+from kvrelay.bench.cluster import Cluster, Server
 from kvrelay.bench.model_shape import ModelShape
 from kvrelay.bench.prompts import Prompts
 from kvrelay.config.load import load_settings
@@ -42,17 +43,19 @@ class ServerPlan:
     pooled: bool = True
     lends: bool = True
     reuse_policy: str | None = None
+    sections: Mapping[str, object] = field(default_factory=dict)
+    """Whole sections of the settings, which replace those of the file."""
 
 
 class Target:
-    def __init__(self, options: TargetOptions, *, cache_tokens: int, pool_tokens: int) -> None:
-        """The sizes are what the workload needs. Those in the options beat them."""
+    def __init__(self, options: TargetOptions, *, cache_tokens: int, pool_tokens: int | None) -> None:
+        """The sizes are what the workload needs, or None for no pool. Those in the options beat them."""
         if not (options.direct_reads or options.urls or options.store == "mooncake"):
             raise ConfigError("--no-direct-reads needs --store mooncake")
         self.options = options
         self.settings = load_settings(options.model, options.config, **options.overrides)
         self._cache_tokens = options.cache_tokens or self.settings.kv_cache_config.max_tokens or cache_tokens
-        self._pool_bytes = 0 if options.urls else self._size_pool(pool_tokens)
+        self._pool_bytes = 0 if options.urls or pool_tokens is None else self._size_pool(pool_tokens)
 
     @property
     def pool_description(self) -> str:
@@ -65,12 +68,17 @@ class Target:
         if self.options.urls:
             yield [ServerClient(url) for url in self.options.urls]
             return
+        with self.start(plans) as (_, servers):
+            yield [server.client for server in servers]
+
+    @contextmanager
+    def start(self, plans: Sequence[ServerPlan]) -> Iterator[tuple[Cluster, list[Server]]]:
         resolve_model(self.options.model, weights=self.settings.load_format != "dummy")  # one download, not several
-        with Cluster() as cluster:
+        with Cluster({"KVRELAY_HANDOFF_SECRET": secrets.token_hex()}) as cluster:
             pool = cluster.start_pool(self.options.store, self._pool_bytes) if any(p.pooled for p in plans) else {}
             num_lenders = sum(plan.pooled and plan.lends for plan in plans)
             started = [cluster.serve(plan.name, self.settings_for(plan, pool, num_lenders)) for plan in plans]
-            yield [server.wait_ready().client for server in started]
+            yield cluster, [server.wait_ready() for server in started]
 
     def prompts(self, server: ServerClient) -> Prompts:
         vocab_size = server.engine.get("vocab_size") or ModelShape.read(self.options.model, "auto").vocab_size
@@ -89,14 +97,14 @@ class Target:
         """`pool` is what `Cluster.start_pool` gave."""
         policy = {"block_reuse_config": {"policy": plan.reuse_policy}} if plan.reuse_policy else {}
         given = {"kv_cache_config": {"max_tokens": self._cache_tokens, **policy}, **self.options.overrides}
-        if not plan.pooled:
+        if not plan.pooled:  # though the file may tune a pool
             settings = load_settings(self.options.model, self.options.config, **given)
-            return settings.model_copy(update={"kv_connector_config": None})  # the file may tune the pool
+            return settings.model_copy(update={"kv_connector_config": None, **plan.sections})
         if self.options.store == "mooncake":
             pool = pool | {"segment_size": self._pool_bytes // num_lenders if plan.lends else 0}
         if not self.options.direct_reads:
             pool = pool | {"kv_connector_config": {"mooncake_store": {"direct_reads": False}}}
-        return load_settings(self.options.model, self.options.config, **given, **pool)
+        return load_settings(self.options.model, self.options.config, **given, **pool).model_copy(update=plan.sections)
 
 
 def pooled_servers(count: int) -> list[ServerPlan]:

@@ -3,12 +3,10 @@
 from enum import StrEnum
 from typing import Annotated
 
-from typer import BadParameter, Context, Option
+from typer import BadParameter, Option
 
 from kvrelay.cli import bench_options as shared
 from kvrelay.cli.bench_output import show_load_report
-from kvrelay.cli.options import SMALL_MODEL, Config, Device, Dtype, LoadFormat, Model, Store, StoreKind
-from kvrelay.cli.signals import interrupt_on_signals
 
 
 class Order(StrEnum):
@@ -16,8 +14,9 @@ class Order(StrEnum):
     RANDOM = "random"
 
 
+@shared.benchmark()
 def bench_multiturn(
-    context: Context,
+    bench: shared.Bench,
     conversations: Annotated[int, Option(min=1)] = 8,
     first_tokens: Annotated[int, Option(min=1, help="The length of a conversation's opening prompt.")] = 1024,
     turns: Annotated[int, Option(min=1, help="Follow-ups, after the opening request.")] = 4,
@@ -32,27 +31,13 @@ def bench_multiturn(
     policies: Annotated[
         bool, Option("--policies", help="Compare the reuse policies, on one server with no pool.")
     ] = False,
-    model: Model = SMALL_MODEL,
-    dtype: Dtype = None,
-    device: Device = None,
-    load_format: LoadFormat = None,
-    config: Config = None,
-    server: shared.Urls = None,
-    store: Store = StoreKind.FOLDER,
-    segment_size: shared.SegmentSize = None,
-    cache_tokens: shared.CacheTokens = None,
-    direct_reads: shared.DirectReads = True,
-    seed: shared.Seed = 0,
-    json: shared.Json = None,
-    plot: shared.Plot = None,
 ) -> None:
     """Send conversations round-robin over servers, without and with a pool."""
-    if policies and (server or servers):
+    if policies and (bench.server or servers):
         raise BadParameter(
             "it starts one server for each policy, so drop --server and --servers", param_hint="--policies"
         )
-    num_servers = 1 if policies else shared.count_servers(server, servers)
-    interrupt_on_signals()
+    num_servers = 1 if policies else bench.count_servers(servers)
     from kvrelay.bench.load.conversations import Multiturn
     from kvrelay.bench.load.multiturn import policy_setups, pool_setups, run_multiturn
 
@@ -67,4 +52,4 @@ def bench_multiturn(
         servers=num_servers,
     )
     setups = policy_setups() if policies else pool_setups(num_servers, baseline=baseline)
-    show_load_report(run_multiturn(shared.target_options(context), load, setups), json, plot)
+    show_load_report(run_multiturn(bench.target, load, setups), bench.json, bench.plot)

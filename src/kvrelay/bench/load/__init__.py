@@ -1,1 +1,1 @@
-"""The benchmarks that keep many requests in flight: throughput, multiturn and trace."""
+"""The benchmarks that keep many requests in flight."""

@@ -21,6 +21,8 @@ class Call:
     """Since the run began. None is as soon as there is room."""
     conversation: int | None = None
     turn: int = 0
+    may_end_early: bool = False
+    """At the model's end-of-text token, which is otherwise ignored."""
 
     @property
     def prompt(self) -> Tokens:
@@ -37,6 +39,10 @@ class Exchange:
     reply: TimedReply
     late_s: float | None = None
     """How long after it was due the call was sent."""
+
+    @property
+    def output_tokens(self) -> int:
+        return int(self.reply.usage["completion_tokens"]) if self.call.may_end_early else self.call.max_tokens
 
 
 class Workload(Protocol):

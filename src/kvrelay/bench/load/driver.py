@@ -35,9 +35,12 @@ class Driver:
         fields = self.prompts.fields(server, call.prompt, call.max_tokens)
         if call.conversation is not None:
             fields |= {"conversation_params": {"conversation_id": f"c{call.conversation}"}, "return_token_ids": True}
-        reply = server.stream(**fields)
-        counts = reply.usage.get("prompt_tokens"), reply.usage.get("completion_tokens")
-        if counts != (call.prompt_tokens, call.max_tokens):
+        reply = server.stream(**fields | {"ignore_eos": not call.may_end_early})
+        lengths = range(1 if call.may_end_early else call.max_tokens, call.max_tokens + 1)
+        if (
+            reply.usage.get("prompt_tokens") != call.prompt_tokens
+            or reply.usage.get("completion_tokens") not in lengths
+        ):
             raise KvRelayError(
                 f"{server.url} was asked for {call.max_tokens} tokens after {call.prompt_tokens}, "
                 f"but its usage was {reply.usage}"

@@ -1,7 +1,7 @@
 """Figures that follow from a run's exchanges alone."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from statistics import mean, median
@@ -9,6 +9,7 @@ from typing import Self
 
 import numpy as np
 
+from kvrelay.bench.client import TimedReply
 from kvrelay.bench.load.calls import Exchange
 from kvrelay.bench.load.ideal import ideal_hits
 
@@ -47,7 +48,7 @@ class Speed:
             seconds=seconds,
             requests_per_s=len(exchanges) / seconds,
             prompt_tokens_per_s=sum(each.call.prompt_tokens for each in exchanges) / seconds,
-            output_tokens_per_s=sum(each.call.max_tokens for each in exchanges) / seconds,
+            output_tokens_per_s=sum(each.output_tokens for each in exchanges) / seconds,
             first_token=Spread.of([reply.first_token_s for reply in replies]),
             follow_up_first_token=Spread.of([each.reply.first_token_s for each in exchanges if each.call.turn]),
             token_gap=Spread.of([end - start for reply in replies for start, end in pairwise(reply.chunk_times_s)]),
@@ -81,6 +82,35 @@ class Hits:
             rate_over_ideal=cached / sum(ideal) if sum(ideal) else None,
             hot_share=sum(hot) / len(hot) if hot else None,
         )
+
+
+@dataclass(frozen=True, slots=True)
+class Drafts:
+    acceptance: float
+    """Of the draft tokens proposed, the share that the model agreed with."""
+    share_of_output: float
+
+    @classmethod
+    def of(cls, counters: Mapping[str, float], exchanges: Sequence[Exchange]) -> Self | None:
+        proposed, accepted = (counters.get(f"draft_tokens_{what}_total", 0) for what in ("proposed", "accepted"))
+        return cls(accepted / proposed, accepted / sum(each.output_tokens for each in exchanges)) if proposed else None
+
+
+@dataclass(frozen=True, slots=True)
+class StreamGaps:
+    """Of streams that ran beside the workload."""
+
+    token_gap: Spread | None
+    worst_gap_s: float
+    tokens_per_s: float
+
+    @classmethod
+    def of(cls, streams: Sequence[TimedReply], began: float, ended: float) -> Self:
+        """A gap counts if it overlaps that time, or a stream that stood still throughout would show none."""
+        pairs = (pair for stream in streams for pair in pairwise(stream.chunks_at))
+        gaps = [end - start for start, end in pairs if end > began and start < ended]
+        tokens = sum(began < at <= ended for stream in streams for at in stream.chunks_at)
+        return cls(Spread.of(gaps), max(gaps, default=0), tokens / (ended - began))
 
 
 @dataclass(frozen=True, slots=True)

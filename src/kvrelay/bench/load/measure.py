@@ -3,11 +3,12 @@
 import time
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 from kvrelay.bench.client import ServerClient
 from kvrelay.bench.load.calls import Call, FixedCalls, Workload, distinct_calls
 from kvrelay.bench.load.driver import Driver
-from kvrelay.bench.load.figures import Hits, Speed
+from kvrelay.bench.load.figures import Drafts, Hits, Speed
 from kvrelay.bench.load.report import Run
 from kvrelay.bench.progress import Steps
 from kvrelay.errors import ConfigError
@@ -29,13 +30,22 @@ def require_context(servers: Sequence[ServerClient], tokens: int) -> None:
             raise ConfigError(f"the longest request has {tokens:,} tokens, but the model's context is {context:,}")
 
 
-def measure(label: str, driver: Driver, workload: Workload, typical_prompt_tokens: int, steps: Steps) -> Run:
+def measure(
+    label: str,
+    driver: Driver,
+    workload: Workload,
+    typical_prompt_tokens: int,
+    steps: Steps,
+    beside: AbstractContextManager[object] | None = None,
+) -> Run:
+    """`beside` is entered for the time of the workload."""
     steps.begin(f"{label}: warming up")
     _warm_up(driver, typical_prompt_tokens)
     ours = [server for server in driver.servers if server.engine]
     before = _counters(ours)
     steps.begin(label)
-    exchanges = driver.run(workload, steps.count)
+    with beside or nullcontext():
+        exchanges = driver.run(workload, steps.count)
     drain_s = _drain(ours)
     counters = _counters(ours) - before
     return Run(
@@ -45,6 +55,7 @@ def measure(label: str, driver: Driver, workload: Workload, typical_prompt_token
         hits=Hits.of(exchanges, driver.servers[0].block_tokens),
         drain_s=drain_s if counters["pool_pages_saved_total"] else None,
         counters=dict(counters),
+        drafts=Drafts.of(counters, exchanges),
     )
 
 

@@ -12,9 +12,11 @@ from kvrelay.bench.tables import figure_at
 
 _CAPTION_COLUMNS = 130
 _PANELS = (
-    ("throughput (tokens/s)", 1, {"output": "speed.output_tokens_per_s"}),
+    ("throughput (tokens/s)", 1, {"output": "speed.output_tokens_per_s", "the streams": "streams.tokens_per_s"}),
     ("first token (ms)", 1000, {f"p{each}": f"speed.first_token.p{each}_s" for each in (50, 90, 99)}),
     ("token gap (ms)", 1000, {f"p{each}": f"speed.token_gap.p{each}_s" for each in (50, 90, 99)}),
+    ("token gap of the streams (ms)", 1000, {f"p{each}": f"streams.token_gap.p{each}_s" for each in (50, 90, 99)}),
+    ("draft tokens (%)", 100, {"accepted": "drafts.acceptance", "of the output": "drafts.share_of_output"}),
     (
         "cache (%)",
         100,
@@ -26,7 +28,8 @@ _PANELS = (
 
 def save_plot(report: Report, path: Path) -> None:
     figure = Figure(figsize=(12, 4.5), layout="constrained")
-    for axes, (title, scale, paths) in zip(figure.subplots(1, len(_PANELS)), _PANELS, strict=True):
+    panels = [panel for panel in _PANELS if _measured(report.runs, panel[-1])]
+    for axes, (title, scale, paths) in zip(figure.subplots(1, len(panels)), panels, strict=True):
         axes.set_title(title, fontsize="medium")
         _draw_bars(axes, report.runs, scale, paths)
     caption = "\n".join(textwrap.fill(line, _CAPTION_COLUMNS) for line in report.caption.splitlines())
@@ -37,8 +40,12 @@ def save_plot(report: Report, path: Path) -> None:
     figure.savefig(path, dpi=150)
 
 
+def _measured(runs: list[Run], paths: Mapping[str, str]) -> dict[str, str]:
+    return {label: path for label, path in paths.items() if any(figure_at(run, path) for run in runs)}
+
+
 def _draw_bars(axes: Axes, runs: list[Run], scale: float, paths: Mapping[str, str]) -> None:
-    shown = {label: path for label, path in paths.items() if any(figure_at(run, path) for run in runs)}
+    shown = _measured(runs, paths)
     width = 0.8 / len(runs)
     for number, run in enumerate(runs):
         heights = [scale * (figure_at(run, path) or 0) for path in shown.values()]

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from kvrelay.bench.conditions import Conditions
-from kvrelay.bench.load.figures import DecodeStep, Hits, Speed
+from kvrelay.bench.load.figures import DecodeStep, Drafts, Hits, Speed, StreamGaps
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -23,6 +23,10 @@ class Run:
     counters: dict[str, float]
     """What the run added to the servers' counters."""
     decode: DecodeStep | None = None
+    drafts: Drafts | None = None
+    streams: StreamGaps | None = None
+    computed_again_share: float | None = None
+    """Of the prompt tokens that the context server computed, those that the generation server computed too."""
     throughput_over_first: float | None = None
 
 
@@ -40,6 +44,6 @@ class Report(Conditions):
 def compare(conditions: Conditions, workload: dict[str, Any], runs: list[Run]) -> Report:
     """Sets each run's throughput against the first's."""
     first, *others = runs
-    base = first.speed.requests_per_s
-    others = [replace(run, throughput_over_first=run.speed.requests_per_s / base) for run in others]
+    base = first.speed.output_tokens_per_s
+    others = [replace(run, throughput_over_first=run.speed.output_tokens_per_s / base) for run in others]
     return Report(**asdict(conditions), workload=workload, runs=[first, *others])

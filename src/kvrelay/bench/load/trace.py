@@ -11,28 +11,18 @@ from kvrelay.bench.load.calls import Call, FixedCalls
 from kvrelay.bench.load.driver import Driver
 from kvrelay.bench.load.measure import STEPS_A_RUN, measure, require_context, warm_up_tokens
 from kvrelay.bench.load.report import Report, compare
-from kvrelay.bench.load.trace_file import TOKENS_PER_ID, TraceRow, read_trace
+from kvrelay.bench.load.trace_file import Excerpt, TraceRow, read_trace
 from kvrelay.bench.progress import progress
 from kvrelay.bench.prompts import Prompts
 from kvrelay.bench.target import Target, TargetOptions, pooled_servers
-from kvrelay.core.layout import ceil_div
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Replay:
-    limit: int | None
-    tokens_per_id: int
-    max_output_tokens: int | None
+class Replay(Excerpt):
     rate_scale: float | None
     """Times the trace's own rate. None sends each request as soon as there is room."""
     concurrency: int
     servers: int
-
-    def input_tokens(self, row: TraceRow) -> int:
-        return ceil_div(row.input_length * self.tokens_per_id, TOKENS_PER_ID)
-
-    def output_tokens(self, row: TraceRow) -> int:
-        return max(1, min(row.output_length, self.max_output_tokens or row.output_length))
 
 
 def run_trace(options: TargetOptions, path: Path, replay: Replay) -> Report:

@@ -6,6 +6,7 @@ import io
 import zlib
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import dataclass
 from itertools import count, islice
 from pathlib import Path
 from typing import Annotated
@@ -34,6 +35,21 @@ class TraceRow(msgspec.Struct, frozen=True):
                 f"an input_length of {self.input_length} needs {expected} hash_ids, "
                 f"one for each {TOKENS_PER_ID} tokens, not {len(self.hash_ids)}"
             )
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Excerpt:
+    """How much of a trace is taken, and at what scale."""
+
+    limit: int | None
+    tokens_per_id: int
+    max_output_tokens: int | None
+
+    def input_tokens(self, row: TraceRow) -> int:
+        return ceil_div(row.input_length * self.tokens_per_id, TOKENS_PER_ID)
+
+    def output_tokens(self, row: TraceRow) -> int:
+        return max(1, min(row.output_length, self.max_output_tokens or row.output_length))
 
 
 def read_trace(path: Path, limit: int | None = None) -> list[TraceRow]:
