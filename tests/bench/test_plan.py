@@ -69,7 +69,7 @@ def test_devices_serve_what_the_pool_has_lost_and_the_pool_extends_it(plan):
     }
 
 
-@pytest.mark.parametrize(("store", "size", "hits"), [("folder", 21, 20), ("folder", 20, 17), ("mooncake", 21, 16)])
+@pytest.mark.parametrize(("store", "size", "hits"), [("folder", 21, 20), ("folder", 20, 17), ("mooncake", 21, 17)])
 def test_a_full_store_evicts_tails_down_to_its_threshold(plan, store, size, hits):
     long = list(range(20))
     assert plan([long, [50], long], f"--servers 1 --cache-tokens 0 --store {store}", [size])[size] == (hits, hits)
