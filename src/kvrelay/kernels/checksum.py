@@ -12,6 +12,8 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
+from kvrelay.kernels import native
+
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -32,6 +34,10 @@ def bindings(seeds: Sequence[int], num_heads: int) -> NDArray[np.uint64]:
 
 def weighted_sums(kv: NDArray[np.uint8], num_heads: int) -> NDArray[np.uint64]:
     """[heads], from the KV bytes of one page."""
-    words = kv.view("<u4").reshape(num_heads, -1)
-    sums: NDArray[np.uint64] = np.einsum("hw,w->h", words, multipliers(words.shape[1]), dtype=np.uint64)
+    words = np.ascontiguousarray(kv).view("<u4").reshape(num_heads, -1)
+    sums, factors = np.empty(num_heads, np.uint64), multipliers(words.shape[1])
+    if library := native.library():
+        native.check(library.weighted_sums(sums.ctypes.data, words.ctypes.data, factors.ctypes.data, *words.shape))
+    else:
+        np.einsum("hw,w->h", words, factors, dtype=np.uint64, out=sums)
     return sums

@@ -5,18 +5,14 @@ import platform
 import torch
 from torch import Tensor, nn
 
-_MIN_TOKENS = 8
-"""With fewer, converting the weights costs more than emulating the product does."""
+from kvrelay.kernels.linear_cpu import linear
 
 
 class WideningLinear(nn.Linear):
-    """The weights stay as they are, and are widened for each product. Sums are in float32 either way."""
+    """The weights stay as they are, and are widened for each product. Nothing derived from them is kept."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.numel() < _MIN_TOKENS * self.in_features:
-            return super().forward(input)
-        bias = None if self.bias is None else self.bias.float()
-        return nn.functional.linear(input.float(), self.weight.float(), bias).to(input.dtype)
+        return linear(input, self.weight, self.bias)
 
 
 def widen_products_if_emulated(layers: nn.Module, dtype: torch.dtype) -> None:

@@ -1,0 +1,106 @@
+"""Builds the C kernels in `c/` with the machine's own compiler, once, and loads them.
+
+Nothing depends on them: with no compiler, or a processor that lacks AVX2, each caller takes its PyTorch path.
+"""
+
+import ctypes
+import logging
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
+
+import torch
+
+log = logging.getLogger(__name__)
+
+TYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+
+_SOURCES = Path(__file__).with_name("c")
+_FEATURES = ("avx2", "fma", "f16c")
+_FLAGS = ("-O2", "-shared", "-fPIC", "-fopenmp", "-fno-strict-aliasing", *(f"-m{name}" for name in _FEATURES))
+_BUILD_TIMEOUT_S = 120
+_POINTER, _NUMBER = ctypes.c_void_p, ctypes.c_int64
+_SIGNATURES = {
+    "attend": [_POINTER],
+    "linear": [_POINTER] * 4 + [_NUMBER] * 5,
+    "weighted_sums": [_POINTER] * 3 + [_NUMBER] * 2,
+}
+
+
+@cache
+def processor_features() -> frozenset[str]:
+    """As Linux names them on x86."""
+    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        return frozenset(next((line.split()[2:] for line in lines if line.startswith("flags")), ()))
+    return frozenset()
+
+
+@cache
+def max_tokens() -> int:
+    """The longest chunk for these kernels. With AVX-512, torch's arithmetic is twice as wide as theirs."""
+    return 64 if "avx512f" in processor_features() else sys.maxsize
+
+
+@cache
+def library() -> ctypes.CDLL | None:
+    """Its functions release the GIL, check no argument, and return what `check` takes."""
+    if not processor_features().issuperset(_FEATURES):
+        return None
+    try:
+        loaded = _load([*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS])
+    except (OSError, ValueError, subprocess.SubprocessError) as error:
+        output = getattr(error, "stderr", None) or b""
+        log.warning(
+            "the CPU kernels were not built, so steps are slower: %s %s", error, output[-500:].decode(errors="replace")
+        )
+        return None
+    for name, arguments in _SIGNATURES.items():
+        getattr(loaded, name).argtypes = arguments
+    return loaded
+
+
+def check(status: int) -> None:
+    if status:
+        raise MemoryError("no memory for a CPU kernel's working space")
+
+
+def _load(command: list[str]) -> ctypes.CDLL:
+    recipe = repr([command, [path.read_bytes() for path in sorted(_SOURCES.glob("*.[ch]"))]])
+    name = f"kernels-{sha256(recipe.encode()).hexdigest()[:32]}.so"
+    folder = _cache_folder()
+    if folder and (folder / name).exists():
+        with suppress(OSError):  # damaged, or built against another host's libraries
+            return ctypes.CDLL(str(folder / name))
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        built = Path(scratch, name)
+        _build(command, built)
+        loaded = ctypes.CDLL(str(built))
+        if folder:
+            built.replace(folder / name)  # at once, since servers that start together all build it
+        return loaded
+
+
+def _build(command: list[str], target: Path) -> None:
+    log.info("building the CPU kernels")
+    whole = "".join(f'#include "{path.name}"\n' for path in sorted(_SOURCES.glob("*.c")))  # the headers are read once
+    arguments = [*command, f"-I{_SOURCES}", "-x", "c", "-", "-o", str(target)]
+    subprocess.run(arguments, input=whole.encode(), capture_output=True, check=True, timeout=_BUILD_TIMEOUT_S)
+    with target.open("rb") as file:
+        os.fsync(file.fileno())
+
+
+def _cache_folder() -> Path | None:
+    """None unless it is this user's alone, since what is in it gets run."""
+    with suppress(OSError, RuntimeError):
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kvrelay")
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = folder.stat()
+        if status.st_uid == os.geteuid() and not status.st_mode & 0o022 and os.access(folder, os.W_OK):
+            return folder
+    return None
