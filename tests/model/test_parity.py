@@ -87,6 +87,7 @@ SHOWN_BY_THE_WEIGHTS = {
     *("vocab_size", "hidden_size", "intermediate_size", "moe_intermediate_size", "num_hidden_layers"),
     *("num_experts", "num_local_experts", "decoder_sparse_step", "mlp_only_layers"),
     *("attention_bias", "mlp_bias", "tie_word_embeddings"),
+    *("n_routed_experts", "n_shared_experts", "first_k_dense_replace", "use_qk_norm"),
 }
 FOLDED_INTO_OTHER_KEYS = {
     *("use_sliding_window", "max_window_layers", "_sliding_window_pattern", "original_max_position_embeddings"),
@@ -94,7 +95,7 @@ FOLDED_INTO_OTHER_KEYS = {
 NO_EFFECT_ON_KV = {
     *("attention_dropout", "embd_pdrop", "resid_pdrop", "initializer_range", "pretraining_tp", "use_cache"),
     *("router_aux_loss_coef", "router_jitter_noise", "output_router_logits", "final_logit_softcapping"),
-    *("bos_token_id", "eos_token_id", "pad_token_id"),
+    *("bos_token_id", "eos_token_id", "pad_token_id", "num_nextn_predict_layers", "num_mtp_layers"),
 }
 REFUSED = {"use_bidirectional_attention"}
 

@@ -106,6 +106,7 @@ class LocalEngine(Driver):
         engine, self.ready = build_engine(load_settings(model, kv_cache_config=cache, **{"device": "cpu", **settings}))
         super().__init__(engine)
         self._is_closed = False
+        self._own = engine = getattr(engine, "_own", engine)  # rank 0's, of several attention-DP owners
         if self.ready.dtype == "float32":
             self.pages[:-1].fill_(255)  # NaN, so that reading a slot that nothing wrote spoils the answer
             self.pages[0, 0].item()  # waits for the device, whose other streams may load into these pages
@@ -116,11 +117,15 @@ class LocalEngine(Driver):
 
     @property
     def pages(self):
-        return self.engine._executor.memory.pages
+        executor = self._own._executor
+        return getattr(executor, "_local", getattr(executor, "_executor", executor)).memory.pages
 
     @property
     def worker(self):
-        return self.engine._connector.worker
+        return self._own._connector.worker
+
+    def own_metric(self, name):
+        return self._own.stats().values.get(name, 0)
 
     def _record_drafts(self, scheduler):
         settle = scheduler.settle

@@ -22,6 +22,14 @@ class ConnectorContext:
     """Of the weights and of the config that shapes KV. A key needs this, `spec`, the group and the block hash."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """`kv_connector_config.connector_options`."""
+    rank: int = 0
+    tensor_parallel_size: int = 1
+    """The ranks that divide each page's heads. Each attention-DP owner has whole pages, so it is rank 0 of 1."""
+
+    @property
+    def heads(self) -> range:
+        """Which of the model's KV heads this rank's pages hold."""
+        return range(self.rank * self.spec.num_kv_heads, (self.rank + 1) * self.spec.num_kv_heads)
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 CHECKSUM_BYTES = 8
+CHECKSUM_HEAD_STEP = 0x9E3779B97F4A7C15
+"""Added to a checksum once for each head before its own in the page."""
 _ALIGNMENT_BYTES = 256
 _MAX_PADDING = 1 / 8
 

@@ -1,5 +1,6 @@
 """The engine's figures, as plain values that can cross to another process."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -54,3 +55,8 @@ class Stats:
     pool: PoolHealth
     values: dict[str, float]
     """By the names in `METRICS`. One that is absent is 0."""
+
+
+def add_figures(total: dict[str, float], more: Mapping[str, float]) -> None:
+    for name, value in more.items():
+        total[name] = total.get(name, 0) + value

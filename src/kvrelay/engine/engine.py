@@ -1,13 +1,14 @@
 """Plan, launch, settle. Step n+1 is planned while step n runs."""
 
 from collections import deque
+from collections.abc import Callable
 from typing import Protocol
 
 from kvrelay.connector.halves import KvCacheConnectorWorker
 from kvrelay.connector.protocol import Connector
 from kvrelay.connector.values import SchedulerOutput
 from kvrelay.core.request import Failure, Output, Request
-from kvrelay.core.stats import Stats
+from kvrelay.core.stats import Stats, add_figures
 from kvrelay.core.step import StepPlan, StepResult
 from kvrelay.errors import OverloadedError, RequestError
 from kvrelay.scheduler.scheduler import Scheduler
@@ -35,12 +36,13 @@ class Engine:
         connector: Connector | None = None,
         lender: KvCacheConnectorWorker | None = None,
         courier: KvCacheConnectorWorker | None = None,
+        on_shutdown: Callable[[], None] | None = None,
     ) -> None:
         """`connector` moves KV, to a pool or to private tiers. `lender` is a worker that is `capacity_only`.
 
         `courier` takes the orders of hand-offs.
         """
-        self._courier = courier
+        self._courier, self._on_shutdown = courier, on_shutdown
         self._scheduler, self._executor, self._connector = scheduler, executor, connector
         self._workers = [worker for worker in (connector.worker if connector else None, lender, courier) if worker]
         self._shares = connector is not None and connector.scheduler.save_when != "evicted"
@@ -108,7 +110,7 @@ class Engine:
     def stats(self) -> Stats:
         values = self._scheduler.stats()
         for worker in self._workers:
-            values.update(worker.stats())
+            add_figures(values, worker.stats())
         if self._shares:
             values["pool_saves_pending"] = max(values.get("pool_saves_pending", 0), len(self._scheduler.saves))
         return Stats("none" if self._pool is None else "ok" if self._pool.is_healthy() else "degraded", values)
@@ -116,6 +118,8 @@ class Engine:
     def shutdown(self) -> None:
         for worker in self._workers:
             worker.shutdown()
+        if self._on_shutdown:
+            self._on_shutdown()
 
     def _settle_oldest(self) -> None:
         self._scheduler.settle(self._launched.popleft().result())

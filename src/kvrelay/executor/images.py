@@ -11,7 +11,8 @@ from kvrelay.core.request import Image
 from kvrelay.core.step import Chunk
 from kvrelay.errors import RequestError
 from kvrelay.kernels.paged import upload
-from kvrelay.model.paged_model import Inserts, Vision
+from kvrelay.model.paged_model import Inserts
+from kvrelay.model.vision import Vision
 
 _MAX_UNFINISHED = 8
 

@@ -36,7 +36,7 @@ def prepare_model(model: PagedModel, spec: CacheSpec, settings: Settings, max_se
     executor = ModelExecutor(model, KvMemory(spec, 0, model.device), settings.max_batch_size, settings.max_num_tokens)
     _rehearse(executor, settings, max_seq_len)
     num_tokens, began = min(settings.max_num_tokens, max_seq_len), time.monotonic()
-    executor.launch(StepPlan((executor.memory.scratch_chunk(num_tokens),))).result()
+    _run(executor, [executor.memory.scratch_chunk(num_tokens)])
     return Timing(num_tokens, began, time.monotonic())
 
 
@@ -54,4 +54,10 @@ def _rehearse(executor: ModelExecutor, settings: Settings, max_seq_len: int) -> 
         [chunk(len(draws), draws=draws)] * min(budget // len(draws), settings.max_batch_size),
     ]
     for chunks in steps:
-        executor.launch(StepPlan(tuple(chunks))).result()
+        _run(executor, chunks)
+
+
+def _run(executor: ModelExecutor, chunks: list[Chunk]) -> None:
+    if shared_mlps := executor.model.attached.shared_mlps:
+        shared_mlps.begin_alike(sum(len(chunk.tokens) for chunk in chunks))
+    executor.launch(StepPlan(tuple(chunks))).result()

@@ -10,8 +10,9 @@ from kvrelay.config.sizes import MIB
 from kvrelay.core.request import Failure, Output, Request
 from kvrelay.core.stats import METRICS, Stats
 from kvrelay.errors import ConfigError, EngineError, KvRelayError, OverloadedError, RequestError
+from kvrelay.handoff.tickets import Signer
 from kvrelay.llm.engine_link import EngineLink
-from kvrelay.llm.messages import Abort, Died, Ready, ResetCache, Submit, Update
+from kvrelay.llm.messages import Abort, Died, Ready, ReleaseHandoff, ResetCache, Submit, Update
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,7 @@ class EngineClient:
         """At least as new as any output delivered."""
         self.stop_reason: str | None = None
         """Why requests are no longer taken."""
+        self._hands_off = settings.cache_transceiver_config is not None
         self._ready: Future[Ready] = Future()
         self._open: dict[int, Deliver] = {}
         self._lock = threading.RLock()
@@ -56,8 +58,12 @@ class EngineClient:
                 self._link.send(Abort(request_id))
 
     def release_handoff(self, ticket: str) -> None:
-        """Let go of the pages that this server holds under `ticket`, if it still does. Raises if it is forged."""
-        raise RequestError("disaggregated_params", "this server has no cache_transceiver_config")
+        """Let go of the pages that are held under `ticket`, if they still are. Raises if it is forged."""
+        if not self._hands_off:
+            raise RequestError("disaggregated_params", "this server has no cache_transceiver_config")
+        Signer().claim(ticket)
+        self._require_running()
+        self._link.send(ReleaseHandoff(ticket))
 
     def reset_prefix_cache(self) -> None:
         """Takes effect before any request that is submitted later."""

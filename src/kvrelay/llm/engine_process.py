@@ -10,13 +10,14 @@ import threading
 import time
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from typing import NoReturn
 
 from kvrelay.config.settings import Settings
-from kvrelay.core.request import Failure, Token
 from kvrelay.core.stats import Stats
-from kvrelay.engine.engine import Engine
 from kvrelay.errors import ConfigError, KvRelayError
-from kvrelay.llm.messages import Abort, Died, Event, ResetCache, Stop, Submit, Update, decode_command, encode
+from kvrelay.llm.commands import Commandable, obey, take_update
+from kvrelay.llm.messages import Command, Died, Event, Stop, decode_command, encode
+from kvrelay.llm.process_logs import set_up_logging
 
 log = logging.getLogger("kvrelay.engine")
 
@@ -25,10 +26,11 @@ _BUSY_POLL_SECONDS = 0.001
 """While a transfer or a lookup is all there is to wait for."""
 _IDLE_POLL_SECONDS = 0.1
 _MAX_COMMANDS_PER_STEP = 1024
+_sending = threading.Lock()
 
 
 class EngineLoop:
-    def __init__(self, engine: Engine, connection: Connection) -> None:
+    def __init__(self, engine: Commandable, connection: Connection) -> None:
         self._engine, self._connection = engine, connection
         self._selector = selectors.PollSelector()  # `Connection.poll` builds one on every call
         self._selector.register(connection, selectors.EVENT_READ)
@@ -53,23 +55,14 @@ class EngineLoop:
             if self._is_stopping or not self._selector.select(wait):
                 return
             wait = 0
-            match _receive(self._connection):
-                case Submit(request):
-                    self._engine.submit(request)
-                case Abort(request_id):
-                    self._engine.abort(request_id)
-                case ResetCache():
-                    self._engine.reset_cache()
-                case Stop():
-                    self.stop()
+            command = _receive(self._connection)
+            self.stop() if isinstance(command, Stop) else obey(self._engine, command)
 
     def _send_update(self) -> None:
-        outputs, stats = self._engine.take_outputs(), self._engine.stats()
-        if outputs or stats != self._sent:
-            tokens = [output for output in outputs if isinstance(output, Token)]
-            failures = [output for output in outputs if isinstance(output, Failure)]
-            _send(self._connection, Update(tokens, failures, stats))
-            self._sent = stats
+        update = take_update(self._engine)
+        if update.tokens or update.failures or update.stats != self._sent:
+            _send(self._connection, update)
+            self._sent = update.stats
 
     def _drain(self) -> None:
         self._engine.abort_all()
@@ -82,16 +75,16 @@ class EngineLoop:
         self._engine.shutdown()
 
 
-def _receive(connection: Connection) -> Submit | Abort | ResetCache | Stop:
+def _receive(connection: Connection) -> Command:
     try:
-        command: Submit | Abort | ResetCache | Stop = decode_command(connection.recv_bytes())
+        command: Command = decode_command(connection.recv_bytes())
     except (EOFError, OSError):  # the client is gone
         return Stop()
     return command
 
 
 def _send(connection: Connection, event: Event) -> None:
-    with suppress(OSError):  # the next receive will notice
+    with _sending, suppress(OSError):  # the next receive will notice
         connection.send_bytes(encode(event))
 
 
@@ -108,7 +101,7 @@ def _serve(connection: Connection) -> None:
     threading.Thread(target=_exit_if_told_to, args=(connection, is_ready), daemon=True).start()
     from kvrelay.llm.build import build_engine  # seconds of imports, during which a stop is already heard
 
-    engine, ready = build_engine(settings)
+    engine, ready = build_engine(settings, lambda error: _die(connection, error))
     loop = EngineLoop(engine, connection)
     for signal_number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(signal_number, loop.stop)
@@ -119,27 +112,28 @@ def _serve(connection: Connection) -> None:
     loop.run()
 
 
-def _set_up_logging() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    level = os.environ.get("KVRELAY_LOG_LEVEL", "INFO").upper()
-    logging.getLogger("kvrelay").setLevel(logging.getLevelNamesMapping().get(level, logging.INFO))
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+def _die(connection: Connection, error: Exception) -> NoReturn:
+    """From any thread."""
+    message = str(error) if isinstance(error, KvRelayError) else f"{type(error).__name__}: {error}"
+    _send(connection, Died(message, bad_config=isinstance(error, ConfigError)))
+    _exit(1)
+
+
+def _exit(status: int) -> NoReturn:
+    sys.stderr.flush()
+    os._exit(status)  # a thread that is stuck in the store would keep a normal exit waiting
 
 
 def main() -> None:
-    _set_up_logging()
-    connection, status = Connection(int(sys.argv[1])), 1
+    set_up_logging()
+    connection = Connection(int(sys.argv[1]))
     try:
         _serve(connection)
-        status = 0
-    except KvRelayError as error:
-        _send(connection, Died(str(error), bad_config=isinstance(error, ConfigError)))
     except Exception as error:
-        log.exception("the engine failed")
-        _send(connection, Died(f"{type(error).__name__}: {error}", bad_config=False))
-    sys.stderr.flush()
-    os._exit(status)  # a thread that is stuck in the store would keep a normal exit waiting
+        if not isinstance(error, KvRelayError):
+            log.exception("the engine failed")
+        _die(connection, error)
+    _exit(0)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,10 @@ class Abort(Message, frozen=True):
     request_id: int
 
 
+class ReleaseHandoff(Message, frozen=True):
+    ticket: str
+
+
 class ResetCache(Message, frozen=True):
     pass
 
@@ -60,7 +64,7 @@ class Died(Message, frozen=True):
     bad_config: bool
 
 
-Command = Submit | Abort | ResetCache | Stop
+Command = Submit | Abort | ReleaseHandoff | ResetCache | Stop
 Event = Ready | Update | Died
 
 encode = msgspec.msgpack.encode

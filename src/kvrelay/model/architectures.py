@@ -6,7 +6,7 @@ from typing import Any
 from kvrelay.errors import ConfigError
 
 DENSE = ("llama", "qwen2", "qwen3", "mistral", "phi3", "gemma2", "gemma3_text")
-MIXTURES_OF_EXPERTS = ("mixtral", "qwen3_moe", "gpt_oss")
+MIXTURES_OF_EXPERTS = ("mixtral", "qwen3_moe", "gpt_oss", "glm4_moe")
 WITH_IMAGES = ("idefics3",)
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}

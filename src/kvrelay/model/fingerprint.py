@@ -21,6 +21,7 @@ KV_SHAPING_KEYS = (
     "layer_types",
     "max_position_embeddings",
     "model_type",
+    "n_group",
     "norm_topk_prob",
     "num_attention_heads",
     "num_experts_per_tok",
@@ -29,9 +30,11 @@ KV_SHAPING_KEYS = (
     "query_pre_attn_scalar",
     "rms_norm_eps",
     "rope_parameters",
+    "routed_scaling_factor",
     "sliding_window",
     "swiglu_alpha",
     "swiglu_limit",
+    "topk_group",
 )
 VISION_SHAPING_KEYS = ("hidden_act", "layer_norm_eps", "num_attention_heads")
 _PIECE_BYTES = 64 << 20
@@ -42,10 +45,20 @@ def fingerprint(module: Any) -> str:
     config = {key: value for key in KV_SHAPING_KEYS if (value := getattr(module.config, key, None)) is not None}
     if vision := vision_of(module):
         config["vision"] = {key: getattr(vision.config, key) for key in VISION_SHAPING_KEYS}
-    named = sorted(module.named_parameters())
+    return digest(config=json.dumps(config, sort_keys=True), weights=_hash_weights(module)).hex()
+
+
+def with_draft(target: str, head: Any) -> str:
+    """The fingerprint of pages that also hold the KV of a draft head."""
+    return digest(target=target, draft=head.identity, weights=_hash_weights(head)).hex()
+
+
+def _hash_weights(module: Any) -> bytes:
+    """The parameters, and the buffers that come from the checkpoint, such as a router's bias."""
+    stored = module.state_dict()
+    named = sorted([*module.named_parameters(), *(pair for pair in module.named_buffers() if pair[0] in stored)])
     with ThreadPoolExecutor(min(16, torch.get_num_threads())) as threads:
-        weights = b"".join(threads.map(lambda pair: _hash_tensor(*pair), named))
-    return digest(config=json.dumps(config, sort_keys=True), weights=weights).hex()
+        return b"".join(threads.map(lambda pair: _hash_tensor(*pair), named))
 
 
 def _hash_tensor(name: str, tensor: Tensor) -> bytes:

@@ -8,11 +8,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from kvrelay.core.layout import ITEM_BYTES
 from kvrelay.errors import ConfigError
-from kvrelay.model import hook
 from kvrelay.model.architectures import WITH_IMAGES, check_config, check_model_type
 from kvrelay.model.cpu_linear import widen_products_if_emulated
 from kvrelay.model.json_files import read_json
-from kvrelay.model.paged_model import PagedModel
 from kvrelay.model.vision import as_language_model
 
 _DUMMY_SEED = 0
@@ -28,16 +26,17 @@ def pick_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-def load_model(folder: Path, dtype: str, device: torch.device, load_format: str) -> PagedModel:
-    module = load_module(folder, dtype, device, load_format, hook.register())
-    return PagedModel(module, _eos_tokens(folder, module.config))
-
-
-def load_module(folder: Path, dtype: str, device: torch.device, load_format: str, attention: str) -> Any:
-    """transformers' own class. Code that comes with a checkpoint is never run."""
+def read_config(folder: Path) -> Any:
+    """Code that comes with a checkpoint is never run."""
     check_model_type(read_json(folder / "config.json"))
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     check_config(config)
+    return config
+
+
+def read_module(folder: Path, dtype: str, device: torch.device, load_format: str, attention: str) -> Any:
+    """transformers' own class, set up for `device`. Until `move_module` its weights may be mapped from their files."""
+    config = read_config(folder)
     has_vision = config.model_type in WITH_IMAGES
     loader = AutoModelForImageTextToText if has_vision else AutoModelForCausalLM
     attentions = {"text_config": attention, "vision_config": "sdpa"} if has_vision else attention
@@ -48,16 +47,24 @@ def load_module(folder: Path, dtype: str, device: torch.device, load_format: str
             module = loader.from_config(config, **options)
     else:
         module = _read_weights(loader, folder, config, options)
-        for parameter in module.parameters():
-            # A copy even on the CPU: weights left mapped from the file could change after their fingerprint is taken.
-            parameter.data = parameter.data.to(device, copy=True)
     if has_vision:
         module = as_language_model(module, folder)
         if device.type == "cpu":
             widen_products_if_emulated(module.vision, module.dtype)
     if device.type == "cpu":
         widen_products_if_emulated(module.model.layers, module.dtype)
-    return module.to(device).eval().requires_grad_(False)
+    return module.eval().requires_grad_(False)
+
+
+def move_module(module: Any, device: torch.device) -> Any:
+    for tensor in (*module.parameters(), *module.buffers()):
+        # A copy even on the CPU: weights left mapped from the file could change after their fingerprint is taken.
+        tensor.data = tensor.data.to(device, copy=device.type == "cpu")
+    return module
+
+
+def load_module(folder: Path, dtype: str, device: torch.device, load_format: str, attention: str) -> Any:
+    return move_module(read_module(folder, dtype, device, load_format, attention), device)
 
 
 def _read_weights(loader: Any, folder: Path, config: Any, options: dict[str, Any]) -> Any:
@@ -79,7 +86,7 @@ def _pick_dtype(asked: str, config: Any) -> str:
     return dtype
 
 
-def _eos_tokens(folder: Path, config: Any) -> frozenset[int]:
+def eos_tokens(folder: Path, config: Any) -> frozenset[int]:
     generation = folder / "generation_config.json"
     eos = read_json(generation).get("eos_token_id") if generation.is_file() else None
     eos = config.eos_token_id if eos is None else eos

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,17 +13,14 @@ from kvrelay.core.layout import CacheSpec, LayerSpec, group_layers
 from kvrelay.kernels.paged import Scoring
 from kvrelay.model import hook
 from kvrelay.model.architectures import DENSE
+from kvrelay.model.drafts.head import DraftHead
 from kvrelay.model.group import Group
+from kvrelay.model.lora import Adapters
 from kvrelay.model.shared_mlps import SharedMlps
+from kvrelay.model.vision import Vision
 
 Attend = Callable[[int, Tensor, Tensor, Tensor, Scoring], Tensor]
 """(layer, q, k, v, scoring)"""
-
-
-class Vision(Protocol):
-    image_token: int
-
-    def encode(self, data: bytes) -> Tensor: ...
 
 
 class Inserts(NamedTuple):
@@ -36,8 +33,8 @@ class Inserts(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Attachments:
     vision: Vision | None = None
-    adapters: Any = None
-    draft: Any = None
+    adapters: Adapters | None = None
+    draft: DraftHead | None = None
     max_drafts: int = 0
     tensor_group: Group | None = None
     """The ranks that compute the very same tokens as this one."""
@@ -45,9 +42,7 @@ class Attachments:
 
 
 class PagedModel:
-    def __init__(
-        self, module: Any, eos_tokens: frozenset[int], folder: Path = Path(), attached: Attachments = Attachments()
-    ) -> None:
+    def __init__(self, module: Any, eos_tokens: frozenset[int], folder: Path, attached: Attachments) -> None:
         self.module, self.eos_tokens, self.folder, self.attached = module, eos_tokens, folder, attached
         self.config = module.config
         self.device: torch.device = module.device
@@ -119,12 +114,14 @@ class PagedModel:
 
     @torch.inference_mode()
     def draft(self, next_tokens: Tensor, features: Tensor, positions: Tensor, attend: Attend | None) -> Tensor:
+        assert self.attached.draft is not None
         self._attend = attend
         hidden: Tensor = self.attached.draft(next_tokens.long(), features.clone(), positions.long())
         self._attend = None
         return hidden
 
     def pick_drafts(self, hidden: Tensor) -> Tensor:
+        assert self.attached.draft is not None
         return self.agree(self.attached.draft.pick(hidden))
 
     def agree(self, tokens: Tensor) -> Tensor:

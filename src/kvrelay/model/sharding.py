@@ -24,8 +24,10 @@ def check_heads(config: Any, size: int) -> None:
         )
 
 
-def shard_attention(layers: Iterable[Any], group: Group) -> None:
+def shard_layers(layers: Sequence[Any], group: Group) -> None:
+    cut_mlps(layers, group)
     for layer in layers:
+        on_output(layer.mlp, group.sum)
         attention = layer.self_attn
         _cut_projections(attention, group)
         _keep(attention, "sinks", 0, group)
@@ -46,12 +48,6 @@ def cut_mlps(layers: Iterable[Any], group: Group) -> None:
                 _cut_outputs(fused, group, (1, 1))
             elif fused is not None:
                 _cut_experts(module, group)
-
-
-def shard_mlps(layers: Sequence[Any], group: Group) -> None:
-    cut_mlps(layers, group)
-    for layer in layers:
-        on_output(layer.mlp, group.sum)
 
 
 def shard_vocabulary(embedding: nn.Embedding, head: nn.Linear, group: Group) -> None:

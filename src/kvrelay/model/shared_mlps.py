@@ -17,8 +17,7 @@ class SharedMlps:
 
     def __init__(self, layers: Sequence[Any], group: Group, select_adapters: SelectAdapters | None) -> None:
         self._mlps, self._group, self._select = [layer.mlp for layer in layers], group, select_adapters
-        self._counts = [1] * group.size
-        """Every rank's first pass is of one token, to take note of the layers."""
+        self.begin_alike(1)  # the pass that takes note of the layers
         self._own_adapters = self._all_adapters = torch.zeros(0)
         for mlp in self._mlps:
             mlp.register_forward_pre_hook(self._gather)
@@ -27,6 +26,10 @@ class SharedMlps:
     def begin(self, counts: Sequence[int]) -> None:
         """`counts` are each rank's tokens in the step."""
         self._counts = list(counts)
+
+    def begin_alike(self, num_tokens: int) -> None:
+        """For the steps at start-up, which are the same on every rank."""
+        self.begin([num_tokens] * self._group.size)
 
     def share_adapters(self, numbers: Tensor) -> None:
         self._own_adapters, self._all_adapters = numbers, self._group.join(numbers, self._counts, 0)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import threading
+from collections import deque
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -54,6 +55,11 @@ class Background:
         self.loop.call_soon_threadsafe(self.loop.stop)
         self._thread.join()
         self.loop.close()
+
+
+def drain(queue: deque[T]) -> list[T]:
+    """For the engine's thread to take what the loop has appended so far."""
+    return [queue.popleft() for _ in range(len(queue))]
 
 
 async def _cancel_others() -> None:

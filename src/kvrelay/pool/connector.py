@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import TypeVar
 
 from kvrelay.config.connector import PoolConfig
 from kvrelay.config.sizes import MIB
@@ -24,7 +23,7 @@ from kvrelay.connector import (
     PrefixLoad,
     SchedulerOutput,
 )
-from kvrelay.pool.background import Background
+from kvrelay.pool.background import Background, drain
 from kvrelay.pool.client import StoreClient
 from kvrelay.pool.heads import renew_heads
 from kvrelay.pool.keys import KeySpace
@@ -38,8 +37,6 @@ from kvrelay.pool.staging import Staging
 from kvrelay.pool.stores.protocol import Store
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 _BYTES_PER_CALL = 32 * MIB
 _MAX_CELLS = 4096
@@ -134,10 +131,10 @@ class PoolWorker(KvCacheConnectorWorker):
             self.background.start(self._renew_heads(request))
 
     def get_finished_prefix_loads(self) -> list[LoadReport]:
-        return _drain(self._reports)
+        return drain(self._reports)
 
     def get_finished(self) -> list[int]:
-        return _drain(self._let_go)
+        return drain(self._let_go)
 
     def is_healthy(self) -> bool:
         return self.client.breakers.all_closed and self.client.index_lag < _SLOW_INDEX_SECONDS
@@ -219,7 +216,3 @@ class PoolScheduler(KvCacheConnectorScheduler):
         self.lookups.forget(request)
         if self.save_when != "evicted":
             self._worker.renew_heads(request)
-
-
-def _drain(queue: deque[T]) -> list[T]:
-    return [queue.popleft() for _ in range(len(queue))]

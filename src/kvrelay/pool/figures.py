@@ -11,8 +11,8 @@ _PHASES = ("lookup", "read", "verify", "stage", "write")
 
 
 class Figures:
-    def __init__(self, clock: Clock) -> None:
-        self._clock = clock
+    def __init__(self, clock: Clock, prefix: str = "pool_") -> None:
+        self._clock, self._prefix = clock, prefix
         self._totals: defaultdict[str, float] = defaultdict(float)
 
     def add(self, name: str, amount: float = 1) -> None:
@@ -27,7 +27,7 @@ class Figures:
             self.add(f"{phase}_seconds", self._clock() - began)
 
     def metrics(self) -> dict[str, float]:
-        return {f"pool_{name}_total": value for name, value in self._totals.copy().items()}
+        return {f"{self._prefix}{name}_total": value for name, value in self._totals.copy().items()}
 
     def summary(self) -> str:
         n = self._totals.copy()

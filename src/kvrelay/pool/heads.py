@@ -15,7 +15,7 @@ async def renew_heads(client: StoreClient, keys: KeySpace, request: ConnectorReq
     """Pages are written and read from the head on, which leaves it oldest. Use them again from the other end."""
     spec, groups = request.spec, range(len(request.spec.groups))
     pages = sorted((block, group) for group in groups for block in spec.needed_blocks(group, request.max_tokens))
-    names = [keys.key(group, request.block_hashes[block]) for block, group in pages]
+    names = keys.on_all_ranks((group, request.block_hashes[block]) for block, group in pages)
     # In slices, since Mooncake promises no order within one call.
     size = ceil_div(len(names), _SLICES) or 1
     with suppress(StoreError):

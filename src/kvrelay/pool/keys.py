@@ -1,5 +1,7 @@
 """A key names everything that shaped a page's bytes. docs/format.md is the definition."""
 
+from collections.abc import Iterable
+from functools import cache
 from hashlib import sha256
 from typing import NamedTuple
 
@@ -18,9 +20,13 @@ class PageName(NamedTuple):
 
 
 class KeySpace:
+    """The keys of one rank, and the way from them to those of other ranks."""
+
     def __init__(self, context: ConnectorContext, namespace: str | None, model_key: str | None) -> None:
-        spec = context.spec
-        model = digest(
+        spec = self._spec = context.spec
+        self.size, self.heads = context.tensor_parallel_size, context.heads
+        self.total_heads = self.size * spec.num_kv_heads
+        self._model = digest(
             format=FORMAT_VERSION,
             epoch=EPOCH,
             namespace=namespace,
@@ -29,26 +35,50 @@ class KeySpace:
             dtype=spec.dtype,
             tokens_per_block=spec.tokens_per_block,
         )
-        self._block_prefix = _prefix(model)
-        self._page_prefixes = [
-            _prefix(
-                digest(
-                    model=model,
-                    layers=",".join(map(str, group.layers)),
-                    layers_per_page=spec.layers_per_page,
-                    window=group.window,
-                    sink_tokens=group.sink_tokens,
-                    heads=f"0:{spec.num_kv_heads}",
-                )
-            )
-            for group in spec.groups
-        ]
+        self._block_prefix = _prefix(self._model)
+        self._page_prefix = cache(self._make_page_prefix)
+        ranks = [range(first, first + spec.num_kv_heads) for first in range(0, self.total_heads, spec.num_kv_heads)]
+        groups = range(len(spec.groups))
+        self._own_prefixes = [self._page_prefix(group, self.heads) for group in groups]
+        self._shard_prefixes = [[self._page_prefix(group, heads) for heads in ranks] for group in groups]
+        self._meanings = {self._page_prefix(group, heads): (group, heads) for group in groups for heads in ranks}
 
     def key(self, group: int, block_hash: bytes) -> str:
-        return self._page_prefixes[group] + block_hash.hex()
+        return self._own_prefixes[group] + block_hash.hex()
 
     def name(self, group: int, block_hash: bytes) -> PageName:
         return PageName(self.key(group, block_hash), self._block_prefix + block_hash.hex())
+
+    def on_all_ranks(self, pages: Iterable[tuple[int, bytes]]) -> list[str]:
+        """`size` keys for each (layer group, block hash)."""
+        return [prefix + block_hash.hex() for group, block_hash in pages for prefix in self._shard_prefixes[group]]
+
+    def whole(self, group: int, block_hash: bytes) -> str:
+        """The key of all heads together, which is the same at every size."""
+        return self._page_prefix(group, range(self.total_heads)) + block_hash.hex()
+
+    def is_page(self, key: str) -> bool:
+        """Whether `key` is that of some rank's page, as the next two require."""
+        return key[: len(self._block_prefix)] in self._meanings
+
+    def heads_in(self, key: str) -> range:
+        return self._meanings[key[: len(self._block_prefix)]][1]
+
+    def with_heads(self, key: str, heads: range) -> str:
+        length = len(self._block_prefix)
+        return self._page_prefix(self._meanings[key[:length]][0], heads) + key[length:]
+
+    def _make_page_prefix(self, group: int, heads: range) -> str:
+        layers = self._spec.groups[group]
+        identity = digest(
+            model=self._model,
+            layers=",".join(map(str, layers.layers)),
+            layers_per_page=self._spec.layers_per_page,
+            window=layers.window,
+            sink_tokens=layers.sink_tokens,
+            heads=f"{heads.start}:{heads.stop}",
+        )
+        return _prefix(identity)
 
 
 def checksum_seed(key: str) -> int:

@@ -60,10 +60,14 @@ class Lookups:
         pages = [(group, block) for block in blocks for group in range(len(spec.groups))]
         try:
             with figures.timing("lookup"):
-                found = await self._client.contains([self._keys.key(g, request.block_hashes[b]) for g, b in pages])
+                found = await self._client.contains(
+                    self._keys.on_all_ranks((g, request.block_hashes[b]) for g, b in pages)
+                )
         except StoreError:
             figures.add("lookup_failures")
             return frozenset()
+        if (size := self._keys.size) > 1:
+            found = [all(found[first : first + size]) for first in range(0, len(found), size)]
         stored = frozenset(page for page, is_found in zip(pages, found, strict=True) if is_found)
         if counted:
             end = spec.longest_prefix(request.max_tokens, lambda *page: page[1] < blocks.start or page in stored)

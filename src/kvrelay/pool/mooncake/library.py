@@ -25,11 +25,19 @@ _GLOG_THRESHOLD, _GLOG_FATAL = "_ZN3fLI17FLAGS_minloglevelE", 3
 
 
 def import_store() -> Any:
-    """The module `mooncake.store`. Variables that the operator has set are left alone."""
+    return _import("mooncake.store")
+
+
+def import_engine() -> Any:
+    return _import("mooncake.engine")
+
+
+def _import(module: str) -> Any:
+    """Variables that the operator has set are left alone."""
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     try:
-        return importlib.import_module("mooncake.store")
+        return importlib.import_module(module)
     except ModuleNotFoundError:
         raise ConfigError(_NOT_INSTALLED) from None
     except ImportError as error:

@@ -1,0 +1,78 @@
+"""The ranks' collectives, on `torch.distributed`: NCCL between GPUs, and gloo for all else."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import TypeVar
+
+import msgspec
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from kvrelay.errors import EngineError
+
+T = TypeVar("T")
+
+_START_TIMEOUT = timedelta(hours=1)
+"""Ranks may load a large model at very different speeds."""
+_STEP_TIMEOUT = timedelta(minutes=5)
+"""For a rank that is frozen. One that has died is noticed at once."""
+
+
+class TorchGroup:
+    def __init__(self, rendezvous: str, rank: int, size: int, *, nccl: bool) -> None:
+        self.rank, self.size = rank, size
+        with _blaming_a_rank():
+            dist.init_process_group("gloo", rendezvous, _START_TIMEOUT, size, rank)
+            self._host = dist.new_group(backend="gloo", timeout=_STEP_TIMEOUT)
+            self._device = dist.new_group(backend="nccl", timeout=_STEP_TIMEOUT) if nccl else self._host
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        tensor = tensor.contiguous()
+        with _blaming_a_rank():
+            dist.all_reduce(tensor, group=self._device)
+        return tensor
+
+    def join(self, tensor: Tensor, lengths: Sequence[int], dim: int) -> Tensor:
+        return torch.cat(self._gather(tensor, lengths, dim, self._device), dim)
+
+    def first(self, tensor: Tensor) -> Tensor:
+        with _blaming_a_rank():
+            dist.broadcast(tensor, 0, group=self._device)
+        return tensor
+
+    def counts(self, own: int) -> list[int]:
+        """Each rank's number. The device has no part in this."""
+        return [int(count) for count in self._gather(torch.tensor([own]), [1] * self.size, 0, self._host)]
+
+    def compare_notes(self, note: T, kind: type[T]) -> list[T]:
+        """Each rank's value, at start-up."""
+        data = torch.tensor(list(msgspec.msgpack.encode(note)), dtype=torch.uint8)
+        lengths = [int(length) for length in self._gather(torch.tensor([len(data)]), [1] * self.size, 0, None)]
+        return [
+            msgspec.msgpack.decode(bytes(each.tolist()), type=kind) for each in self._gather(data, lengths, 0, None)
+        ]
+
+    def close(self) -> None:
+        dist.destroy_process_group()
+
+    def _gather(
+        self, tensor: Tensor, lengths: Sequence[int], dim: int, group: dist.ProcessGroup | None
+    ) -> list[Tensor]:
+        shape = list(tensor.shape)
+        shape[dim] = max(lengths)
+        padded, parts = tensor.new_zeros(shape), [tensor.new_empty(shape) for _ in lengths]
+        padded.narrow(dim, 0, tensor.shape[dim]).copy_(tensor)
+        with _blaming_a_rank():
+            dist.all_gather(parts, padded, group=group)
+        return [part.narrow(dim, 0, length) for part, length in zip(parts, lengths, strict=True)]
+
+
+@contextmanager
+def _blaming_a_rank() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise EngineError(f"a rank has died, or no longer answers: {reason}") from None

@@ -1,0 +1,29 @@
+"""What the sender and the receiver share."""
+
+from dataclasses import dataclass
+
+from kvrelay.connector import CacheSpec
+from kvrelay.handoff.tickets import Signer
+from kvrelay.handoff.wire import Wire
+from kvrelay.pool.background import Background
+from kvrelay.pool.figures import Figures
+from kvrelay.pool.keys import KeySpace
+from kvrelay.pool.memory import PageMover
+
+
+@dataclass(frozen=True, slots=True)
+class Dock:
+    spec: CacheSpec
+    keys: KeySpace
+    """With no namespace, since a hand-off needs no pool. A page is asked for by its `whole` key."""
+    signer: Signer
+    wire: Wire
+    background: Background
+    mover: PageMover
+    figures: Figures
+    timeout: float
+    pages_per_batch: int
+    """The same on both sides, whatever their sizes. A bay of staging memory holds one batch."""
+
+    def cells(self, bay: int, count: int) -> list[int]:
+        return [bay + index * self.spec.page_stride_bytes for index in range(count)]

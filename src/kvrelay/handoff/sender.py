@@ -1,0 +1,84 @@
+"""The context server's side: holds pages until they are released or their time is up, and stages them when asked.
+
+Pages go through host memory, so the transfer engine, which asks for no credentials, is never shown the cache.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+
+from kvrelay.connector import PageRef
+from kvrelay.connector.handoff import Hold
+from kvrelay.handoff.dock import Dock
+from kvrelay.pool.keys import KeySpace, checksum_seed
+from kvrelay.pool.shards import rebind, seed_from
+from kvrelay.pool.staging import Staging
+
+_MAX_RELEASED = 4096
+_LATE_HOLD_SECONDS = 1.0
+"""A ticket leaves with rank 0's reply, and can be back before another rank has heard of its hold."""
+
+
+@dataclass(slots=True)
+class _Held:
+    pages: dict[str, PageRef]
+    is_released: asyncio.Event = field(default_factory=asyncio.Event)
+    copies: list[asyncio.Future[None]] = field(default_factory=list)
+
+
+class Sender:
+    def __init__(self, dock: Dock, bays: Staging, pool_keys: KeySpace, let_go: Callable[[int], None]) -> None:
+        self._dock, self._bays, self._pool_keys, self._let_go = dock, bays, pool_keys, let_go
+        self._held: dict[bytes, _Held] = {}
+        self._released: dict[bytes, None] = {}
+
+    async def hold(self, hold: Hold) -> None:
+        dock, claim_id = self._dock, self._dock.signer.claim(hold.ticket).id
+        held = self._held[claim_id] = _Held({dock.keys.whole(ref.group, ref.block_hash): ref for ref in hold.pages})
+        try:
+            if claim_id not in self._released:
+                await asyncio.wait_for(held.is_released.wait(), dock.timeout)
+        except TimeoutError:
+            dock.figures.add("handoffs_expired", dock.keys.heads.start == 0)
+        self.release(claim_id)
+        del self._held[claim_id]
+        await asyncio.gather(*held.copies, return_exceptions=True)
+        self._let_go(hold.id)
+
+    def release(self, claim_id: bytes) -> None:
+        self._released[claim_id] = None
+        if len(self._released) > _MAX_RELEASED:
+            del self._released[next(iter(self._released))]
+        if held := self._held.get(claim_id):
+            held.is_released.set()
+
+    @asynccontextmanager
+    async def stage(self, claim_id: bytes, keys: Sequence[str]) -> AsyncIterator[list[int]]:
+        await self._wait_for_hold(claim_id)
+        [bay] = await self._bays.take(1)
+        try:
+            yield await self._copy_out(self._held.get(claim_id), keys, bay)
+        finally:
+            self._bays.give_back([bay])
+
+    async def _wait_for_hold(self, claim_id: bytes) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LATE_HOLD_SECONDS):
+                while claim_id not in self._held and claim_id not in self._released:
+                    await asyncio.sleep(0.002)
+
+    async def _copy_out(self, held: _Held | None, keys: Sequence[str], bay: int) -> list[int]:
+        dock = self._dock
+        if held is None or len(keys) > dock.pages_per_batch or not all(key in held.pages for key in keys):
+            return []
+        refs, cells = [held.pages[key] for key in keys], dock.cells(bay, len(keys))
+        # The checksums are written into the pages, which the pool may be saving at this moment. So they are its own.
+        seeds = [checksum_seed(self._pool_keys.key(ref.group, ref.block_hash)) for ref in refs]
+        copy = dock.background.copy(lambda: dock.mover.save([ref.page for ref in refs], seeds, cells))
+        held.copies[:] = [*(other for other in held.copies if not other.done()), copy]
+        await asyncio.shield(copy)
+        for key, cell, seed in zip(keys, cells, seeds, strict=True):
+            rebind(cell + dock.spec.kv_bytes, dock.spec.num_kv_heads, seed, seed_from(key, dock.keys.heads.start))
+        dock.figures.add("handoff_pages_sent", len(keys))
+        return cells

@@ -1,0 +1,173 @@
+"""Picks the concrete classes for one rank: its model, its memory, and the workers that move its pages."""
+
+import logging
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from kvrelay.config.connector import MooncakeStoreConfig
+from kvrelay.config.settings import Settings
+from kvrelay.config.sizes import MIB
+from kvrelay.connector import CacheSpec, ConnectorContext, KvCacheConnectorWorker, KvCacheLayout
+from kvrelay.connector.handoff import Tickets
+from kvrelay.connector.protocol import Connector
+from kvrelay.core.traits import ModelTraits
+from kvrelay.errors import ConfigError
+from kvrelay.executor.distributed import TorchGroup
+from kvrelay.executor.executor import ModelExecutor
+from kvrelay.executor.memory import KvMemory, count_pages
+from kvrelay.executor.startup import Timing, prepare_model
+from kvrelay.handoff.tickets import Endpoint, Signer, TicketOffice
+from kvrelay.llm.connectors import Joined, connect, connect_courier, connect_tiers
+from kvrelay.llm.messages import Ready
+from kvrelay.model.assemble import assemble
+from kvrelay.model.load import pick_device
+from kvrelay.model.paged_model import PagedModel
+
+log = logging.getLogger(__name__)
+
+_MAX_SPARE_BYTES = 256 * MIB
+
+
+class Place(NamedTuple):
+    """Of one rank among several."""
+
+    group: TorchGroup
+    device: torch.device
+
+
+@dataclass(frozen=True, slots=True)
+class Parts:
+    settings: Settings
+    """Less what cannot be used together with the rest."""
+    traits: ModelTraits
+    executor: ModelExecutor
+    timing: Timing | None
+    num_pages: int
+    num_spare: int
+    connector: Connector | None
+    lender: KvCacheConnectorWorker | None
+    courier: KvCacheConnectorWorker | None
+    tickets: Tickets | None
+    ready: Ready
+
+    @property
+    def workers(self) -> list[KvCacheConnectorWorker]:
+        return [worker for worker in (self.connector and self.connector.worker, self.lender, self.courier) if worker]
+
+
+def build_parts(settings: Settings, place: Place | None = None) -> Parts:
+    signer = Signer() if settings.cache_transceiver_config else None  # before the model takes minutes to load
+    group, device = place or (None, pick_device(settings.device))
+    model, fingerprint = assemble(settings, device, group)
+    spec, traits = model.cache_spec(settings.kv_cache_config.tokens_per_block), _traits(settings, model)
+    if group:
+        _check_all_alike(group, f"{fingerprint} {spec} {traits}")
+    timing = prepare_model(model, spec, settings, traits.max_seq_len)
+    num_pages, num_spare = _count_pages(settings, spec, device, group)
+    memory = KvMemory(spec, num_pages + num_spare, device)
+    executor = ModelExecutor(model, memory, settings.max_batch_size, settings.max_num_tokens)
+    # Before the pool starts its threads, since a capture allows no other use of the device.
+    executor.capture_graphs(traits.max_seq_len)
+
+    sharers = None if settings.enable_attention_dp else group
+    config, layout = settings.kv_connector_config, KvCacheLayout(spec, memory.region(), num_spare)
+    rank = (sharers.rank, sharers.size) if sharers else (0, 1)
+    context = ConnectorContext(spec, fingerprint, config.connector_options if config else {}, *rank)
+    joined = connect(config, context, device) if config else None
+    lender = joined.connector.worker if joined and joined.connector.worker.capacity_only else None
+    connector = joined.connector if joined and not lender else None
+    settings = _reconciled(settings, has_pool=connector is not None)
+    if settings.kv_cache_config.has_tiers:
+        connector = connect_tiers(settings.kv_cache_config, ConnectorContext(spec, "private"), device)
+    if connector:
+        connector.worker.register_kv_cache_layout(layout)
+        if connector.uses_layer_hooks:
+            executor.call_for_each_layer(connector.worker)
+
+    courier = tickets = None
+    if signer and (transceiver := settings.cache_transceiver_config):
+        courier = connect_courier(transceiver, signer, context, device, joined)
+        courier.register_kv_cache_layout(layout)
+        senders = sharers.compare_notes(courier.endpoint, Endpoint) if sharers else [courier.endpoint]
+        tickets = TicketOffice(signer, senders, transceiver.kv_transfer_timeout_ms / 1000)
+    if group:
+        group.compare_notes(True, bool)  # so that no request finds a rank still waiting for the pool
+    ready = _describe(settings, model, spec, traits, num_pages, joined)
+    return Parts(settings, traits, executor, timing, num_pages, num_spare, connector, lender, courier, tickets, ready)
+
+
+def _traits(settings: Settings, model: PagedModel) -> ModelTraits:
+    longest: int = model.config.max_position_embeddings
+    if settings.max_seq_len and settings.max_seq_len > longest:
+        raise ConfigError(f"max_seq_len is {settings.max_seq_len}, but the model has only {longest} positions")
+    return ModelTraits(
+        vocab_size=model.config.vocab_size,
+        max_seq_len=settings.max_seq_len or longest,
+        eos_tokens=model.eos_tokens,
+        adapters=model.attached.adapters.digests if model.attached.adapters else {},
+        image_token=model.vision.image_token if model.vision else -1,
+        max_drafts=model.max_drafts,
+    )
+
+
+def _check_all_alike(group: TorchGroup, description: str) -> None:
+    descriptions = group.compare_notes(description, str)
+    if odd := [rank for rank, other in enumerate(descriptions) if other != descriptions[0]]:
+        raise ConfigError(f"rank {odd[0]} has other weights, adapters or settings than rank 0")
+
+
+def _count_pages(
+    settings: Settings, spec: CacheSpec, device: torch.device, group: TorchGroup | None
+) -> tuple[int, int]:
+    """(usable, spare). Spares replace the pages that a read straight into the cache can cost."""
+    num_pages = count_pages(settings.kv_cache_config, spec, device)
+    if group:
+        num_pages = min(group.compare_notes(num_pages, int))
+    store = settings.kv_connector_config.store if settings.kv_connector_config else None
+    reads_in_place = isinstance(store, MooncakeStoreConfig) and not store.stage_through_host
+    return num_pages, max(1, min(num_pages // 4, _MAX_SPARE_BYTES // spec.page_bytes)) if reads_in_place else 0
+
+
+def _reconciled(settings: Settings, *, has_pool: bool) -> Settings:
+    config = settings.kv_cache_config
+    off: dict[str, str] = {}
+    if has_pool:
+        off |= dict.fromkeys(
+            ("host_cache_size", "disk_cache_size", "enable_partial_reuse"), "the pool is the lower tier"
+        )
+    if settings.speculative_config:
+        off["enable_partial_reuse"] = "a draft's KV depends on the next token"
+    changes = {name: type(getattr(config, name))() for name in off if getattr(config, name)}
+    for name, value in changes.items():
+        level = logging.WARNING if name != "enable_partial_reuse" else logging.INFO
+        log.log(level, "%s is set to %s, because %s", name, str(value).lower(), off[name])
+    return settings.model_copy(update={"kv_cache_config": config.model_copy(update=changes)})
+
+
+def _describe(
+    settings: Settings, model: PagedModel, spec: CacheSpec, traits: ModelTraits, num_pages: int, joined: Joined | None
+) -> Ready:
+    """Bytes are those of one rank."""
+    size, speculation = settings.tensor_parallel_size, settings.speculative_config
+    features = {
+        f"{size} {'attention-DP owners' if settings.enable_attention_dp else 'tensor-parallel ranks'}": size > 1,
+        f"up to {traits.max_drafts} draft tokens": speculation,
+        "images": model.vision,
+        "hand-offs": settings.cache_transceiver_config,
+    }
+    return Ready(
+        device=str(model.device),
+        dtype=model.dtype,
+        vocab_size=traits.vocab_size,
+        max_seq_len=traits.max_seq_len,
+        tokens_per_block=spec.tokens_per_block,
+        cache_tokens=num_pages // len(spec.groups) * spec.tokens_per_block,
+        cache_bytes=num_pages * spec.kv_bytes,
+        kv_bytes_per_token=len(spec.groups) * spec.kv_bytes // spec.tokens_per_block,
+        weight_bytes=model.weight_bytes,
+        pool=joined.description if joined else None,
+        adapters=tuple(traits.adapters),
+        features=tuple(words for words, is_on in features.items() if is_on),
+    )

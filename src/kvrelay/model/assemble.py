@@ -1,0 +1,46 @@
+"""Puts one rank's model together: the checkpoint, its adapters and its draft head, each cut to the rank's share."""
+
+from pathlib import Path
+
+import torch
+
+from kvrelay.config.settings import Settings
+from kvrelay.model import hook, sharding
+from kvrelay.model.drafts.load import load_draft
+from kvrelay.model.fingerprint import fingerprint, with_draft
+from kvrelay.model.group import Group
+from kvrelay.model.load import eos_tokens, move_module, read_module
+from kvrelay.model.lora import Adapters
+from kvrelay.model.paged_model import Attachments, PagedModel
+from kvrelay.model.shared_mlps import SharedMlps
+from kvrelay.model.vision import vision_of
+
+
+def assemble(settings: Settings, device: torch.device, group: Group | None) -> tuple[PagedModel, str]:
+    """The model, and the fingerprint of the whole of it, which is empty if no other process needs to know."""
+    folder, attention = Path(settings.model), hook.register()
+    is_named = bool(group or settings.kv_connector_config or settings.cache_transceiver_config)
+    module = read_module(folder, settings.dtype, device, settings.load_format, attention)
+    if not group:  # else only once it is cut, as the whole may not fit
+        move_module(module, device)
+    name = fingerprint(module) if is_named else ""
+    adapters = Adapters(module, settings.lora_adapters) if settings.lora_adapters else None
+    tensor_group, shared_mlps = None if settings.enable_attention_dp else group, None
+    if tensor_group:
+        sharding.shard_layers(module.model.layers, tensor_group)
+        sharding.shard_vocabulary(module.model.embed_tokens, module.lm_head, tensor_group)
+    elif group:
+        sharding.cut_mlps(module.model.layers, group)
+        shared_mlps = SharedMlps(module.model.layers, group, adapters.select if adapters else None)
+    if group:
+        move_module(module, device)
+
+    draft = None
+    if config := settings.speculative_config:
+        draft = load_draft(config, folder, module, attention, settings.load_format == "dummy")
+        name = with_draft(name, draft) if is_named else ""
+        if tensor_group:  # its KV shares the model's pages. An attention-DP owner drafts alone.
+            sharding.shard_layers(list(draft.layers), tensor_group)
+    max_drafts = config.max_draft_len if config else 0
+    attached = Attachments(vision_of(module), adapters, draft, max_drafts, tensor_group, shared_mlps)
+    return PagedModel(module, eos_tokens(folder, module.config), folder, attached), name

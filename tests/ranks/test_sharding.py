@@ -1,0 +1,64 @@
+"""The cuts of every architecture, with threads for ranks."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from kvrelay.errors import ConfigError
+from kvrelay.model import sharding
+from kvrelay.model.architectures import DENSE, MIXTURES_OF_EXPERTS
+from tests.support.models import random_prompt, save_tiny_model
+
+
+class ThreadGroup:
+    def __init__(self, rank, table, barrier):
+        self.rank, self.size, self._table, self._barrier = rank, len(table), table, barrier
+
+    def _all(self, tensor):
+        self._table[self.rank] = tensor
+        self._barrier.wait(30)
+        tensors = list(self._table)
+        self._barrier.wait(30)
+        return tensors
+
+    def sum(self, tensor):
+        return torch.stack(self._all(tensor)).sum(0)
+
+    def join(self, tensor, lengths, dim):
+        return torch.cat(self._all(tensor), dim)
+
+
+def load_with_random_biases(folder):
+    """Fresh biases and sinks are all alike, which would hide a wrong cut."""
+    module = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").requires_grad_(False)
+    torch.manual_seed(1)
+    for name, parameter in module.named_parameters():
+        if name.endswith(("bias", "sinks")):
+            parameter.normal_()
+    return module
+
+
+@pytest.mark.parametrize("model_type", DENSE + MIXTURES_OF_EXPERTS)
+@pytest.mark.parametrize("tied", [False, True])
+def test_two_halves_give_the_logits_of_the_whole(model_type, tied, tmp_path):
+    changes = {"attention_bias": True, "mlp_bias": True} if model_type == "llama" else {}
+    folder = save_tiny_model(tmp_path, model_type, vocab_size=513, tie_word_embeddings=tied, **changes)
+    whole, *halves = (load_with_random_biases(folder) for _ in range(3))
+    table, barrier, ids = [None] * 2, threading.Barrier(2), torch.tensor([random_prompt(60)])
+    for rank, half in enumerate(halves):
+        group = ThreadGroup(rank, table, barrier)
+        sharding.shard_layers(half.model.layers, group)
+        sharding.shard_vocabulary(half.model.embed_tokens, half.lm_head, group)
+
+    with ThreadPoolExecutor(2) as threads:
+        for logits in threads.map(lambda half: half(ids, use_cache=False).logits, halves):
+            torch.testing.assert_close(logits, whole(ids).logits, atol=2e-3, rtol=0)
+    assert halves[0].num_parameters() < 0.52 * whole.num_parameters()
+
+
+def test_a_size_that_does_not_fit_the_heads_is_refused(llama, start_engine):
+    with pytest.raises(ConfigError, match=r"size 3 does not divide the model's 2 KV heads.*one of 1, 2"):
+        start_engine(llama, tensor_parallel_size=3)

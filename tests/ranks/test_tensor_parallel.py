@@ -1,0 +1,79 @@
+"""Rank 0 is in the test's process, and rank 1 is a process of its own."""
+
+import pytest
+
+from kvrelay.core.request import CachedTokens
+from tests.support.engines import BLOCK, whole_blocks
+from tests.support.models import WINDOW, random_prompt, reference_tokens
+from tests.support.pages import stored_page
+
+
+def prompts_of(seed):
+    return [random_prompt(length, seed + length) for length in (1, 30, 4 * WINDOW + 5)]
+
+
+def check(engine, model, prompts, *, hits):
+    answers = engine.generate_all(prompts, max_tokens=12)
+    assert [answer.tokens for answer in answers] == [reference_tokens(model, prompt, 12) for prompt in prompts]
+    assert [answer.cached for answer in answers] == [CachedTokens(pool=hits * whole_blocks(each)) for each in prompts]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "pool"),
+    [
+        pytest.param("llama", "mooncake", marks=pytest.mark.mooncake),
+        ("qwen3_moe", "folder"),
+        ("gemma3_text", "folder"),
+    ],
+    indirect=["pool"],
+)
+def test_two_ranks_equal_transformers_and_share_pages_with_one(model_type, pool, tiny_model, start_engine):
+    model = tiny_model(model_type)
+    two = start_engine(model, tensor_parallel_size=2, max_num_tokens=37, overlap=True, **pool)
+    one = start_engine(model, **pool)
+    assert two.ready.kv_bytes_per_token * 2 == one.ready.kv_bytes_per_token
+    assert two.ready.weight_bytes < 0.52 * one.ready.weight_bytes
+
+    check(two, model, prompts_of(0), hits=False)
+    two.engine.reset_cache()
+    check(two, model, prompts_of(0), hits=True)
+    check(one, model, prompts_of(0), hits=True)
+
+    check(one, model, prompts_of(1000), hits=False)
+    check(two, model, prompts_of(1000), hits=True)
+    assert two.metric("pages_in_use") == two.metric("pool_pages_rejected_total") == 0
+
+
+def test_a_page_that_one_rank_loses_is_recomputed_by_all(llama, start_engine, tmp_path):
+    engine, prompt = start_engine(llama, tensor_parallel_size=2, pool=tmp_path), random_prompt(100)
+    expected = reference_tokens(llama, prompt)
+    sampled = engine.generate(prompt, temperature=1, seed=5, logprobs=2, prompt_logprobs=0)
+    alone = start_engine(llama).generate(prompt, temperature=1, seed=5, logprobs=2, prompt_logprobs=0)
+    assert sampled.tokens == alone.tokens
+    assert sampled.prompt_logprobs[-1].chosen == pytest.approx(alone.prompt_logprobs[-1].chosen, abs=1e-3)
+
+    page = stored_page(tmp_path, engine, prompt, block=3, rank=1)
+    page.write_bytes(page.read_bytes()[::-1])
+    engine.engine.reset_cache()
+    spoilt = engine.generate(prompt)
+    engine.engine.reset_cache()
+    mended = engine.generate(prompt)
+
+    assert (spoilt.tokens, spoilt.cached) == (expected, CachedTokens(pool=3 * BLOCK))
+    assert (mended.tokens, mended.cached) == (expected, CachedTokens(pool=96))
+    assert engine.metric("pool_pages_rejected_total") == 1
+
+
+def test_a_connector_that_knows_nothing_of_ranks_works_on_two(llama, start_engine, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend("examples")
+    monkeypatch.setenv("PYTHONPATH", "examples", prepend=":")
+    connector = {
+        "connector_module": "file_connector",
+        "connector_scheduler_class": "FileScheduler",
+        "connector_worker_class": "FileWorker",
+        "connector_options": {"folder": str(tmp_path)},
+    }
+    engine = start_engine(llama, tensor_parallel_size=2, kv_connector_config=connector)
+    check(engine, llama, prompts_of(0), hits=False)
+    engine.engine.reset_cache()
+    check(engine, llama, prompts_of(0), hits=True)
