@@ -1,5 +1,6 @@
 """Reads a server's reply, within limits."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
@@ -86,6 +87,7 @@ async def _events(backend: Backend, response: aiohttp.ClientResponse) -> AsyncIt
             is_done |= data == b"[DONE]"
             if not is_done:
                 yield data
+                await asyncio.sleep(0)  # or a backlog would hold up other streams, and hide that its client has left
     if not is_done:
         raise ServerFault(502, "the server's stream broke off")
 
