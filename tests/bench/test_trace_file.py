@@ -11,6 +11,7 @@ ROWS = [TraceRow(0, 600, 5, (0, 1)), TraceRow(2.5, 512, 1, (0,))]
 FORMS = {
     "plain": (FIRST + SECOND).encode(),
     "blank lines, and no last line break": f"\n{FIRST} \t\n{SECOND.strip()}".encode(),
+    "comments": f"# from Monday\n{FIRST}// from Tuesday\n{SECOND}".encode(),
     "Windows": (FIRST + SECOND).replace("\n", "\r\n").encode("utf-8-sig"),
     "two files joined": FIRST.encode("utf-8-sig") + SECOND.encode("utf-8-sig"),
     "UTF-16": (FIRST + SECOND).encode("utf-16"),
@@ -39,9 +40,10 @@ def test_nothing_past_the_limit_is_read(tmp_path):
         (b'{"timestamp": 0}', "input_length"),
         (FIRST.replace("600", "6000").encode(), "needs 12 hash_ids"),
         (FIRST.replace("[0, 1]", "[0, -1]").encode(), "hash_ids"),
+        (f"[{FIRST.strip()}]".encode(), "a JSON array; `jq"),
         (b" " * (MAX_LINE_CHARS + 1), "longer than"),
     ],
-    ids=["not JSON", "a field missing", "too few ids", "a negative id", "too long"],
+    ids=["not JSON", "a field missing", "too few ids", "a negative id", "an array", "too long"],
 )
 def test_an_error_names_its_line(tmp_path, line, message):
     with pytest.raises(ConfigError, match=f"line 3: .*{message}"):

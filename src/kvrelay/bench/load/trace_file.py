@@ -79,7 +79,10 @@ def _rows(text: io.TextIOWrapper, path: Path) -> Iterator[TraceRow]:
             return
         if len(line) > MAX_LINE_CHARS:
             raise ConfigError(f"{path}, line {number}: longer than {MAX_LINE_CHARS:,} characters")
-        if line := line.lstrip("\ufeff").strip():  # files that were joined have a byte-order mark in the middle
+        line = line.lstrip("\ufeff").strip()  # files that were joined have a byte-order mark in the middle
+        if line.startswith("["):
+            raise ConfigError(f"{path}, line {number}: a JSON array; `jq -c '.[]'` puts each request on its own line")
+        if line and not line.startswith(("#", "//")):
             try:
                 yield decoder.decode(line)
             except (msgspec.DecodeError, RecursionError) as error:
