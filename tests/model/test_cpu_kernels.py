@@ -7,6 +7,9 @@ import torch
 from kvrelay.kernels import native
 from kvrelay.kernels.checksum import multipliers, weighted_sums
 from kvrelay.kernels.linear_cpu import linear
+from kvrelay.model.architectures import DENSE, MIXTURES_OF_EXPERTS
+from kvrelay.model.cpu_norm import fuse_norms
+from tests.support.models import reference_model
 
 needs_kernels = pytest.mark.skipif(native.library() is None, reason="needs AVX2 and a C compiler")
 HALF_TYPES = [torch.bfloat16, torch.float16]
@@ -69,6 +72,23 @@ def test_a_token_gets_the_same_bits_in_any_batch_and_on_any_threads(monkeypatch)
     alone = torch.stack([linear(token, weight, None) for token in x])
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     assert torch.equal(linear(x, weight, None), alone)
+
+
+@needs_kernels
+@pytest.mark.parametrize("model_type", DENSE + MIXTURES_OF_EXPERTS)
+@pytest.mark.parametrize(("dtype", "width"), [(torch.float32, 64), (torch.bfloat16, 576), (torch.float16, 64), (torch.bfloat16, 12)])
+def test_norms_round_as_transformers_does(model_type, dtype, width, tiny_model):
+    torch.manual_seed(0)
+    stock, ours = (type(reference_model(tiny_model(model_type)).model.norm)(width, eps=0.01) for _ in range(2))
+    stock.weight.data = ours.weight.data = torch.randn(width).to(dtype)
+    x = torch.randn(1, 3, 100, width).to(dtype).transpose(1, 2)
+
+    fuse_norms(ours)
+
+    assert (type(ours) is type(stock)) == model_type.startswith(("gemma", "gpt_oss"))
+    # The squares are summed in another order, which now and then tips a rounding.
+    torch.testing.assert_close(ours(x), stock(x), rtol=4 * torch.finfo(dtype).eps, atol=1e-7)
+    assert dtype == torch.float32 or (ours(x) != stock(x)).float().mean() < 0.002
 
 
 @pytest.mark.parametrize("num_words", [1, 4, 7, 1000])

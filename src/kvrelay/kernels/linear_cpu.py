@@ -6,7 +6,6 @@ from torch.nn import functional
 
 from kvrelay.kernels import native
 
-_HALF_TYPES = (torch.bfloat16, torch.float16)
 _MIN_TOKENS_TO_WIDEN = 8
 """With fewer, converting the weights costs torch more than emulating the product does."""
 _SLAB_WEIGHTS = 1 << 21
@@ -16,8 +15,8 @@ _SLAB_WEIGHTS = 1 << 21
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     rows, width = weight.shape
     tokens = x.numel() // width
-    library = None if torch.compiler.is_compiling() else native.library()
-    if library is None or tokens > native.max_tokens() or not _suits_kernel(x, weight, bias):
+    library = native.library_for(x, weight)
+    if library is None or tokens > native.max_tokens() or not _suits_kernel(x, rows, width, bias):
         return linear_in_torch(x, weight, bias)
     x, out = x.contiguous(), x.new_empty((*x.shape[:-1], rows))
     pointers = (out.data_ptr(), x.data_ptr(), weight.data_ptr(), None if bias is None else bias.data_ptr())
@@ -36,11 +35,7 @@ def linear_in_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return out
 
 
-def _suits_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    (rows, width), dtype = weight.shape, weight.dtype
-    if bias is not None and not (bias.dtype == dtype and bias.shape == (rows,) and bias.is_contiguous()):
+def _suits_kernel(x: Tensor, rows: int, width: int, bias: Tensor | None) -> bool:
+    if bias is not None and not (bias.dtype == x.dtype and bias.shape == (rows,) and bias.is_contiguous()):
         return False
-    is_plain = x.is_cpu and weight.is_cpu and weight.is_contiguous() and not x.requires_grad
-    return (
-        is_plain and x.dtype == dtype and dtype in _HALF_TYPES and x.shape[-1] == width and not (rows % 8 or width % 16)
-    )
+    return x.itemsize == 2 and x.shape[-1] == width and not (rows % 8 or width % 16)

@@ -16,6 +16,7 @@ from hashlib import sha256
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +30,7 @@ _POINTER, _NUMBER = ctypes.c_void_p, ctypes.c_int64
 _SIGNATURES = {
     "attend": [_POINTER],
     "linear": [_POINTER] * 4 + [_NUMBER] * 5,
+    "rms_norm": [_POINTER] * 3 + [_NUMBER] * 4 + [ctypes.c_float],
     "weighted_sums": [_POINTER] * 3 + [_NUMBER] * 2,
 }
 
@@ -63,6 +65,13 @@ def library() -> ctypes.CDLL | None:
     for name, arguments in _SIGNATURES.items():
         getattr(loaded, name).argtypes = arguments
     return loaded
+
+
+def library_for(x: Tensor, weight: Tensor) -> ctypes.CDLL | None:
+    """None unless a kernel may take both by their addresses, out of sight of torch's compiler and of autograd."""
+    if torch.compiler.is_compiling() or x.requires_grad or x.dtype != weight.dtype or x.dtype not in TYPE_CODES:
+        return None
+    return library() if x.is_cpu and weight.is_cpu and weight.is_contiguous() else None
 
 
 def check(status: int) -> None:

@@ -166,23 +166,26 @@ static void locate_upcoming(const Call *c, const Span *span, int64_t head, Run *
     }
 }
 
-INLINE void widen_row(float *to, const char *from, int64_t dim, int64_t type) {
-    UNROLLED for (int64_t d = 0; d < dim; d += LANES) store(to, d, load(from, d, type), FLOAT32);
+INLINE void widen(float *to, const char *from, int64_t dim, int64_t type) {
+    for (int64_t d = 0; d < dim; d += LANES) store(to, d, load(from, d, type), FLOAT32);
 }
 
-static void widen(float *to, const char *from, int64_t dim, int64_t type) {
-    if (!from) memset(to, 0, dim * sizeof *to);
-    else if (type == BFLOAT16) widen_row(to, from, dim, BFLOAT16);
-    else if (type == FLOAT16) widen_row(to, from, dim, FLOAT16);
-    else widen_row(to, from, dim, FLOAT32);
+INLINE void widen_upcoming_as(const Call *c, Run *run, int64_t type) {
+    int64_t dim = c->dim, to_value = key_to_value(c);
+    float *key = run->keys, *value = run->values;
+    for (int i = 0; i < RUN; i++, key += dim, value += dim) {
+        const char *from = run->upcoming[i];
+        for (int64_t d = 0; d < dim; d += LANES) {
+            store(key, d, from ? load(from, d, type) : splat(0), FLOAT32);
+            store(value, d, from ? load(from + to_value, d, type) : splat(0), FLOAT32);
+        }
+    }
 }
 
 static void widen_upcoming(const Call *c, Run *run) {
-    for (int key = 0; key < RUN; key++) {
-        const char *from = run->upcoming[key];
-        widen(run->keys + key * c->dim, from, c->dim, c->type);
-        widen(run->values + key * c->dim, from ? from + key_to_value(c) : NULL, c->dim, c->type);
-    }
+    if (c->type == BFLOAT16) widen_upcoming_as(c, run, BFLOAT16);
+    else if (c->type == FLOAT16) widen_upcoming_as(c, run, FLOAT16);
+    else widen_upcoming_as(c, run, FLOAT32);
 }
 
 static void begin_panel(const Call *c, const Span *span, int64_t head, Panel *p, int64_t first_row, vec *room) {
