@@ -76,7 +76,9 @@ def test_a_token_gets_the_same_bits_in_any_batch_and_on_any_threads(monkeypatch)
 
 @needs_kernels
 @pytest.mark.parametrize("model_type", DENSE + MIXTURES_OF_EXPERTS)
-@pytest.mark.parametrize(("dtype", "width"), [(torch.float32, 64), (torch.bfloat16, 576), (torch.float16, 64), (torch.bfloat16, 12)])
+@pytest.mark.parametrize(
+    ("dtype", "width"), [(torch.float32, 64), (torch.bfloat16, 576), (torch.float16, 64), (torch.bfloat16, 12)]
+)
 def test_norms_round_as_transformers_does(model_type, dtype, width, tiny_model):
     torch.manual_seed(0)
     stock, ours = (type(reference_model(tiny_model(model_type)).model.norm)(width, eps=0.01) for _ in range(2))

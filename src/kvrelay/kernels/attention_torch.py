@@ -1,4 +1,4 @@
-"""Paged attention in plain PyTorch: the CPU's path, and the reference for the Triton kernels."""
+"""Paged attention in plain PyTorch: the reference for the Triton kernels, and the CPU's path without the C ones."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,12 +12,14 @@ from kvrelay.kernels.paged import FlatBatch, PagedLayer, Scoring, Span
 _TILE_TOKENS = 512
 """Queries of a prefill that attend at once. It bounds the mask, and the work wasted above the diagonal."""
 _BUNDLE_KEYS = 8192
-"""Keys gathered at once for decodes, so that they are still in the processor's cache when they are used."""
+"""Keys gathered at once for short chunks, so that they are still in the processor's cache when they are used."""
+_SHORT_TOKENS = 8
+"""The most in a chunk that is bundled with others, such as a decode and its drafts."""
 
 
 @dataclass(frozen=True, slots=True)
 class _Bundle:
-    """Requests whose keys are gathered together, padded to one length."""
+    """Chunks of one length whose keys are gathered together, and padded to one length."""
 
     tokens: Tensor
     """[requests, queries]: rows of the flat batch."""
@@ -28,11 +30,21 @@ class _Bundle:
     rows: Tensor
     """[requests * KV heads * keys]. Padding repeats the last real key: a masked NaN would still spread."""
 
+    def visible(self, tile: slice, seen: slice, window: int | None) -> Tensor:
+        """[requests, 1, queries, keys]"""
+        positions, key_positions = self.positions[:, None, tile, None], self.key_positions[:, None, None, seen]
+        return (
+            (key_positions <= positions) & (key_positions > positions - window)
+            if window
+            else key_positions <= positions
+        )
+
 
 class TorchAttention:
     def __init__(self, batch: FlatBatch) -> None:
         self._batch = batch
         self._by_group: dict[int, tuple[Tensor, list[_Bundle]]] = {}
+        self._room = torch.empty(2, 0, dtype=torch.float32, device=batch.tables.device)
 
     def __call__(self, layer: PagedLayer, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
         _, kv_heads, dim = k.shape
@@ -45,10 +57,21 @@ class TorchAttention:
         out = torch.empty_like(q)
         for bundle in bundles:
             shape = (len(bundle.tokens), kv_heads, -1, dim)
-            # In float32 whatever the model's type: torch's CPU attention is several times faster in it.
-            gathered = [source.index_select(0, bundle.rows).view(shape).float() for source in (keys, values)]
-            _attend_bundle(out, q, gathered[0], gathered[1], bundle, layer.window, scoring)
+            gathered = self._gather(keys, values, bundle.rows)
+            _attend_bundle(out, q, gathered[0].view(shape), gathered[1].view(shape), bundle, layer.window, scoring)
         return out
+
+    def _gather(self, keys: Tensor, values: Tensor, rows: Tensor) -> Tensor:
+        """In float32 whatever the model's type: torch's CPU attention is several times faster in it.
+
+        All layers use the same memory, since touching new memory costs more than the copy does.
+        """
+        size = len(rows) * keys.shape[1]
+        if self._room.shape[1] < size:
+            self._room = self._room.new_empty(2, size)
+        for source, target in zip((keys, values), self._room, strict=True):
+            target[:size].copy_(source.index_select(0, rows).view(-1))
+        return self._room[:, :size]
 
     def _index(self, layer: PagedLayer, kv_heads: int, dim: int) -> tuple[Tensor, list[_Bundle]]:
         """Where the step's tokens go and where its keys are. All layers of a group share this."""
@@ -76,44 +99,57 @@ def _num_keys(span: Span, window: int | None) -> int:
 
 
 def _bundle_spans(spans: Sequence[Span], window: int | None) -> Iterator[list[Span]]:
-    """Each prefill alone, and decodes of similar length together, the longest first."""
-    yield from ([span] for span in spans if span.num_tokens > 1)
+    """Each prefill alone, and short chunks of one length with those that have about as many keys."""
+    yield from ([span] for span in spans if span.num_tokens > _SHORT_TOKENS)
+    for length in {span.num_tokens for span in spans if span.num_tokens <= _SHORT_TOKENS}:
+        yield from _bundle_alike([span for span in spans if span.num_tokens == length], window)
+
+
+def _bundle_alike(spans: Sequence[Span], window: int | None) -> Iterator[list[Span]]:
     bundle: list[Span] = []
-    for span in sorted((span for span in spans if span.num_tokens == 1), key=lambda span: -span.position):
+    for span in sorted(spans, key=lambda span: -span.position):
         longest = _num_keys(bundle[0], window) if bundle else 0
         if longest * (len(bundle) + 1) > _BUNDLE_KEYS or longest > 2 * _num_keys(span, window) + 64:
             yield bundle
             bundle = []
         bundle.append(span)
-    if bundle:
-        yield bundle
+    yield bundle
 
 
 def _attend_bundle(
     out: Tensor, q: Tensor, keys: Tensor, values: Tensor, bundle: _Bundle, window: int | None, scoring: Scoring
 ) -> None:
     num_queries, num_keys = bundle.tokens.shape[1], keys.shape[2]
+    if num_keys == num_queries > _TILE_TOKENS and not window and _is_plain(scoring):  # a prompt's start needs no mask
+        queries = q[bundle.tokens].float().transpose(1, 2)
+        result = scaled_dot_product_attention(
+            queries, keys, values, is_causal=True, scale=scoring.scale, enable_gqa=True
+        )
+        out[bundle.tokens] = result.transpose(1, 2).to(out.dtype)
+        return
     for start in range(0, num_queries, _TILE_TOKENS):
         tile = slice(start, min(num_queries, start + _TILE_TOKENS))
         behind = num_keys - num_queries
         seen = slice(max(0, behind + start - window + 1) if window else 0, behind + tile.stop)
-        positions, key_positions = bundle.positions[:, None, tile, None], bundle.key_positions[:, None, None, seen]
-        visible = key_positions <= positions
-        if window:
-            visible &= key_positions > positions - window
-        tokens = bundle.tokens[:, tile]
+        tokens, visible = bundle.tokens[:, tile], bundle.visible(tile, seen, window)
         result = _attend(q[tokens].float().transpose(1, 2), keys[:, :, seen], values[:, :, seen], visible, scoring)
         out[tokens] = result.transpose(1, 2).to(out.dtype)
 
 
+def _is_plain(scoring: Scoring) -> bool:
+    return scoring.softcap is None and scoring.sinks is None
+
+
 def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scoring: Scoring) -> Tensor:
     """All [requests, heads, tokens, dim]."""
-    requests, _, num_queries, dim = q.shape
-    by_kv_head = q.reshape(requests, k.shape[1], -1, dim) if num_queries == 1 else q
-    if scoring.softcap is None and scoring.sinks is None:
-        # For a decode the heads that share a KV head pose as queries, so that its keys are read once.
-        out = scaled_dot_product_attention(by_kv_head, k, v, visible, scale=scoring.scale, enable_gqa=True)
-        return out.reshape(q.shape)
+    requests, heads, num_queries, dim = q.shape
+    if _is_plain(scoring):
+        if num_queries > _SHORT_TOKENS:
+            return scaled_dot_product_attention(q, k, v, visible, scale=scoring.scale, enable_gqa=True)
+        # The heads that share a KV head pose as more queries, so that its keys are read once.
+        by_kv_head = q.reshape(requests, k.shape[1], -1, dim)
+        visible = visible.repeat(1, 1, heads // k.shape[1], 1) if num_queries > 1 else visible
+        return scaled_dot_product_attention(by_kv_head, k, v, visible, scale=scoring.scale).reshape(q.shape)
     scores = (q.reshape(requests, k.shape[1], -1, dim) @ k.mT).view(*q.shape[:3], -1) * scoring.scale
     if scoring.softcap is not None:
         scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
