@@ -2,6 +2,7 @@ import pytest
 
 from kvrelay.bench.cluster import Cluster
 from kvrelay.config.sizes import GIB
+from tests.front.templates import HERMES, save_tokenizer
 from tests.support.models import SMOL, save_tiny_model
 from tests.support.servers import start_server
 
@@ -39,7 +40,18 @@ def tiny(shared_cluster, model, settings):
     return start_server(shared_cluster, model, **settings).wait_ready()
 
 
-@pytest.fixture(scope="module")
-def smol():
-    with Cluster() as cluster:
-        yield start_server(cluster, SMOL, kv_cache_config={"max_tokens": 2048}).wait_ready()
+@pytest.fixture(scope="session")
+def smol(shared_cluster):
+    return start_server(shared_cluster, SMOL, kv_cache_config={"max_tokens": 2048}).wait_ready()
+
+
+@pytest.fixture(scope="session")
+def agent_model(tmp_path_factory):
+    """Random weights, with a template for tools and thought whose markers are tokens of their own."""
+    folder = save_tokenizer(tmp_path_factory.mktemp("agent"), HERMES, markers="added")
+    return save_tiny_model(folder, vocab_size=49160, hidden_size=32, max_position_embeddings=512)
+
+
+@pytest.fixture(scope="session")
+def agent(shared_cluster, agent_model):
+    return start_server(shared_cluster, agent_model, max_batch_size=16, max_queued_requests=160).wait_ready()

@@ -1,13 +1,16 @@
 """The Python API."""
 
+import json
+
 import numpy as np
 import psutil
 import pytest
+import torch
 
 from kvrelay import LLM, SamplingParams
 from kvrelay.errors import ConfigError, EngineError, RequestError
-from tests.support.models import SMOL, VOCAB, random_prompt, reference_tokens
-from tests.support.servers import cached, complete, eventually, token_ids
+from tests.support.models import SMOL, VOCAB, random_prompt, reference_model, reference_tokens
+from tests.support.servers import QUESTION, cached, complete, eventually, token_ids
 
 GREEDY = SamplingParams(max_tokens=8, temperature=0, ignore_eos=True)
 
@@ -45,12 +48,21 @@ def test_numpy_values_retention_and_logprobs(llm, model):
     assert [each.top[0][0] for each in result.logprobs] == result.token_ids == reference_tokens(model, prompt, 3)
 
 
+def test_prompt_logprobs(llm, model):
+    prompt = random_prompt(10, seed=512)
+    result = llm.generate(prompt, SamplingParams(max_tokens=1, prompt_logprobs=1))
+    likeliest = reference_model(model)(torch.tensor([prompt])).logits[0, :-1].argmax(-1).tolist()
+    assert [each.top[0][0] for each in result.prompt_logprobs] == likeliest
+
+
 @pytest.mark.parametrize(
     ("arguments", "field"),
     [
         ({"prompts": [[3], [VOCAB]]}, "prompt"),
         ({"prompts": [[3], []]}, "prompt"),
         ({"prompts": [3, 4.5]}, "prompt"),
+        ({"prompts": [3], "adapter": "none"}, "adapter"),
+        ({"prompts": [3], "json_schema": {"type": "thing"}}, "json_schema"),
         ({"prompts": "text"}, "prompt"),
         ({"prompts": [3], "cache_salt": "\ud800"}, "cache_salt"),
         ({"prompts": [3], "sampling_params": SamplingParams(ignore_eos="yes")}, "sampling_params"),
@@ -72,6 +84,9 @@ def test_text_and_chat_and_closing():
         answer = llm.chat(
             [{"role": "user", "content": "What is the capital of France?"}], SamplingParams(temperature=0)
         )
+        schema = {"properties": {"city": {"enum": ["Paris"]}}, "required": ["city"], "additionalProperties": False}
+        shaped = llm.chat(QUESTION, SamplingParams(temperature=0), json_schema={"type": "object", **schema})
+    assert json.loads(shaped.text) == {"city": "Paris"}
     assert (counted.text, counted.finish_reason) == (" five, six,", "stop")
     assert "Paris" in answer.text
     assert set(psutil.Process().children()) <= before

@@ -1,16 +1,24 @@
 """Bad input gets an error in OpenAI's shape that names the field."""
 
+import asyncio
 import json
 
 import httpx
 import openai
 import pytest
 
+from kvrelay.errors import OverloadedError
+from kvrelay.llm.choices import MAX_N
+from kvrelay.server.bodies.cache import MAX_TICKET_CHARS
+from kvrelay.server.bodies.completion import MAX_CHOICES
 from kvrelay.server.body import MAX_BODY_BYTES, MAX_BRACKETS
+from kvrelay.server.body_budget import BodyBudget
 from tests.support.models import VOCAB, random_prompt, reference_tokens
-from tests.support.servers import complete, sdk, token_ids
+from tests.support.servers import complete, eventually, sdk, token_ids
 
 USER = {"role": "user", "content": "hi"}
+TOOL = {"type": "function", "function": {"name": "f"}}
+IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +37,10 @@ def refusal(reply):
 @pytest.mark.parametrize(
     ("field", "value"),
     [
-        *(("prompt", bad) for bad in (None, [], 5, [1.5], [True], [-1], [VOCAB], [10**30], [[1], [2]], ["a", "b"])),
+        *(
+            ("prompt", bad)
+            for bad in (None, [], 5, [1.5], [True], [-1], [VOCAB], [10**30], [[1], []], [[1], [VOCAB]], [[1], 2])
+        ),
         ("prompt", "text, for a model with no tokenizer"),
         ("prompt", [3] * 131073),
         ("prompt", "a\ud800"),
@@ -50,8 +61,15 @@ def refusal(reply):
         *(("cache_salt", bad) for bad in ("", 5, "s" * 1025, "\ud800")),
         *(("conversation_params", bad) for bad in ("id", {"conversation_id": "c" * 1025})),
         ("kv_cache_retention", {"token_range_retention_configs": 5}),
-        ("n", 2),
-        ("echo", True),
+        *(("n", bad) for bad in (0, MAX_N + 1)),
+        ("prompt", [[3]] * (MAX_CHOICES + 1)),
+        ("best_of", 2),
+        ("suffix", "the end"),
+        ("prompt_logprobs", 0),
+        ("tools", [{"type": "function", "function": {"name": "f"}}]),
+        ("logit_bias", dict.fromkeys(range(4097), 1)),
+        ("disaggregated_params", {"request_type": "both"}),
+        ("disaggregated_params", {"encoded_opaque_state": "t" * (MAX_TICKET_CHARS + 1)}),
         ("response_format", {"type": "json_object"}),
         ("disaggregated_params", {"request_type": "generation_only"}),
     ],
@@ -69,9 +87,22 @@ def test_a_bad_completion_field_is_named(http, field, value):
         ({"messages": []}, "messages", "at least 1"),
         ({"messages": [{"role": "wizard", "content": "hi"}]}, "messages", "messages.0.role"),
         ({"messages": [{"role": "user", "content": 5}]}, "messages", "content"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages", "only content parts"),
-        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages", "not supported"),
-        ({"tools": [{"type": "function"}]}, "tools", "not supported"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages", "image_url parts"),
+        ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages", "reads only text"),
+        ({"messages": [USER] * 16385}, "messages", "at most 16384"),
+        ({"messages": [{"role": "tool", "content": "7"}]}, "messages", "cannot show tool calls"),
+        ({"tools": [TOOL]}, "tools", "cannot show tools"),
+        ({"tools": [TOOL] * 1025}, "tools", "at most 1024"),
+        ({"tools": [{"function": {"name": 'a"b'}}]}, "tools", "tools.0.function.name"),
+        ({"tool_choice": "required"}, "tool_choice", "no tool to call"),
+        ({"tool_choice": TOOL}, "tool_choice", "not among the tools"),
+        ({"tool_choice": "always"}, "tool_choice", "must be none, auto"),
+        ({"functions": [{"name": "f"}]}, "functions", "not supported"),
+        ({"echo": True}, "echo", "not supported"),
+        ({"reasoning_effort": "high"}, "reasoning_effort", "has no reasoning_effort"),
+        ({"continue_final_message": True, "add_generation_prompt": True}, "continue_final_message", "both"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages", "tool_calls.0.function"),
+        ({"tools": [{"type": "function"}]}, "tools", "tools.0.function"),
         ({"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs", "from 0 to 20"),
         ({"kv_cache_retention": {"decode_retention_priority": 101}}, "kv_cache_retention.priority", "from 0 to 100"),
@@ -104,6 +135,51 @@ def test_a_body_over_the_limits(http):
     too_long = b" " * (MAX_BODY_BYTES + 1)
     for content in (too_long, iter([too_long]), b"[" + b"[]," * MAX_BRACKETS + b"0]"):
         assert refusal(http.post("/v1/completions", content=content)) == (413, None)
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"prompt": [[3]] * 17, "n": 128}, "n"),
+        ({"prompt": [3] * 100_000, "n": 128}, "n"),
+        ({"prompt": [[3], [4]], "disaggregated_params": {"request_type": "context_only"}}, "disaggregated_params"),
+        ({"prompt": [-1], "echo": True}, "prompt"),
+        ({"prompt": [3], "guided_regex": "a", "guided_choice": ["a"]}, "guided_choice"),
+    ],
+)
+def test_fields_that_are_bad_together(http, fields, param):
+    assert refusal(http.post("/v1/completions", json=fields)) == (400, param)
+
+
+def test_a_full_queue_is_a_503_and_takes_the_other_choices_with_it(agent):
+    with pytest.raises(openai.InternalServerError) as caught:
+        complete(agent, [[3], [4], [5], [6]], 400, n=128)
+    assert (caught.value.status_code, caught.value.code) == (503, "overloaded")
+    assert len(token_ids(complete(agent, [3]))) == 8
+    eventually(lambda: agent.client.metrics()["pages_in_use"] == 0)
+
+
+def test_open_bodies_share_one_budget():
+    async def scenario():
+        leave = asyncio.Event()
+
+        async def app(scope, receive, send):
+            await receive()
+            await leave.wait()
+
+        async def receive():
+            return {"body": b"x" * 6}
+
+        budget = BodyBudget(app, max_bytes=10)
+        first = asyncio.create_task(budget({}, receive, None))
+        await asyncio.sleep(0)
+        with pytest.raises(OverloadedError):
+            await budget({}, receive, None)
+        leave.set()
+        await first
+        await budget({}, receive, None)
+
+    asyncio.run(scenario())
 
 
 def test_what_does_not_exist(tiny, http):

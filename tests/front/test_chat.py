@@ -1,19 +1,15 @@
 """Text in and out, on a real model."""
 
+import httpx
 import openai
 import pytest
 from transformers import AutoTokenizer
 
 from kvrelay.model.files import resolve_model
 from tests.support.models import SMOL, reference_tokens
-from tests.support.servers import MODEL_NAME, cached, complete, eventually, sdk, token_ids
+from tests.support.servers import MODEL_NAME, QUESTION, cached, chat, complete, eventually, sdk, token_ids
 
-QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 COUNTING = "one, two, three, four,"
-
-
-def chat(server, messages=QUESTION, **fields):
-    return sdk(server).chat.completions.create(model=MODEL_NAME, messages=messages, temperature=0, **fields)
 
 
 def test_chat_matches_transformers_and_leaves_out_the_end_token(smol):
@@ -73,11 +69,68 @@ def test_a_stream_never_splits_a_character(smol):
     assert len([token for chunk in chunks for token in token_ids(chunk)]) == 12
 
 
+def test_each_choice_stops_by_itself(smol):
+    reply = complete(smol, [COUNTING, "Monday, Tuesday,"], 5, stop=" six", n=2)
+    assert [choice.finish_reason for choice in reply.choices] == ["stop", "stop", "length", "length"]
+    assert [choice.text for choice in reply.choices[1:3]] == [" five,", " Wednesday, Thursday, Friday"]
+    assert reply.usage.completion_tokens == 3 + 3 + 5 + 5
+
+
+def test_the_sdk_joins_a_stream_of_several_choices(smol):
+    fields = {"model": MODEL_NAME, "messages": QUESTION, "n": 3, "seed": 5, "temperature": 2, "max_tokens": 4}
+    whole = sdk(smol).chat.completions.create(**fields)
+    with sdk(smol).chat.completions.stream(**fields) as stream:
+        joined = stream.until_done().current_completion_snapshot
+    texts = [choice.message.content for choice in whole.choices]
+    assert [(each.message.role, each.message.content) for each in joined.choices] == [("assistant", t) for t in texts]
+    assert len(set(texts)) == 3
+
+
+def test_echo_gives_the_prompt_back_and_offsets_that_point_at_each_token(smol):
+    prompt = f"<|im_start|>{COUNTING}"
+    choice = complete(smol, prompt, 3, echo=True, logprobs=0, stop=" five, seven").choices[0]
+    assert choice.text == f"{prompt} five, six" == "".join(choice.logprobs.tokens)
+    assert all(map(choice.text.startswith, choice.logprobs.tokens, choice.logprobs.text_offset))
+
+
+def test_stop_strings_and_special_tokens_can_be_kept(smol):
+    assert complete(smol, COUNTING, stop="e, s", include_stop_str_in_output=True).choices[0].text == " five, s"
+    texts = [
+        complete(smol, "a", 1, logit_bias={1: 100}, skip_special_tokens=skip).choices[0].text for skip in (True, False)
+    ]
+    assert texts == ["", "<|im_start|>"]
+
+
+def test_a_final_message_can_be_continued(smol):
+    messages = [{"role": "user", "content": "Count to ten."}, {"role": "assistant", "content": COUNTING}]
+    reply = chat(smol, messages, max_tokens=3, extra_body={"continue_final_message": True})
+    assert reply.choices[0].message.content == " five, six"
+
+
+def test_tokenize_and_detokenize(smol):
+    def post(path, **body):
+        return httpx.post(smol.url + path, json=body).json()
+
+    tokenizer, text = AutoTokenizer.from_pretrained(resolve_model(SMOL)), "<|im_start|>Hello 🦀"
+    plain = post("/tokenize", prompt=text, return_token_strs=True)
+    assert (plain["tokens"], plain["token_strs"][:2]) == (tokenizer.encode(text), ["<|im_start|>", "Hello"])
+    assert post("/detokenize", tokens=plain["tokens"]) == {"prompt": text}
+    for header in (True, False):
+        expected = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=header, return_dict=False)
+        assert post("/tokenize", messages=QUESTION, add_generation_prompt=header)["tokens"] == expected
+
+    too_long = post("/tokenize", prompt="1" * 60_000)
+    assert (too_long["count"], too_long["max_model_len"]) == (60_000, 8192)
+    assert post("/tokenize")["error"]["param"] == "prompt"
+    assert post("/detokenize", tokens=[-1])["error"]["param"] == "tokens"
+
+
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
         ({"messages": [{"role": "user", "content": "word " * 9000}]}, "messages"),
+        ({"messages": [{"role": "user", "content": "1" * 200_000}]}, "messages"),
         ({"messages": [{"role": "user", "content": "word " * 1_000_000}]}, "messages"),
     ],
 )

@@ -1,11 +1,13 @@
 """Completions by token ids, against transformers."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import openai
 import pytest
 import torch
+from prometheus_client.parser import text_string_to_metric_families
 
 from kvrelay.core.stats import METRICS
 from tests.support.models import random_prompt, reference_model, reference_tokens
@@ -110,5 +112,75 @@ def test_metrics_are_current_as_of_the_last_reply(tiny):
     before = tiny.client.metrics()
     complete(tiny, random_prompt(50, seed=106), cache_salt="metrics")
     after = tiny.client.metrics()
-    assert after.keys() == METRICS.keys()
+    assert after.keys() >= METRICS.keys()
     assert after["prompt_tokens_computed_total"] - before["prompt_tokens_computed_total"] == 50
+
+
+def test_histograms_and_tokens_by_source(tiny):
+    def scrape():
+        families = text_string_to_metric_families(httpx.get(f"{tiny.url}/metrics").text)
+        return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
+
+    prompt, before, started = random_prompt(65, seed=107), scrape(), time.monotonic()
+    for _ in range(2):
+        complete(tiny, prompt, 5, cache_salt="secret-salt")
+    elapsed, after = time.monotonic() - started, scrape()
+
+    def rise(name, *labels):
+        return after[f"kvrelay_{name}", *labels] - before[f"kvrelay_{name}", *labels]
+
+    names = ("request_queue_time_seconds", "time_to_first_token_seconds", "inter_token_latency_seconds")
+    assert [rise(f"{name}_count") for name in names] == [2, 2, 8]
+    queued, first, gaps = (rise(f"{name}_sum") for name in names)
+    assert 0 <= queued < first < first + gaps < elapsed
+    assert [rise("prompt_tokens_total", source) for source in ("uncached", "device", "pool")] == [66, 64, 0]
+    assert "secret-salt" not in str(after)
+
+
+def test_a_batch_of_prompts_with_n_choices_each(tiny, model):
+    prompts = [random_prompt(65, seed=120), random_prompt(33, seed=121)]
+    expected = [reference_tokens(model, prompt) for prompt in prompts for _ in range(3)]
+    before = tiny.client.metrics()["prompt_tokens_computed_total"]
+    cold = complete(tiny, prompts, n=3, cache_salt="batch")
+    assert [(choice.index, choice.token_ids) for choice in cold.choices] == list(enumerate(expected))
+    assert (cold.usage.prompt_tokens, cold.usage.completion_tokens, cached(cold)) == (98, 48, {})
+    assert tiny.client.metrics()["prompt_tokens_computed_total"] - before == 98 + 4
+
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    *chunks, last = complete(tiny, prompts, n=3, cache_salt="batch", stream=True, stream_options=options)
+    streamed = [[token_ids(chunk)[0] for chunk in chunks if chunk.choices[0].index == index] for index in range(6)]
+    assert (streamed, cached(last)) == (expected, {"device": 96})
+    assert [chunk.usage.completion_tokens for chunk in chunks] == list(range(1, 49))
+
+
+def test_seeded_choices_differ_and_repeat(tiny):
+    def choices(n, seed):
+        return [tuple(each.token_ids) for each in complete(tiny, prompt, n=n, temperature=2, seed=seed).choices]
+
+    prompt = random_prompt(40, seed=122)
+    first = choices(4, seed=1)
+    assert (choices(4, seed=1), choices(1, seed=1)) == (first, first[:1])
+    assert len({*first, *choices(4, seed=2)}) == 8
+
+
+@pytest.mark.parametrize("max_tokens", [0, 2])
+def test_echo_scores_the_prompt_whether_or_not_it_is_cached(tiny, model, max_tokens):
+    prompt = random_prompt(300, seed=123 + max_tokens)
+    tokens = prompt + reference_tokens(model, prompt, 2)[:max_tokens]
+    scores = reference_model(model)(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
+    expected = [None, *scores.gather(1, torch.tensor(tokens[1:])[:, None])[:, 0].tolist()]
+
+    cold = complete(tiny, prompt, max_tokens, echo=True, logprobs=1)
+    assert cached(complete(tiny, prompt, 1))["device"] >= 288
+    chunks = complete(tiny, prompt, max_tokens, echo=True, logprobs=1, stream=True)
+    logprobs = cold.choices[0].logprobs
+    assert logprobs.token_logprobs == pytest.approx(expected, abs=1e-3)
+    assert [x for chunk in chunks for x in chunk.choices[0].logprobs.token_logprobs] == pytest.approx(
+        expected, abs=1e-3
+    )
+    assert [max(top.values()) for top in logprobs.top_logprobs[1:]] == pytest.approx(scores.amax(1).tolist(), abs=1e-3)
+    assert (cold.usage.completion_tokens, len(token_ids(cold)), cold.choices[0].finish_reason) == (
+        max_tokens,
+        max_tokens,
+        "length",
+    )

@@ -34,7 +34,7 @@ def test_a_client_that_leaves_frees_its_pages(tiny, stream):
 def test_a_reader_that_falls_too_far_behind_is_dropped():
     aborted = []
 
-    def start(prompt, params, cache, deliver):
+    def start(prompt, params, cache, deliver, extras):
         for _ in range(MAX_UNREAD_TOKENS + 1):
             deliver(Token(7, 3))
         return Generation(Request(7, prompt, params), SimpleNamespace(abort=aborted.append), NoTokenizer())

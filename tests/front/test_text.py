@@ -1,16 +1,19 @@
 """Tokens to text, with no engine."""
 
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
-from kvrelay.errors import RequestError
+from kvrelay.errors import ConfigError, RequestError
 from kvrelay.llm.detokenizer import MAX_PENDING_TOKENS, Detokenizer
 from kvrelay.llm.stop_strings import StopStrings
 from kvrelay.llm.tokenizer import load_tokenizer
 from kvrelay.model.files import resolve_model
+from tests.front.templates import HERMES, save_tokenizer
 from tests.support.models import SMOL
 
 UNK, HELLO, WORLD = 256, 257, 258
@@ -63,6 +66,19 @@ def test_bytes_that_never_form_a_character_are_let_through(sentencepiece):
     assert pieces_of(sentencepiece, [HELLO], [0xFF] * MAX_PENDING_TOKENS)[-2] == "\ufffd" * MAX_PENDING_TOKENS
 
 
+def test_code_that_comes_with_a_tokenizer_is_never_run(tmp_path):
+    folder = save_tokenizer(tmp_path, HERMES)
+    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    config = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", "own.Own"]}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    assert load_tokenizer(folder).encode("hi", add_special_tokens=False)
+
+    (folder / "tokenizer.json").rename(folder / "vocab.json")
+    with pytest.raises(ConfigError, match="custom code"):
+        load_tokenizer(folder)
+    assert not (tmp_path / "ran").exists()
+
+
 def test_a_model_with_no_chat_template_says_so(sentencepiece):
     with pytest.raises(RequestError, match="no chat template"):
         sentencepiece.render_chat([{"role": "user", "content": "hi"}], {})
@@ -75,9 +91,10 @@ def test_no_part_of_a_stop_string_is_shown(pieces, stops):
         seen += piece
         shown += matcher.feed(piece)
         starts = [seen.index(stop) for stop in stops if stop in seen]
-        assert matcher.found == bool(starts)
+        assert bool(matcher.found) == bool(starts)
         if starts:
             assert shown == seen[: min(starts)]
+            assert seen.startswith(shown + matcher.found)
             return
     assert shown + matcher.held == seen
 

@@ -6,6 +6,7 @@ import openai
 import psutil
 
 MODEL_NAME = "test-model"
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
 def start_server(cluster, model, *flags, name="the server", **settings):
@@ -28,6 +29,10 @@ def complete(server, prompt, max_tokens=8, *, stream=False, headers=None, **fiel
         extra_body={"temperature": 0, "ignore_eos": True, "return_token_ids": True, **fields},
         extra_headers=headers,
     )
+
+
+def chat(server, messages=QUESTION, **fields):
+    return sdk(server).chat.completions.create(model=MODEL_NAME, messages=messages, **{"temperature": 0} | fields)
 
 
 def token_ids(reply):

@@ -4,6 +4,7 @@ import operator
 import os
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, Self, TypeVar, overload
 
@@ -14,9 +15,13 @@ from kvrelay.core.retention import Retention
 from kvrelay.core.sampling import SamplingParams
 from kvrelay.errors import RequestError
 from kvrelay.llm.batch import run_batch
+from kvrelay.llm.chat import Chat, ChatMessage
+from kvrelay.llm.dialect import Thinking
 from kvrelay.llm.frontend import CacheOptions, Extras, Frontend
 from kvrelay.llm.generation import Result
-from kvrelay.llm.tokenizer import ChatMessage
+from kvrelay.llm.grammars import json_lark
+from kvrelay.llm.reply_format import ReplyFormat
+from kvrelay.llm.reply_grammar import reply_grammar
 
 T = TypeVar("T")
 Prompt = str | Sequence[int]
@@ -44,6 +49,7 @@ class LLM:
         prompts: Prompt,
         sampling_params: Params = None,
         *,
+        json_schema: Mapping[str, Any] | None = None,
         adapter: str | None = None,
         cache_salt: str | None = None,
         conversation_id: str | None = None,
@@ -56,6 +62,7 @@ class LLM:
         prompts: Sequence[Prompt],
         sampling_params: Params = None,
         *,
+        json_schema: Mapping[str, Any] | None = None,
         adapter: str | None = None,
         cache_salt: str | None = None,
         conversation_id: str | None = None,
@@ -67,6 +74,7 @@ class LLM:
         prompts: Any,
         sampling_params: Params = None,
         *,
+        json_schema: Mapping[str, Any] | None = None,
         adapter: str | None = None,
         cache_salt: str | None = None,
         conversation_id: str | None = None,
@@ -75,9 +83,9 @@ class LLM:
         """Continue one prompt, as text or token ids, or a list of them, which gives a list in the same order."""
         is_single = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], Integral))
         batch = [prompts] if is_single else prompts
-        jobs = zip(map(self._token_ids, batch), _params_for_each(sampling_params, len(batch)), strict=True)
-        retention = _checked("kv_cache_retention", kv_cache_retention, Retention) if kv_cache_retention else None
-        cache = CacheOptions(cache_salt, conversation_id, retention)
+        grammar = self._grammar(json_schema, "no")
+        jobs = zip(map(self._token_ids, batch), _params_for_each(sampling_params, len(batch), grammar), strict=True)
+        cache = _cache_options(cache_salt, conversation_id, kv_cache_retention)
         results = run_batch(self._frontend, jobs, cache, Extras(adapter=adapter), self._max_open)
         return results[0] if is_single else results
 
@@ -87,27 +95,25 @@ class LLM:
         sampling_params: SamplingParams | None = None,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        json_schema: Mapping[str, Any] | None = None,
         adapter: str | None = None,
         cache_salt: str | None = None,
         conversation_id: str | None = None,
         kv_cache_retention: RetentionLike = None,
     ) -> Result:
         """The assistant's next turn in one conversation."""
-        return self.generate(
-            self._frontend.encode_chat(messages, chat_template_kwargs or {}),
-            sampling_params,
-            adapter=adapter,
-            cache_salt=cache_salt,
-            conversation_id=conversation_id,
-            kv_cache_retention=kv_cache_retention,
-        )
+        prompt = self._frontend.prompts.encode_chat(Chat(messages, chat_template_kwargs or {}))
+        [params] = _params_for_each(sampling_params, 1, self._grammar(json_schema, prompt.thinking))
+        cache = _cache_options(cache_salt, conversation_id, kv_cache_retention)
+        extras = Extras(adapter=adapter, images=prompt.images, markers=ReplyFormat(thinking=prompt.thinking).markers)
+        return run_batch(self._frontend, [(prompt.token_ids, params)], cache, extras, 1)[0]
 
     def reset_prefix_cache(self) -> None:
         """Empty the local cache, not the pool."""
         self._frontend.engine.reset_prefix_cache()
 
     def metrics(self) -> dict[str, float]:
-        """The figures of a server's `/metrics`, less the `kvrelay_` prefix."""
+        """The figures of a server's `/metrics` that come from the engine, less the `kvrelay_` prefix."""
         return self._frontend.engine.metrics()
 
     def close(self) -> None:
@@ -120,6 +126,13 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _grammar(self, schema: Mapping[str, Any] | None, thinking: Thinking) -> str | None:
+        try:
+            form = ReplyFormat(thinking=thinking, answer=None if schema is None else json_lark(schema))
+            return reply_grammar(form, self._frontend.tokenizer.added_token)
+        except RequestError as error:
+            raise RequestError("json_schema", str(error)) from None
+
     def _token_ids(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
             return self._frontend.encode(prompt)
@@ -129,12 +142,21 @@ class LLM:
             raise RequestError("prompt", "a prompt must be a string or a list of token ids") from None
 
 
-def _params_for_each(params: Params, count: int) -> Iterable[SamplingParams]:
+def _params_for_each(params: Params, count: int, grammar: str | None) -> Iterable[SamplingParams]:
+    def prepared(each: SamplingParams) -> SamplingParams:
+        checked = _checked("sampling_params", each, SamplingParams)
+        return replace(checked, grammar=grammar) if grammar else checked
+
     if not isinstance(params, Sequence):
-        return [_checked("sampling_params", params or SamplingParams(), SamplingParams)] * count
+        return [prepared(params or SamplingParams())] * count
     if len(params) != count:
         raise RequestError("sampling_params", f"got {len(params)} sampling_params for {count} prompts")
-    return [_checked("sampling_params", each, SamplingParams) for each in params]
+    return list(map(prepared, params))
+
+
+def _cache_options(salt: str | None, conversation_id: str | None, retention: RetentionLike) -> CacheOptions:
+    checked = _checked("kv_cache_retention", retention, Retention) if retention else None
+    return CacheOptions(salt, conversation_id, checked)
 
 
 def _checked(field: str, value: object, kind: type[T]) -> T:

@@ -1,8 +1,8 @@
 """Turns tokens into text one at a time, and never splits a character."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from kvrelay.llm.tokenizer import BROKEN_CHARACTER
+from kvrelay.llm.tokenizer import BROKEN_CHARACTER, Decode
 
 CONTEXT_TOKENS = 4
 MAX_PENDING_TOKENS = 64
@@ -12,7 +12,7 @@ MAX_PENDING_TOKENS = 64
 class Detokenizer:
     """A token's text depends on its neighbours, so new tokens are decoded behind a few that were already read."""
 
-    def __init__(self, decode: Callable[[list[int]], str], prompt: Sequence[int]) -> None:
+    def __init__(self, decode: Decode, prompt: Sequence[int]) -> None:
         self._decode = decode
         self._pending: list[int] = []
         self._set_context(prompt)

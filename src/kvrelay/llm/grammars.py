@@ -1,67 +1,111 @@
-"""Grammars for `SamplingParams.grammar`, checked before the engine sees them. Each call may take a while."""
+"""Grammars for `SamplingParams.grammar`, in llguidance's dialect of Lark.
+
+A `*_rule` is part of a rule, a `*_lark` is a whole grammar that is not checked yet, and a `*_grammar` is fit for the
+engine. Checking a new grammar takes about 0.1 s. Every error is a `RequestError` on the field `grammar`.
+"""
 
 import json
+import subprocess
+import sys
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits
+from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
-from kvrelay.errors import RequestError
+from kvrelay.errors import EngineError, OverloadedError, RequestError
+from kvrelay.llm import grammar_trial
 
 MAX_GRAMMAR_CHARS = 256 * 1024
-MAX_COMPLAINT_CHARS = 400
+MAX_GBNF_CHARS = 32 * 1024
+MAX_COMPLAINT_CHARS = 300
+TRIAL_TIMEOUT_S = 30
 
-_JSON_OPTIONS = {
-    # A model that may write any amount of whitespace sometimes writes nothing else.
-    "whitespace_flexible": False,
-    "item_separator": ", ",
-    "key_separator": ": ",
-    "coerce_one_of": True,
-}
+_WHITESPACE = r" |\n[ \t]{0,40}"
+"""Between the parts of JSON. A model that may write any amount sometimes writes nothing else."""
 
 
 def json_grammar(schema: Mapping[str, Any] | None) -> str:
-    """JSON that follows `schema`, or with None, any object."""
-    return lark_grammar(f"start: {json_rule(schema)}")
+    return lark_grammar(json_lark(schema))
 
 
 def regex_grammar(pattern: str) -> str:
-    _check_size(pattern)
-    return _validated(LLMatcher.grammar_from_regex(pattern))
+    return lark_grammar(regex_lark(pattern))
 
 
-def choice_grammar(choices: Sequence[str]) -> str:
+def lark_grammar(text: str, **parts: str) -> str:
+    """`text` may refer to each of `parts`, which are whole grammars, as `@name`."""
+    _check_text(text + "".join(parts.values()), MAX_GRAMMAR_CHARS)
+    named = ({"name": name, "lark_grammar": part} for name, part in parts.items())
+    grammar = json.dumps({"grammars": [{"lark_grammar": text}, *named]}, ensure_ascii=False)
+    if complaint := _complaint_about(grammar):
+        raise RequestError("grammar", f"cannot follow this schema or grammar: {complaint}")
+    return grammar
+
+
+def json_lark(schema: Mapping[str, Any] | None) -> str:
+    """JSON that follows `schema`, or with None, any object."""
+    return f"start: {json_rule(schema)}"
+
+
+def regex_lark(pattern: str) -> str:
+    r"""`\d` is an ASCII digit, as a program that reads the reply would expect."""
+    _check_text(pattern, MAX_GRAMMAR_CHARS)
+    return f"start: /{regex_to_lark(pattern, 'd')}/"
+
+
+def choice_lark(choices: Sequence[str]) -> str:
     """Exactly one of these texts."""
     if not choices:
         raise RequestError("grammar", "there must be at least one choice")
-    return lark_grammar(f"start: CHOICE\nCHOICE: {' | '.join(map(text_rule, choices))}")
+    _check_text("|".join(choices), MAX_GRAMMAR_CHARS)
+    return f"start: CHOICE\nCHOICE: {' | '.join(map(text_rule, choices))}"
 
 
-def lark_grammar(text: str) -> str:
-    _check_size(text)
-    return _validated(LLMatcher.grammar_from_lark(text))
-
-
-def json_rule(schema: Mapping[str, Any] | None) -> str:
-    """A schema, as part of a Lark rule."""
+def ebnf_lark(text: str) -> str:
+    """From Lark itself, or from llama.cpp's GBNF."""
+    if "::=" not in text or is_lark_syntax(text[:MAX_GBNF_CHARS]):
+        return text
+    _check_text(text, MAX_GBNF_CHARS)
     try:
-        whole = {**({"type": "object"} if schema is None else schema), "x-guidance": _JSON_OPTIONS}
-        return f"%json {json.dumps(whole, allow_nan=False)}"
+        return gbnf_to_lark(text)
+    except Exception as error:  # it raises a bare Exception
+        raise RequestError("grammar", f"cannot read this GBNF: {str(error)[:MAX_COMPLAINT_CHARS]}") from None
+
+
+def json_rule(schema: Mapping[str, Any] | None, *, lenient: bool = False) -> str:
+    """A keyword that llguidance cannot enforce is an error, or if `lenient`, ignored."""
+    options = {"whitespace_pattern": _WHITESPACE, "coerce_one_of": lenient, "lenient": lenient}
+    try:
+        whole = {**({"type": "object"} if schema is None else schema), "x-guidance": options}
+        return f"%json {json.dumps(whole, allow_nan=False, ensure_ascii=False)}"
     except (TypeError, ValueError, RecursionError) as error:
         raise RequestError("grammar", f"the schema is not a JSON object: {error}") from None
 
 
 def text_rule(text: str) -> str:
-    """A literal text, as part of a Lark rule."""
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text)
 
 
-def _check_size(text: str) -> None:
-    if len(text) > MAX_GRAMMAR_CHARS:
-        raise RequestError("grammar", f"a schema or grammar may have at most {MAX_GRAMMAR_CHARS} characters")
+def _check_text(text: str, limit: int) -> None:
+    if len(text) > limit:
+        raise RequestError("grammar", f"this schema or grammar has more than {limit} characters")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise RequestError("grammar", "the grammar holds a lone surrogate, which is not a character") from None
 
 
-def _validated(grammar: str) -> str:
-    if complaint := LLMatcher.validate_grammar(grammar, limits=LLParserLimits(verbose_errors=False)):
-        raise RequestError("grammar", f"cannot follow this schema or grammar: {complaint[:MAX_COMPLAINT_CHARS]}")
-    return grammar
+@lru_cache(maxsize=256)
+def _complaint_about(grammar: str) -> str:
+    command = [sys.executable, "-P", grammar_trial.__file__]
+    try:
+        trial = subprocess.run(command, input=grammar.encode(), capture_output=True, timeout=TRIAL_TIMEOUT_S)
+    except (subprocess.TimeoutExpired, OSError) as error:
+        raise OverloadedError("cannot check the grammar now; try again later") from error
+    if trial.returncode > 0:
+        raise EngineError(f"cannot check the grammar: {trial.stderr.decode(errors='replace')[-MAX_COMPLAINT_CHARS:]}")
+    if trial.returncode < 0:
+        return "it is too deep or too large to compile"
+    return trial.stdout.decode()[:MAX_COMPLAINT_CHARS]

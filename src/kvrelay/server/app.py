@@ -2,72 +2,105 @@
 
 from fastapi import APIRouter, FastAPI
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import JSONResponse, PlainTextResponse, Response
 
+from kvrelay import __version__
 from kvrelay.errors import KvRelayError
-from kvrelay.llm.client import EngineClient
 from kvrelay.llm.frontend import Frontend
 from kvrelay.server.auth import RequireApiKey
+from kvrelay.server.bodies.cache import ReleaseBody
+from kvrelay.server.bodies.chat import ChatBody
+from kvrelay.server.bodies.completion import CompletionBody
 from kvrelay.server.body import read_body
+from kvrelay.server.body_budget import BodyBudget
 from kvrelay.server.completions import Completions
 from kvrelay.server.errors import error_response
 from kvrelay.server.metrics import EngineCollector
 from kvrelay.server.models import ServedModel
-from kvrelay.server.schemas import ReleaseBody
+from kvrelay.server.openapi import describe
+from kvrelay.server.tokenizing import DetokenizeBody, TokenizeBody, Tokenizing
+
+_BODIES: dict[str, type[BaseModel]] = {
+    "/v1/completions": CompletionBody,
+    "/v1/chat/completions": ChatBody,
+    "/tokenize": TokenizeBody,
+    "/detokenize": DetokenizeBody,
+    "/release_handoff": ReleaseBody,
+}
 
 
 def create_app(frontend: Frontend, model_name: str, api_key: str | None) -> FastAPI:
-    app = FastAPI(title="kvrelay", openapi_url=None)
-    app.include_router(_openai_routes(frontend, ServedModel(model_name, frontend.info)))
-    app.include_router(_operator_routes(frontend.engine))
+    app = FastAPI(title="kvrelay", version=__version__, openapi_url=None)
+    model = ServedModel(model_name, frontend.info)
+    app.include_router(_model_routes(frontend, model))
+    app.include_router(_operator_routes(frontend))
+
+    @app.get("/openapi.json", include_in_schema=False)
+    async def openapi() -> Response:
+        return JSONResponse(describe(app, _BODIES, list(model.cards)))
+
     for kind in (KvRelayError, HTTPException, Exception):
         app.add_exception_handler(kind, _handle_error)
+    app.add_middleware(BodyBudget)
     if api_key:
         app.add_middleware(RequireApiKey, api_key=api_key)
     return app
 
 
-def _openai_routes(frontend: Frontend, model: ServedModel) -> APIRouter:
-    routes = APIRouter(prefix="/v1")
-    completions = Completions(frontend, model)
-    routes.post("/completions")(completions.complete)
-    routes.post("/chat/completions")(completions.chat)
+def _model_routes(frontend: Frontend, model: ServedModel) -> APIRouter:
+    routes = APIRouter()
+    completions, tokenizing = Completions(frontend, model), Tokenizing(frontend, model)
+    routes.post("/v1/completions")(completions.complete)
+    routes.post("/v1/chat/completions")(completions.chat)
+    routes.post("/tokenize")(tokenizing.tokenize)
+    routes.post("/detokenize")(tokenizing.detokenize)
 
-    @routes.get("/models")
+    @routes.get("/v1/models")
     async def list_models() -> Response:
+        """The model, and then its adapters."""
         return JSONResponse({"object": "list", "data": list(model.cards.values())})
 
-    @routes.get("/models/{name:path}")
+    @routes.get("/v1/models/{name:path}")
     async def get_model(name: str) -> Response:
         return JSONResponse(model.cards[model.require(name)])
 
     return routes
 
 
-def _operator_routes(engine: EngineClient) -> APIRouter:
-    routes = APIRouter()
+def _operator_routes(frontend: Frontend) -> APIRouter:
+    routes, engine = APIRouter(), frontend.engine
     registry = CollectorRegistry()
     registry.register(EngineCollector(engine))
 
     @routes.get("/health")
     async def health() -> Response:
+        """200 while the engine can serve, else 503."""
         status, code = ("unavailable", 503) if engine.stop_reason else ("ok", 200)
         return JSONResponse({"status": status, "pool": engine.stats.pool}, code)
 
-    @routes.get("/metrics")
+    @routes.get("/version")
+    async def version() -> Response:
+        return JSONResponse({"version": __version__})
+
+    @routes.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
-        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+        """For Prometheus."""
+        text = generate_latest(registry) + generate_latest(frontend.metrics.registry)
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     @routes.post("/release_handoff")
     async def release_handoff(request: Request) -> Response:
+        """Lets go of a `context_only` request's pages, which no generation server will take."""
         body = await read_body(request, ReleaseBody)
         engine.release_handoff(body.disaggregated_params.ticket())
         return JSONResponse({"status": "ok"})
 
     @routes.post("/reset_prefix_cache")
     async def reset_prefix_cache() -> Response:
+        """Empties this server's cache, not the pool."""
         engine.reset_prefix_cache()
         return JSONResponse({"status": "ok"})
 

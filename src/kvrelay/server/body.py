@@ -14,6 +14,9 @@ from kvrelay.errors import RequestError
 from kvrelay.server.errors import HttpError
 
 MAX_BODY_BYTES = 16 * MIB
+MAX_BODY_BYTES_WITH_IMAGES = 64 * MIB
+QUICK_BYTES = MIB // 4
+"""A longer body is checked on a thread, so that streams go on meanwhile."""
 MAX_BRACKETS = 500_000
 """An empty list or object takes 20 times more memory parsed than written, so the size limit alone is too loose."""
 BODY_TIMEOUT_S = 60
@@ -21,27 +24,35 @@ BODY_TIMEOUT_S = 60
 Body = TypeVar("Body", bound=BaseModel)
 
 
-async def read_body(request: Request, schema: type[Body]) -> Body:
+def body_limit(has_images: bool) -> int:
+    return MAX_BODY_BYTES_WITH_IMAGES if has_images else MAX_BODY_BYTES
+
+
+async def read_body(request: Request, schema: type[Body], max_bytes: int = MAX_BODY_BYTES) -> Body:
     try:
         async with asyncio.timeout(BODY_TIMEOUT_S):
-            raw = await _read_bytes(request)
+            raw = await _read_bytes(request, max_bytes)
     except (TimeoutError, ClientDisconnect):
         raise HttpError(408, f"the body did not arrive within {BODY_TIMEOUT_S} s") from None
-    return _validate(_parse(raw.removeprefix(codecs.BOM_UTF8)), schema)
+    return _decode(raw, schema) if len(raw) <= QUICK_BYTES else await asyncio.to_thread(_decode, raw, schema)
 
 
-async def _read_bytes(request: Request) -> bytes:
-    _check_size(int(request.headers.get("content-length", 0)))
+async def _read_bytes(request: Request, max_bytes: int) -> bytes:
+    _check_size(int(request.headers.get("content-length", 0)), max_bytes)
     raw = bytearray()
     async for chunk in request.stream():
         raw += chunk
-        _check_size(len(raw))  # a chunked body declares no length
+        _check_size(len(raw), max_bytes)  # a chunked body declares no length
     return bytes(raw)
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise HttpError(413, f"the body is larger than {format_size(MAX_BODY_BYTES)}")
+def _check_size(size: int, max_bytes: int) -> None:
+    if size > max_bytes:
+        raise HttpError(413, f"the body is larger than {format_size(max_bytes)}")
+
+
+def _decode(raw: bytes, schema: type[Body]) -> Body:
+    return _validate(_parse(raw.removeprefix(codecs.BOM_UTF8)), schema)
 
 
 def _parse(raw: bytes) -> dict[str, Any]:

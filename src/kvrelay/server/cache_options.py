@@ -4,9 +4,8 @@ from starlette.datastructures import Headers
 
 from kvrelay.errors import RequestError
 from kvrelay.llm.frontend import CacheOptions
-from kvrelay.server.schemas import GenerationBody
-
-CONVERSATION_HEADERS = ("x-session-id", "x-correlation-id", "x-session-affinity", "x-multi-turn-session-id")
+from kvrelay.server.bodies.generation import GenerationBody
+from kvrelay.server.headers import CONVERSATION_HEADERS
 
 
 def cache_options(body: GenerationBody, headers: Headers) -> CacheOptions:

@@ -2,125 +2,74 @@
 
 import time
 import uuid
-from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any, ClassVar
 
-from kvrelay.core.request import Logprobs
 from kvrelay.llm.generation import Delta, Generation
-from kvrelay.llm.tokenizer import Tokenizer
-from kvrelay.server.schemas import GenerationBody
-
-Json = dict[str, Any]
-LOWEST_LOGPROB = -9999.0
-"""OpenAI's stand-in for minus infinity, which JSON cannot write."""
+from kvrelay.server.bodies.chat import ChatBody
+from kvrelay.server.bodies.generation import GenerationBody
+from kvrelay.server.choices import Json
+from kvrelay.server.jobs import Job
 
 
-class Reply(ABC):
-    """Formats one request's reply. Give it each delta once, in order."""
+class Reply:
+    """Formats one request's reply. Each job is one choice, and has the generation of the same index."""
 
-    id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
-    chunk_object: ClassVar[str]
-
-    def __init__(self, model: str, body: GenerationBody, tokenizer: Tokenizer) -> None:
-        self._header = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+    def __init__(
+        self, model: str, body: GenerationBody, jobs: Sequence[Job], generations: Sequence[Generation]
+    ) -> None:
+        is_chat = isinstance(body, ChatBody)
+        chat_kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        self._header = {
+            "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}",
+            "object": chat_kind if is_chat else "text_completion",
+            "created": int(time.time()),
+            "model": model,
+        }
         self._body = body
-        self._tokenizer = tokenizer
-        self._tokens_sent = 0
-        self._chars_sent = 0
+        self._jobs = jobs
+        self._generations = generations
 
-    def whole(self, deltas: Sequence[Delta], generation: Generation) -> Json:
-        choices = [self._choice(deltas) | _handoff(generation)]
-        return {**self._header, "object": self.whole_object, "choices": choices, "usage": _usage(generation)}
+    def whole(self, deltas: Sequence[Sequence[Delta]]) -> Json:
+        choices = [self._choice(index, each) for index, each in enumerate(deltas)]
+        return {**self._header, "choices": choices, "usage": self._usage()}
 
-    def chunk(self, delta: Delta, generation: Generation) -> Json:
-        chunk = {**self._header, "object": self.chunk_object, "choices": [self._choice([delta]) | _handoff(generation)]}
-        self._tokens_sent += 1
-        self._chars_sent += len(delta.text)
-        return chunk | {"usage": None} if self._body.stream_options.include_usage else chunk
+    def chunk(self, index: int, delta: Delta) -> Json:
+        chunk: Json = {**self._header, "choices": [self._choice(index, [delta])]}
+        if (options := self._body.stream_options).include_usage:
+            chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+        return chunk
 
-    def usage_chunk(self, generation: Generation) -> Json:
-        return {**self._header, "object": self.chunk_object, "choices": [], "usage": _usage(generation)}
+    def usage_chunk(self) -> Json:
+        return {**self._header, "choices": [], "usage": self._usage()}
 
-    @abstractmethod
-    def _content(self, text: str) -> Json: ...
+    def _choice(self, index: int, deltas: Sequence[Delta]) -> Json:
+        generation, state = self._generations[index], self._jobs[index].choice
+        choice = {"index": index, **state.add(deltas, generation)}
+        if self._body.return_token_ids:
+            choice["token_ids"] = [delta.token for delta in deltas] if state.num_tokens else []
+        if generation.ticket:
+            choice["disaggregated_params"] = {
+                "request_type": "generation_only",
+                "encoded_opaque_state": generation.ticket,
+            }
+        return choice
 
-    @abstractmethod
-    def _logprobs(self, scored: Sequence[tuple[Delta, Logprobs]]) -> Json: ...
-
-    def _choice(self, deltas: Sequence[Delta]) -> Json:
-        scored = [(delta, delta.logprobs) for delta in deltas if delta.logprobs]
-        choice = {
-            "index": 0,
-            **self._content("".join(delta.text for delta in deltas)),
-            "logprobs": self._logprobs(scored) if scored else None,
-            "finish_reason": deltas[-1].finish_reason,
-        }
-        return choice | {"token_ids": [delta.token for delta in deltas]} if self._body.return_token_ids else choice
-
-    def _spell(self, token: int) -> str:
-        # Escaped, not replaced, so that two parts of characters do not become the same key.
-        return self._tokenizer.token_bytes(token).decode(errors="backslashreplace")
-
-
-class CompletionReply(Reply):
-    id_prefix = "cmpl"
-    whole_object = chunk_object = "text_completion"
-
-    def _content(self, text: str) -> Json:
-        return {"text": text}
-
-    def _logprobs(self, scored: Sequence[tuple[Delta, Logprobs]]) -> Json:
-        offsets = [self._chars_sent]
-        for delta, _ in scored[:-1]:
-            offsets.append(offsets[-1] + len(delta.text))
+    def _usage(self) -> Json:
+        """A prompt counts once, as its first choice found it."""
+        firsts = [generation for job, generation in zip(self._jobs, self._generations, strict=True) if job.is_first]
+        cached: Counter[str] = Counter()
+        for generation in firsts:
+            cached.update(asdict(generation.cached))
+        prompt_tokens = sum(len(generation.request.prompt) for generation in firsts)
+        completion_tokens = sum(job.choice.num_tokens for job in self._jobs)
         return {
-            "tokens": [self._spell(delta.token) for delta, _ in scored],
-            "token_logprobs": [_finite(logprobs.chosen) for _, logprobs in scored],
-            "top_logprobs": [self._top(delta.token, logprobs) for delta, logprobs in scored],
-            "text_offset": offsets,
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached.total(), "cached_tokens_by_source": dict(cached)},
+            "completion_tokens_details": {
+                "reasoning_tokens": sum(job.choice.num_reasoning_tokens for job in self._jobs)
+            },
         }
-
-    def _top(self, chosen: int, logprobs: Logprobs) -> dict[str, float]:
-        return {self._spell(token): _finite(logprob) for token, logprob in (*logprobs.top, (chosen, logprobs.chosen))}
-
-
-class ChatReply(Reply):
-    id_prefix = "chatcmpl"
-    whole_object = "chat.completion"
-    chunk_object = "chat.completion.chunk"
-
-    def _content(self, text: str) -> Json:
-        role = {} if self._tokens_sent else {"role": "assistant"}
-        return {"delta" if self._body.stream else "message": {**role, "content": text}}
-
-    def _logprobs(self, scored: Sequence[tuple[Delta, Logprobs]]) -> Json:
-        return {"content": [self._entry_with_top(delta.token, logprobs) for delta, logprobs in scored]}
-
-    def _entry_with_top(self, token: int, logprobs: Logprobs) -> Json:
-        return self._entry(token, logprobs.chosen) | {"top_logprobs": [self._entry(*each) for each in logprobs.top]}
-
-    def _entry(self, token: int, logprob: float) -> Json:
-        raw = self._tokenizer.token_bytes(token)
-        return {"token": self._spell(token), "logprob": _finite(logprob), "bytes": list(raw)}
-
-
-def _handoff(generation: Generation) -> Json:
-    params = {"request_type": "generation_only", "encoded_opaque_state": generation.ticket}
-    return {"disaggregated_params": params} if generation.ticket else {}
-
-
-def _usage(generation: Generation) -> Json:
-    prompt_tokens, cached = len(generation.request.prompt), generation.cached
-    return {
-        "prompt_tokens": prompt_tokens,
-        "completion_tokens": generation.num_tokens,
-        "total_tokens": prompt_tokens + generation.num_tokens,
-        "prompt_tokens_details": {"cached_tokens": cached.total, "cached_tokens_by_source": asdict(cached)},
-    }
-
-
-def _finite(logprob: float) -> float:
-    return max(LOWEST_LOGPROB, logprob)

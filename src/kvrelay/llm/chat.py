@@ -1,0 +1,87 @@
+"""A conversation in OpenAI's format, and the same as chat templates expect it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic_core import from_json
+
+from kvrelay.errors import RequestError
+from kvrelay.llm.dialect import Dialect
+
+ChatMessage = Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    messages: Sequence[ChatMessage]
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    tools: Sequence[Mapping[str, Any]] = ()
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+
+class TemplateMessages:
+    """A template takes content as a string, or as parts if the model reads images, and arguments as an object."""
+
+    def __init__(self, messages: Sequence[ChatMessage], dialect: Dialect, *, reads_images: bool) -> None:
+        self._dialect = dialect
+        self._reads_images = reads_images
+        self.image_sources: list[object] = []
+        self.messages = list(map(self._message, messages))
+
+    @property
+    def last_text(self) -> str:
+        content = self.messages[-1]["content"]
+        return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+    def _message(self, message: ChatMessage) -> dict[str, Any]:
+        if not (isinstance(message, Mapping) and isinstance(role := message.get("role"), str)):
+            raise RequestError("messages", "each message needs a role")
+        role = "system" if role == "developer" else role  # OpenAI's newer name, which templates lack
+        plain = {**message, "role": role, "content": self._content(message.get("content"))}
+        calls = plain.pop("tool_calls", None)  # some templates ask only whether the key is there
+        if (calls and not self._dialect.reads("tool_calls")) or (role == "tool" and not self._dialect.reads("tool")):
+            raise RequestError("messages", "this model's chat template cannot show tool calls or their results")
+        return {**plain, "tool_calls": list(map(_call, calls))} if calls else plain
+
+    def _content(self, content: object) -> str | list[dict[str, str]]:
+        if content is None or isinstance(content, str):
+            content = [{"type": "text", "text": content or ""}]
+        if not isinstance(content, list | tuple):
+            raise RequestError("messages", "a message's content must be a string or a list of parts")
+        parts = list(map(self._part, content))
+        return parts if self._reads_images else "\n".join(part["text"] for part in parts)
+
+    def _part(self, part: object) -> dict[str, str]:
+        match part:
+            case {"type": "text", "text": str(text)}:
+                return {"type": "text", "text": text}
+            case (
+                {"type": "image_url", "image_url": {"url": source} | source}
+                | {"type": "image", "image": source}
+                | {"type": "image_pil", "image_pil": source}
+            ):
+                if not self._reads_images:
+                    raise RequestError("messages", "this model reads only text, and a message has an image")
+                self.image_sources.append(source)
+                return {"type": "image"}
+        raise RequestError("messages", "only content parts with text or an image are supported")
+
+
+def _call(call: Any) -> dict[str, Any]:
+    match call:
+        case {"function": {"name": str(name)} as function}:
+            arguments = _arguments(function.get("arguments"))
+            return {"type": "function", **call, "function": {"name": name, "arguments": arguments}}
+    raise RequestError("messages", "each tool call needs a function with a name")
+
+
+def _arguments(arguments: object) -> object:
+    """A model may have written bad JSON. That stays text, so that the conversation can go on."""
+    if not isinstance(arguments, str):
+        return arguments or {}
+    try:
+        return from_json(arguments or "{}")
+    except ValueError:
+        return arguments

@@ -1,0 +1,95 @@
+"""Turns text and conversations into prompts, and refuses early what is far too long."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kvrelay.core.request import Image
+from kvrelay.errors import RequestError
+from kvrelay.llm.chat import Chat, TemplateMessages
+from kvrelay.llm.dialect import Thinking
+from kvrelay.llm.images import ImagePrompter
+from kvrelay.llm.messages import Ready
+from kvrelay.llm.tokenizer import Tokenizer
+
+MAX_CHARS_PER_TOKEN = 32
+"""Text this much longer than the context is refused unread, since tokenising it would take seconds and gigabytes."""
+USUAL_BYTES_PER_TOKEN = 6
+"""Text this much longer than the context seldom fits, so its tokens are first counted a slice at a time."""
+SLICE_CHARS = 16 * 1024
+
+
+@dataclass(frozen=True, slots=True)
+class ChatPrompt:
+    token_ids: list[int]
+    images: tuple[Image, ...]
+    thinking: Thinking
+
+
+class PromptEncoder:
+    """Its calls block, and are safe from any thread. With `must_fit` off, a prompt may exceed the context."""
+
+    def __init__(self, tokenizer: Tokenizer, images: ImagePrompter | None, info: Ready) -> None:
+        self._tokenizer = tokenizer
+        self._images = images
+        self._context = info.max_seq_len
+        self._vocab_size = info.vocab_size
+
+    @property
+    def reads_images(self) -> bool:
+        return self._images is not None
+
+    def encode(self, text: str, *, add_special_tokens: bool = True, must_fit: bool = True) -> list[int]:
+        self._check_text("prompt", text, must_fit)
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def encode_chat(self, chat: Chat, *, must_fit: bool = True) -> ChatPrompt:
+        if not chat.messages:
+            raise RequestError("messages", "there must be at least one message")
+        dialect = self._tokenizer.dialect
+        plain = TemplateMessages(chat.messages, dialect, reads_images=self.reads_images)
+        text = self._tokenizer.render_chat(
+            plain.messages,
+            chat.variables,
+            tools=list(chat.tools) or None,
+            add_generation_prompt=chat.add_generation_prompt,
+            continue_final_message=chat.continue_final_message,
+        )
+        self._check_text("messages", text, must_fit)
+        tokens = self._tokenizer.encode(text, add_special_tokens=False)
+        tokens, images = self._images.expand(tokens, plain.image_sources) if self._images else (tokens, ())
+        thinking = dialect.thinking_after(text, plain.last_text if chat.continue_final_message else "")
+        return ChatPrompt(tokens, images, thinking)
+
+    def check_length(self, prompt: Sequence[int]) -> None:
+        """Spares the engine a prompt that would hold up a step just to be read."""
+        if len(prompt) > self._context:
+            raise self._too_long("prompt", f"{len(prompt)} prompt tokens")
+
+    def check_ids(self, field: str, tokens: Sequence[int]) -> None:
+        if tokens and not 0 <= min(tokens) <= max(tokens) < self._vocab_size:
+            raise RequestError(field, f"token ids must be from 0 to {self._vocab_size - 1}")
+
+    def _check_text(self, field: str, text: str, must_fit: bool) -> None:
+        if len(text) > self._context * MAX_CHARS_PER_TOKEN:
+            raise self._too_long(field, f"{len(text)} characters")
+        size = len(utf8(field, text))
+        if must_fit and size > self._context * USUAL_BYTES_PER_TOKEN and self._surely_overflows(text):
+            raise self._too_long(field, f"the tokens of {len(text)} characters")
+
+    def _surely_overflows(self, text: str) -> bool:
+        room = 1.1 * self._context  # a cut may split a token into several
+        for start in range(0, len(text), SLICE_CHARS):
+            room -= len(self._tokenizer.encode(text[start : start + SLICE_CHARS], add_special_tokens=False))
+            if room < 0:
+                return True
+        return False
+
+    def _too_long(self, field: str, what: str) -> RequestError:
+        return RequestError(field, f"{what} exceed the maximum context length of {self._context} tokens")
+
+
+def utf8(field: str, text: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        raise RequestError(field, f"{field} holds a lone surrogate, which is not a character") from None

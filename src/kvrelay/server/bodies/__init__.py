@@ -1,0 +1,1 @@
+"""The bodies of requests. Types are checked here; ranges, by the values that they become."""

@@ -1,0 +1,49 @@
+"""The fields that say where a prompt's KV comes from, and how long it is kept."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from kvrelay.core.retention import DEFAULT_PRIORITY, MAX_RANGES, Retention, TokenRangeRetention
+from kvrelay.errors import RequestError
+from kvrelay.server.bodies.fields import Fields
+
+MAX_TICKET_CHARS = 1024 * 1024
+
+
+class ConversationParams(Fields):
+    conversation_id: str | None = None
+
+
+class DisaggregatedParams(Fields):
+    request_type: Literal["context_only", "generation_only", "context_and_generation"] = "context_and_generation"
+    encoded_opaque_state: Annotated[str, Field(max_length=MAX_TICKET_CHARS)] = ""
+
+    def ticket(self) -> str:
+        if not self.encoded_opaque_state:
+            message = "disaggregated_params lacks the encoded_opaque_state that the context server gave"
+            raise RequestError("disaggregated_params", message)
+        return self.encoded_opaque_state
+
+
+class ReleaseBody(Fields):
+    disaggregated_params: DisaggregatedParams
+
+
+class TokenRangeFields(Fields):
+    token_start: int = 0
+    token_end: int | None = None
+    priority: int = DEFAULT_PRIORITY
+    duration_ms: int | None = None
+
+
+class RetentionFields(Fields):
+    token_range_retention_configs: Annotated[list[TokenRangeFields], Field(max_length=MAX_RANGES, fail_fast=True)] = (
+        Field(default_factory=list)
+    )
+    decode_retention_priority: int | None = None
+    decode_duration_ms: int | None = None
+
+    def retention(self) -> Retention:
+        ranges = tuple(TokenRangeRetention(**dict(each)) for each in self.token_range_retention_configs)
+        return Retention(ranges, self.decode_retention_priority, self.decode_duration_ms)

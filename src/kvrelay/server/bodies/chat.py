@@ -1,0 +1,108 @@
+"""The body of `/v1/chat/completions`."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, Field
+
+from kvrelay.errors import RequestError
+from kvrelay.llm.chat import Chat
+from kvrelay.llm.dialect import Dialect
+from kvrelay.server.bodies.fields import FAIL_FAST, Fields, JsonObject, or_else
+from kvrelay.server.bodies.generation import GenerationBody
+from kvrelay.server.bodies.tools import ToolFields, ToolList
+from kvrelay.server.bodies.unsupported import UNSUPPORTED_IN_CHAT
+
+MAX_MESSAGES = 16384
+
+
+class TextPart(Fields):
+    type: Literal["text"]
+    text: str
+
+
+class ImageUrl(Fields):
+    url: str
+
+
+class ImagePart(Fields):
+    type: Literal["image_url"]
+    image_url: ImageUrl | str
+
+
+class CalledFunction(Fields):
+    name: str
+    arguments: str | JsonObject = ""
+
+
+class ToolCall(Fields):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class Message(Fields):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[
+        str | Annotated[list[Annotated[TextPart | ImagePart, Field(discriminator="type")]], FAIL_FAST],
+        or_else("messages", "a string, or a list of text and image_url parts", subject="a message's content"),
+    ] = ""
+    name: str | None = None
+    reasoning_content: Annotated[str | None, Field(validation_alias=AliasChoices("reasoning_content", "reasoning"))] = (
+        None
+    )
+    tool_calls: Annotated[list[ToolCall], ToolList] | None = None
+    tool_call_id: str | None = None
+
+
+class ConversationFields(ToolFields):
+    """All that shapes the prompt."""
+
+    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+    chat_template_kwargs: JsonObject = Field(default_factory=dict)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+
+    def chat(self, dialect: Dialect) -> Chat:
+        if self.continue_final_message and self.add_generation_prompt:
+            message = "continue_final_message and add_generation_prompt cannot both be true"
+            raise RequestError("continue_final_message", message)
+        return Chat(
+            [message.model_dump(exclude_none=True) for message in self.messages],
+            self._effort_variables(dialect) | self.chat_template_kwargs,
+            [tool.for_template() for tool in self.tools],
+            add_generation_prompt=self.add_generation_prompt is not False and not self.continue_final_message,
+            continue_final_message=self.continue_final_message,
+        )
+
+    def _effort_variables(self, dialect: Dialect) -> JsonObject:
+        effort = self.reasoning_effort
+        if effort is None:
+            return {}
+        if dialect.reads("reasoning_effort"):
+            return {"reasoning_effort": effort}
+        if effort == "none" and (dialect.reads("enable_thinking") or not dialect.thinks):
+            return {"enable_thinking": False}
+        raise RequestError("reasoning_effort", f"this model's chat template has no reasoning_effort of {effort}")
+
+
+class ChatBody(GenerationBody, ConversationFields):
+    logprobs: bool = False
+    top_logprobs: int = 0
+
+    default_max_tokens = None
+    unsupported = UNSUPPORTED_IN_CHAT
+
+    @property
+    def may_be_slow(self) -> bool:
+        parts = (part for message in self.messages if not isinstance(message.content, str) for part in message.content)
+        return super().may_be_slow or bool(self.tools) or any(isinstance(part, ImagePart) for part in parts)
+
+    def _own_params(self) -> dict[str, Any]:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs", "top_logprobs needs logprobs to be true")
+        return {"logprobs": self.top_logprobs if self.logprobs else None}
+
+    def _own_names(self) -> dict[str, str]:
+        grammar = "tools" if self.must_call else self.structure_field or "tools"
+        return {"prompt": "messages", "images": "messages", "logprobs": "top_logprobs", "grammar": grammar}

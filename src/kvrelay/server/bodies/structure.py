@@ -1,0 +1,95 @@
+"""The fields that give a reply's content a structure: OpenAI's `response_format`, and vLLM's."""
+
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+from pydantic_core import from_json
+
+from kvrelay.errors import RequestError
+from kvrelay.llm.grammars import choice_lark, ebnf_lark, json_lark, regex_lark
+from kvrelay.server.bodies.fields import Fields, JsonObject, Texts
+
+Constraint = tuple[Callable[[Any], str], object]
+"""A way to make a Lark grammar, and what to make it from."""
+
+
+class JsonSchemaFormat(Fields):
+    json_schema: Annotated[JsonObject | None, Field(alias="schema")] = None
+
+
+class ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchemaFormat | None = None
+
+
+class StructuredOutputs(Fields):
+    json_schema: Annotated[JsonObject | str | None, Field(alias="json")] = None
+    json_object: bool = False
+    regex: str | None = None
+    choice: Texts | None = None
+    grammar: str | None = None
+
+
+class StructureFields(Fields):
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: JsonObject | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Texts | None = None
+    guided_grammar: str | None = None
+
+    @property
+    def structure_field(self) -> str | None:
+        return next((field for field, _ in self._constraints()), None)
+
+    def answer_lark(self) -> str | None:
+        constraints = list(self._constraints())
+        if len(constraints) > 1:
+            fields = " and ".join(field for field, _ in constraints)
+            raise RequestError(constraints[1][0], f"a reply can have only one structure, but got {fields}")
+        return next((make(source) for _, (make, source) in constraints), None)
+
+    def _constraints(self) -> Iterator[tuple[str, Constraint]]:
+        if self.response_format.type != "text":
+            yield "response_format", (_format_lark, self.response_format)
+        if (given := self.structured_outputs) is not None:
+            yield from (("structured_outputs", each) for each in _structured_constraints(given))
+        guided: dict[str, Constraint] = {
+            "guided_json": (_schema_lark, self.guided_json),
+            "guided_regex": (regex_lark, self.guided_regex),
+            "guided_choice": (choice_lark, self.guided_choice),
+            "guided_grammar": (ebnf_lark, self.guided_grammar),
+        }
+        yield from ((field, each) for field, each in guided.items() if each[1] is not None)
+
+
+def _structured_constraints(given: StructuredOutputs) -> list[Constraint]:
+    kinds: list[Constraint] = [
+        (_schema_lark, given.json_schema),
+        (json_lark, {"type": "object"} if given.json_object else None),
+        (regex_lark, given.regex),
+        (choice_lark, given.choice),
+        (ebnf_lark, given.grammar),
+    ]
+    return [each for each in kinds if each[1] is not None] or [(_refuse_kind, given)]
+
+
+def _refuse_kind(given: StructuredOutputs) -> str:
+    raise RequestError("structured_outputs", "structured_outputs needs json, json_object, regex, choice or grammar")
+
+
+def _format_lark(form: ResponseFormat) -> str:
+    if form.type == "json_object":
+        return json_lark(None)
+    if form.json_schema is None:
+        raise RequestError("response_format", "a response_format of type json_schema needs json_schema")
+    return json_lark(form.json_schema.json_schema)
+
+
+def _schema_lark(schema: JsonObject | str) -> str:
+    try:
+        parsed = from_json(schema) if isinstance(schema, str) else schema
+    except ValueError as error:
+        raise RequestError("grammar", f"the schema is not valid JSON: {error}") from None
+    return json_lark(parsed)

@@ -1,0 +1,89 @@
+"""Turns a body into the engine's requests, one for each choice. This tokenises and compiles, so it blocks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from kvrelay.core.sampling import SamplingParams
+from kvrelay.errors import RequestError
+from kvrelay.llm.choices import params_of_choice
+from kvrelay.llm.frontend import Extras, Frontend
+from kvrelay.llm.grammars import lark_grammar
+from kvrelay.llm.reply_grammar import reply_grammar
+from kvrelay.server.bodies.chat import ChatBody
+from kvrelay.server.bodies.completion import MAX_CHOICES, CompletionBody
+from kvrelay.server.choices import ChatChoice, Choice, CompletionChoice, echo_of
+
+MAX_PROMPT_TOKENS = 1 << 23
+"""Over all of a request's choices, since the engine keeps a copy for each."""
+MAX_ATTACHED_BYTES = 128 << 20
+"""The same for the images, the grammar and the ticket."""
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    prompt: list[int]
+    params: SamplingParams
+    extras: Extras
+    choice: Choice
+    is_first: bool
+    """Of the choices for its prompt."""
+
+
+def chat_jobs(body: ChatBody, frontend: Frontend, extras: Extras) -> list[Job]:
+    tokenizer, params = frontend.tokenizer, body.sampling_params()
+    form = replace(body.call_format(tokenizer.dialect), answer=body.answer_lark())
+    prompt = frontend.prompts.encode_chat(body.chat(tokenizer.dialect))
+    form = replace(form, thinking=prompt.thinking)
+    params = replace(params, grammar=reply_grammar(form, tokenizer.added_token))
+    extras = replace(extras, images=prompt.images, markers=form.markers)
+    new_choice = partial(ChatChoice, tokenizer, form, is_streamed=body.stream)
+    jobs = _Jobs(body.n)
+    jobs.add(prompt.token_ids, params, extras, new_choice)
+    return jobs.all
+
+
+def completion_jobs(body: CompletionBody, frontend: Frontend, extras: Extras) -> list[Job]:
+    prompts, params = body.prompts, body.sampling_params()
+    if len(prompts) * body.n > MAX_CHOICES:
+        raise RequestError("n", f"{len(prompts)} prompts with n of {body.n} make more than {MAX_CHOICES} choices")
+    if len(prompts) > 1 and (extras.hands_off or extras.ticket):
+        raise RequestError("disaggregated_params", "a hand-off takes one prompt; send a request for each")
+    if (answer := body.answer_lark()) is not None:
+        params = replace(params, grammar=lark_grammar(answer))
+    jobs = _Jobs(body.n)
+    for prompt in prompts:
+        tokens = _token_ids(prompt, body, frontend)
+        echo = echo_of(prompt, tokens, frontend.tokenizer, is_all=body.only_echoes) if body.echo else None
+        jobs.add(tokens, params, extras, partial(CompletionChoice, frontend.tokenizer, echo))
+    return jobs.all
+
+
+def _token_ids(prompt: str | list[int], body: CompletionBody, frontend: Frontend) -> list[int]:
+    encoder = frontend.prompts
+    tokens = encoder.encode(prompt, add_special_tokens=body.add_special_tokens) if isinstance(prompt, str) else prompt
+    if not tokens:
+        raise RequestError("prompt", "the prompt is empty")
+    encoder.check_length(tokens)
+    # Else it is left to the engine. But an echo is decoded first, and a batch should be refused before it begins.
+    if body.echo or prompt is not body.prompt:
+        encoder.check_ids("prompt", tokens)
+    return tokens
+
+
+class _Jobs:
+    def __init__(self, n: int) -> None:
+        self.all: list[Job] = []
+        self._n = n
+        self._tokens = 0
+        self._bytes = 0
+
+    def add(self, prompt: list[int], params: SamplingParams, extras: Extras, new_choice: Callable[[], Choice]) -> None:
+        n = 1 if extras.hands_off else self._n
+        attached = [params.grammar or "", extras.ticket or "", *params.stop, *(image.data for image in extras.images)]
+        self._tokens += n * len(prompt)
+        self._bytes += n * sum(map(len, attached))
+        if self._tokens > MAX_PROMPT_TOKENS or (self._bytes > MAX_ATTACHED_BYTES and (n > 1 or self.all)):
+            limits = f"{MAX_PROMPT_TOKENS} prompt tokens or {MAX_ATTACHED_BYTES} bytes of images and grammars"
+            raise RequestError("n" if n > 1 else "prompt", f"the choices together have more than {limits}")
+        self.all += (Job(prompt, params_of_choice(params, i), extras, new_choice(), i == 0) for i in range(n))
