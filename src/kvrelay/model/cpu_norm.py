@@ -34,8 +34,9 @@ def fuse_norms(model: nn.Module) -> None:
     if native.library() is None:
         return
     for module in model.modules():
-        if type(module).__name__ in _LIKE_LLAMA:
-            module.__class__ = _fused(type(module))
+        norm_class: type = type(module)
+        if norm_class.__name__ in _LIKE_LLAMA:
+            module.__class__ = _fused(norm_class)
 
 
 @cache
