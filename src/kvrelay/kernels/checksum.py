@@ -12,9 +12,10 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
+from kvrelay.core.layout import CHECKSUM_HEAD_STEP
 from kvrelay.kernels import native
 
-GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+GOLDEN = np.uint64(CHECKSUM_HEAD_STEP)
 
 
 @cache
