@@ -1,4 +1,5 @@
 import pytest
+from safetensors.torch import load_file, save_file
 
 from kvrelay.bench.cluster import Cluster
 from kvrelay.config.sizes import GIB
@@ -47,9 +48,17 @@ def smol(shared_cluster):
 
 @pytest.fixture(scope="session")
 def agent_model(tmp_path_factory):
-    """Random weights, with a template for tools and thought whose markers are tokens of their own."""
+    """Random weights, with a template for tools and thought whose markers are tokens of their own.
+
+    It ends its reply as soon as it may, so all that it writes was drawn from it by a grammar or by `ignore_eos`.
+    """
     folder = save_tokenizer(tmp_path_factory.mktemp("agent"), HERMES, markers="added")
-    return save_tiny_model(folder, vocab_size=49160, hidden_size=32, max_position_embeddings=512)
+    save_tiny_model(folder, vocab_size=49160, hidden_size=32, max_position_embeddings=512)
+    weights = load_file(folder / "model.safetensors")
+    weights["model.embed_tokens.weight"][:, 0] = 100
+    weights["lm_head.weight"][2, 0] = 10
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
 
 
 @pytest.fixture(scope="session")
