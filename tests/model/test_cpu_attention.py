@@ -156,6 +156,16 @@ def test_with_no_kernels_torch_does_it_all(monkeypatch):
     check_step(CpuAttention, Shape(), MIXED)
 
 
+@pytest.mark.parametrize(("block", "page"), [(0, -1), (2, 6), (3, None)])
+def test_a_table_that_points_outside_the_cache_is_an_error(attention, block, page):
+    requests = Requests(Shape(), [48])
+    requests.qkv[0] = [part.repeat(2, 1, 1) for part in requests.qkv[0]]
+    if page is not None:
+        requests.tables[block, 1] = page
+    with pytest.raises(IndexError):
+        requests.step(attention, [(0, max(40, block * 16), 1)])
+
+
 def test_scores_far_apart_neither_overflow_nor_vanish(attention):
     requests = Requests(Shape(), [100])
     requests.qkv[0][0] *= 100

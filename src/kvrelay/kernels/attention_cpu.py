@@ -9,6 +9,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
+from kvrelay.core.layout import ceil_div
 from kvrelay.kernels import native
 from kvrelay.kernels.attention_torch import TorchAttention
 from kvrelay.kernels.paged import FlatBatch, PagedLayer, Scoring, Span
@@ -18,7 +19,7 @@ _TASK_TOKENS = 64
 _POINTERS = ("out", "memory", "q", "k", "v", "sinks", "spans", "tables")
 _NUMBERS = (
     *("num_spans", "num_groups", "page_stride", "head_stride", "tokens_per_block", "window"),
-    *("heads", "kv_heads", "dim", "type", "threads"),
+    *("heads", "kv_heads", "dim", "type", "table_rows", "num_pages", "threads"),
 )
 
 
@@ -66,6 +67,8 @@ class CpuAttention:
             kv_heads=k.shape[1],
             dim=dim,
             type=native.TYPE_CODES[q.dtype],
+            table_rows=self._tables.shape[0],
+            num_pages=ceil_div(layer.memory.numel(), layer.page_stride),
             threads=torch.get_num_threads(),
             scale=scoring.scale,
             softcap=scoring.softcap or 0,

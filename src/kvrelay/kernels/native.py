@@ -26,6 +26,7 @@ _SOURCES = Path(__file__).with_name("c")
 _FEATURES = ("avx2", "fma", "f16c")
 _FLAGS = ("-O2", "-shared", "-fPIC", "-fopenmp", "-fno-strict-aliasing", *(f"-m{name}" for name in _FEATURES))
 _BUILD_TIMEOUT_S = 120
+_NO_MEMORY, _NO_SUCH_PAGE = 1, 2
 _POINTER, _NUMBER = ctypes.c_void_p, ctypes.c_int64
 _SIGNATURES = {
     "attend": [_POINTER],
@@ -51,7 +52,7 @@ def max_tokens() -> int:
 
 @cache
 def library() -> ctypes.CDLL | None:
-    """Its functions release the GIL, check no argument, and return what `check` takes."""
+    """Its functions release the GIL, trust the addresses and sizes given, and return what `check` takes."""
     if not processor_features().issuperset(_FEATURES):
         return None
     try:
@@ -75,8 +76,10 @@ def library_for(x: Tensor, weight: Tensor) -> ctypes.CDLL | None:
 
 
 def check(status: int) -> None:
-    if status:
+    if status == _NO_MEMORY:
         raise MemoryError("no memory for a CPU kernel's working space")
+    if status == _NO_SUCH_PAGE:
+        raise IndexError("a page table lacks a page that attention needs")
 
 
 def _load(command: list[str]) -> ctypes.CDLL:

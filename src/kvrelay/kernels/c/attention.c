@@ -21,7 +21,7 @@ typedef struct {
     const Span *spans;
     const int32_t *tables;  // from this layer group's first entry on
     int64_t num_spans, num_groups, page_stride, head_stride, tokens_per_block, window, heads, kv_heads, dim, type;
-    int64_t threads;
+    int64_t table_rows, num_pages, threads;
     float scale, softcap;  // a window or a cap of 0 is none
 } Call;
 
@@ -251,8 +251,19 @@ static void write_span(const Call *c, const Span *span, int64_t head) {
     }
 }
 
+static int has_pages(const Call *c, const Span *span) {
+    int64_t first = span->table_start + first_visible(c, span->position) / c->tokens_per_block;
+    int64_t end = span->table_start + ceil_div(span->position + span->num_tokens, c->tokens_per_block);
+    if (first < 0 || end > c->table_rows) return 0;
+    for (int64_t row = first; row < end; row++)
+        if (c->tables[row * c->num_groups] < 0 || c->tables[row * c->num_groups] >= c->num_pages) return 0;
+    return 1;
+}
+
 // `dim` is a multiple of 8. A span and a KV head are one thread's task, so the caller cuts long spans up.
 int attend(const Call *c) {
+    for (int64_t i = 0; i < c->num_spans; i++)
+        if (!has_pages(c, &c->spans[i])) return NO_SUCH_PAGE;
     int64_t tasks = c->num_spans * c->kv_heads;
     int status = DONE;
 #pragma omp parallel num_threads(c->threads) reduction(| : status)

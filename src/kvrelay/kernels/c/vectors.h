@@ -13,7 +13,7 @@
 
 enum { FLOAT32, BFLOAT16, FLOAT16 };
 enum { LANES = 8, CACHE_LINE = 64 };
-enum { DONE, NO_MEMORY };
+enum { DONE, NO_MEMORY, NO_SUCH_PAGE };
 
 typedef __m256 vec;
 typedef uint32_t words __attribute__((vector_size(32)));
