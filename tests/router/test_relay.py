@@ -161,6 +161,12 @@ def test_bad_requests_reach_no_server(route, mock):
     assert (server.requests, server.released) == ([], [])
 
 
+def test_a_chat_has_room_for_images(route, mock):
+    router = route(server := mock("a"))
+    assert router.post("/v1/chat/completions", json={"messages": "a" * MAX_BODY_BYTES}).status_code == 200
+    assert len(server.bodies[0]["messages"]) == MAX_BODY_BYTES
+
+
 def test_the_key_guards_all_but_health(route, mock):
     router = route(mock("a"), api_key="k")
     assert [router.get(path).status_code for path in ("/health", "/metrics", "/v1/models")] == [200, 401, 401]

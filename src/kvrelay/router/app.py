@@ -13,6 +13,7 @@ from kvrelay.router.call import Call
 from kvrelay.router.metrics import RouterCollector
 from kvrelay.router.router import Router
 from kvrelay.server.auth import RequireApiKey
+from kvrelay.server.body_budget import BodyBudget
 from kvrelay.server.errors import error_response
 from kvrelay.server.responder import Responder
 
@@ -23,6 +24,7 @@ def create_app(router: Router, api_key: str | None) -> FastAPI:
     _add_operator_routes(app, router)
     for kind in (KvRelayError, HTTPException, Exception):
         app.add_exception_handler(kind, _handle_error)
+    app.add_middleware(BodyBudget)
     if api_key:
         app.add_middleware(RequireApiKey, api_key=api_key)
     return app
@@ -36,6 +38,7 @@ def _add_relayed_routes(app: FastAPI, router: Router) -> None:
 
     @app.get("/v1/models")
     @app.get("/v1/models/{name:path}")
+    @app.get("/version")
     @app.post("/tokenize")
     @app.post("/detokenize")
     async def look_up(request: Request) -> Response:

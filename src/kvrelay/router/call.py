@@ -10,12 +10,13 @@ from pydantic_core import to_json
 from starlette.requests import Request
 
 from kvrelay.errors import RequestError
-from kvrelay.server.body import read_body
+from kvrelay.server.body import body_limit, read_body
+from kvrelay.server.headers import CONVERSATION_HEADERS
 
 Json = dict[str, Any]
 
-CONVERSATION_HEADERS = ("x-session-id", "x-correlation-id", "x-session-affinity", "x-multi-turn-session-id")
 _PASSED_HEADERS = ("authorization", "x-cache-salt", "x-request-id", *CONVERSATION_HEADERS)
+_TAKE_IMAGES = ("/v1/chat/completions", "/tokenize")
 _UNFIT_FOR_A_HEADER = re.compile("[\x00-\x08\x0a-\x1f\x7f\udc80-\udcff]")
 
 
@@ -33,7 +34,8 @@ class Call:
         path = request.scope["path"]
         if ".." in path.split("/"):  # in a model's name, it would lead to any route of the server
             raise RequestError("model", "a model's name cannot have '..' between slashes")
-        body = (await read_body(request, RootModel[Json])).root if request.method == "POST" else None
+        max_bytes = body_limit(has_images=path in _TAKE_IMAGES)  # only a server knows whether its model reads them
+        body = (await read_body(request, RootModel[Json], max_bytes)).root if request.method == "POST" else None
         headers = [(name, _as_text(name, value)) for name, value in request.headers.items() if name in _PASSED_HEADERS]
         return cls(quote(path), headers, body)
 
