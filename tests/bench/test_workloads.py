@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from kvrelay.bench.client import ServerClient
-from kvrelay.bench.load.calls import FixedCalls, distinct_calls
+from kvrelay.bench.load.calls import Call, FixedCalls, distinct_calls
 from kvrelay.bench.load.conversations import Conversations, Multiturn
 from kvrelay.bench.load.driver import Driver
 from kvrelay.bench.load.trace import Replay, trace_calls
@@ -98,3 +98,11 @@ def test_a_paced_trace_is_sent_in_order_and_never_early(mock_server):
     exchanges = drive([mock_server()], lambda prompts: FixedCalls(trace_calls(rows, paced, prompts)))
     assert [each.call.due_s for each in exchanges] == [0, 0.05, 0.1]
     assert all(each.late_s >= 0 for each in exchanges)
+
+
+def test_a_chat_may_end_before_its_limit(mock_server):
+    server = mock_server(tokens_short=2)
+    (exchange,) = drive(
+        [server], lambda prompts: FixedCalls([Call((prompts.tokens(4, "chat"),), 5, may_end_early=True)])
+    )
+    assert (exchange.output_tokens, server.bodies[0]["ignore_eos"]) == (3, False)

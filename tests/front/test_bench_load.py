@@ -7,6 +7,8 @@ from typer.testing import CliRunner
 
 from kvrelay.cli.main import app
 from kvrelay.errors import ConfigError
+from tests.support.drafts import save_eagle3_head
+from tests.support.images import save_tiny_vlm
 
 
 @pytest.fixture
@@ -57,3 +59,32 @@ def test_reuse_without_direct_reads_reports_a_hit_that_was_not_from_the_pool(ben
     (row,) = report["rows"]
     assert row["remote_cached_tokens"] == 96
     assert row["stream"]["worst_gap_s"] >= row["stream"]["mean_gap_s"] > 0
+
+
+@pytest.mark.mooncake
+def test_disaggregated_hands_the_long_prompts_over(bench, llama):
+    report = bench("disaggregated --device cpu --requests 3 --input-tokens 600 --streams 2 --model", llama)
+    aggregated, disaggregated = report["runs"]
+    assert aggregated["computed_again_share"] is None
+    assert disaggregated["computed_again_share"] < 0.5
+    for run in report["runs"]:
+        assert run["speed"]["requests"] == 3
+        assert run["streams"]["worst_gap_s"] >= run["streams"]["token_gap"]["p99_s"] > 0
+
+
+def test_speculation_on_a_model_with_no_tokenizer(bench, llama, tmp_path):
+    head = save_eagle3_head(tmp_path / "head", llama, epochs=1)
+    report = bench("speculation --device cpu --requests 2 --output-tokens 16 --draft", head, "--model", llama)
+    off, on = report["runs"]
+    assert (report["workload"]["prompts"], off["drafts"]) == ("random ids", None)
+    accepted, proposed = (on["counters"].get(f"draft_tokens_{what}_total", 0) for what in ("accepted", "proposed"))
+    assert on["drafts"] == {"acceptance": accepted / proposed, "share_of_output": accepted / 32}
+
+
+def test_image(bench, tmp_path):
+    (model := tmp_path / "model").mkdir()
+    report = bench(
+        "image --device cpu --pixels 96 --repeats 1 --plot", tmp_path / "a.png", "--model", save_tiny_vlm(model)
+    )
+    whole_blocks = (report["prompt_tokens"] - 1) // 32 * 32
+    assert [report[kind]["cached_tokens"] for kind in ("cold", "local_hit", "remote_hit")] == [0, *[whole_blocks] * 2]
