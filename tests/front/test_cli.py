@@ -49,6 +49,34 @@ def test_underscores_work_and_a_bad_setting_is_a_plain_message():
     )
 
 
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--lora", "folder"], "'folder' is not NAME=FOLDER"),
+        (["--lora", "a=one", "--lora", "a=two"], "the name 'a' is given twice"),
+        (["--lora", "a=one", "--served-model-name", "a"], "the adapter 'a' has the served model's name"),
+    ],
+)
+def test_an_adapter_needs_a_name_of_its_own(flags, words):
+    result = run("serve", "./no-such-model", *flags)
+    assert result.returncode != 0
+    assert words in result.stderr
+
+
+def test_grpc_without_its_extra_says_how_to_install_it():
+    script = "import sys; sys.modules['smg_grpc_proto'] = None; from kvrelay.cli.main import main; main()"
+    result = subprocess.run([sys.executable, "-c", script, "serve", "any", "--grpc"], capture_output=True, text=True)
+    assert result.returncode == 1
+    assert result.stderr.startswith("error: --grpc needs an optional extra: pip install 'kvrelay[grpc]'")
+
+
+def test_the_summary_says_what_is_served(tiny):
+    summary = tiny.process.log_file.read_text().partition(f" at {tiny.url}\n")[2].splitlines()
+    assert summary[0].endswith(" of float32 on cpu, context 131,072")
+    assert summary[1] == "  cache  131,072 tokens (64MiB), blocks of 32"
+    assert re.fullmatch("  pool   .*role both.*", summary[2])
+
+
 def test_a_busy_port_fails_before_the_model_is_looked_for():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

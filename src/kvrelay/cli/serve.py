@@ -1,18 +1,20 @@
 """`kvrelay serve`."""
 
+import os
 from contextlib import suppress
 from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
-from kvrelay.cli.options import Config, Device, Dtype, LoadFormat
+from kvrelay.cli.options import ApiKey, Config, Device, Dtype, Host, LoadFormat, Port
 from kvrelay.cli.signals import interrupt_on_signals
 
 
 def serve(
     model: Annotated[str, Argument(help="A name on the Hugging Face hub, or a folder.")],
-    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    grpc: Annotated[bool, Option("--grpc", help="Serve TensorRT-LLM's gRPC service in place of HTTP.")] = False,
     config: Config = None,
     pool: Annotated[str | None, Option(help="dir://FOLDER, or Mooncake's file://MANIFEST or HOST:PORT.")] = None,
     role: Annotated[str | None, Option(help="both (the default), producer, consumer or capacity.")] = None,
@@ -21,9 +23,7 @@ def serve(
     device: Device = None,
     load_format: LoadFormat = None,
     served_model_name: Annotated[str | None, Option(help="The name that clients ask for. By default, MODEL.")] = None,
-    api_key: Annotated[
-        str | None, Option(envvar="KVRELAY_API_KEY", help="Required of clients on every route but /health.")
-    ] = None,
+    api_key: ApiKey = None,
     tensor_parallel_size: Annotated[
         int | None, Option(help="How many ranks to run, one on each GPU. They split every layer between them.")
     ] = None,
@@ -40,13 +40,10 @@ def serve(
     enforce_eager: Annotated[bool, Option("--enforce-eager", help="Neither compile nor use CUDA graphs.")] = False,
 ) -> None:
     """Serve a model over an OpenAI-compatible API."""
-    if api_key is not None and not api_key.strip():  # most likely an unset shell variable
-        raise BadParameter("it is empty, which would let everyone in", param_hint="--api-key")
     adapters = _parse_adapters(lora or [])
     with suppress(KeyboardInterrupt):  # a signal during start-up is a clean stop too
         interrupt_on_signals()
         from kvrelay.config.load import load_settings
-        from kvrelay.server import run
 
         settings = load_settings(
             model,
@@ -65,7 +62,19 @@ def serve(
             max_seq_len=max_seq_len,
             enforce_eager=enforce_eager or None,
         )
-        run.serve(settings, host, port, served_model_name or model, api_key and api_key.strip())
+        if _is_a_later_rank():
+            from kvrelay.llm.ranks import follow
+
+            follow(settings)
+        from kvrelay.server import run
+
+        run.serve(settings, host, port, served_model_name or model, api_key, grpc=grpc)
+
+
+def _is_a_later_rank() -> bool:
+    """torchrun runs the same command for every rank, and only rank 0 serves."""
+    world_size = os.environ.get("WORLD_SIZE", "")
+    return world_size.isdecimal() and int(world_size) > 1 and os.environ.get("RANK", "0") != "0"
 
 
 def _parse_adapters(flags: list[str]) -> dict[str, str]:

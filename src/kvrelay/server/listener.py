@@ -15,11 +15,12 @@ class Listener:
             self._socket = _bind(host, port)
         except (OSError, UnicodeError) as error:
             raise ConfigError(f"cannot listen on {host}:{port}: {getattr(error, 'strerror', error)}") from None
+        host, port = self._socket.getsockname()[:2]
+        self.address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
     @property
     def url(self) -> str:
-        host, port = self._socket.getsockname()[:2]
-        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        return f"http://{self.address}"
 
     @property
     def is_loopback(self) -> bool:

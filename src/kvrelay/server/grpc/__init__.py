@@ -1,0 +1,1 @@
+"""`trtllm.TrtllmService` over gRPC. Its modules need the optional extra `grpc`."""

@@ -1,0 +1,80 @@
+"""Serves gRPC until a signal comes or the engine dies."""
+
+import asyncio
+import logging
+import signal
+from collections.abc import Callable
+
+import grpc
+from smg_grpc_proto.generated.trtllm_service_pb2_grpc import add_TrtllmServiceServicer_to_server
+
+from kvrelay.config.settings import Settings
+from kvrelay.config.sizes import MIB
+from kvrelay.errors import ConfigError
+from kvrelay.llm.frontend import Frontend
+from kvrelay.server import lifetime
+from kvrelay.server.grpc.auth import RequireApiKey
+from kvrelay.server.grpc.service import Service
+from kvrelay.server.listener import Listener
+
+log = logging.getLogger(__name__)
+
+MAX_MESSAGE_BYTES = 16 * MIB
+_TICK_S = 0.1
+_OPTIONS = {
+    "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
+    "grpc.so_reuseport": 0,  # or a second server could listen on the port too, and take half the clients
+    "grpc.keepalive_time_ms": 60_000,  # ends the calls of a client that has vanished
+    # Gateways ping idle connections far more often than gRPC allows by default.
+    "grpc.keepalive_permit_without_calls": 1,
+    "grpc.http2.min_ping_interval_without_data_ms": 1000,
+}
+
+
+class GrpcServer:
+    def __init__(self, frontend: Frontend, settings: Settings, model_name: str, api_key: str | None) -> None:
+        self._engine = frontend.engine
+        self._service = Service(frontend, settings, model_name)
+        self._interceptors = [RequireApiKey(api_key)] if api_key else []
+        self._max_calls = lifetime.max_connections(settings)
+        self._is_signalled = False
+
+    def run(self, listener: Listener, announce: Callable[[], None]) -> str | None:
+        """Returns why the engine died, if it did."""
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._on_signal)
+        return asyncio.run(self._serve(listener, announce))
+
+    def _on_signal(self, *_: object) -> None:
+        self._is_signalled = True
+
+    async def _serve(self, listener: Listener, announce: Callable[[], None]) -> str | None:
+        server = await self._start(listener)
+        try:
+            announce()
+            return await self._wait_for_end()
+        finally:
+            log.info("stopping")
+            lifetime.end_requests_after_grace(self._engine)
+            await server.stop(lifetime.CLOSE_S)
+
+    async def _start(self, listener: Listener) -> grpc.aio.Server:
+        server = grpc.aio.server(
+            interceptors=self._interceptors, options=list(_OPTIONS.items()), maximum_concurrent_rpcs=self._max_calls
+        )
+        add_TrtllmServiceServicer_to_server(self._service, server)
+        listener.close()  # gRPC cannot take over a socket, and binds its own
+        try:
+            server.add_insecure_port(listener.address)
+        except RuntimeError:
+            raise ConfigError(f"cannot listen on {listener.address}: it was taken while the model loaded") from None
+        await server.start()
+        return server
+
+    async def _wait_for_end(self) -> str | None:
+        while not self._is_signalled:  # a supervisor may signal the engine together with us, which is no failure
+            if failure := self._engine.stop_reason:
+                await asyncio.sleep(lifetime.LINGER_S)
+                return failure
+            await asyncio.sleep(_TICK_S)
+        return None
