@@ -36,6 +36,12 @@ class Vision(nn.Module):
         tiles = torch.from_numpy(self._tiling.cut(unpack(data))).to(self.tower.device)
         return torch.cat([self._encode_tiles(some) for some in tiles.split(_TILES_AT_ONCE)]).flatten(0, 1)
 
+    @torch.inference_mode()
+    def rehearse(self) -> None:
+        """Takes the most working memory that any image can."""
+        edge = self._tiling.tile_edge
+        self._encode_tiles(torch.zeros(_TILES_AT_ONCE, edge, edge, 3, dtype=torch.uint8, device=self.tower.device))
+
     def _encode_tiles(self, tiles: Tensor) -> Tensor:
         tiling, values = self._tiling, tiles.float()
         if tiling.do_rescale:
