@@ -1,6 +1,8 @@
 import pytest
+from transformers import AutoModelForImageTextToText
 
 from kvrelay.llm.images import load_image_prompter
+from tests.support.adapters import save_adapter
 from tests.support.images import save_tiny_vlm
 
 
@@ -12,3 +14,9 @@ def vlm(tmp_path_factory):
 @pytest.fixture(scope="session")
 def prompter(vlm):
     return load_image_prompter(vlm, ())
+
+
+@pytest.fixture(scope="session")
+def vlm_adapter(vlm, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vlm_adapter")
+    return save_adapter(folder, vlm, loader=AutoModelForImageTextToText, target_modules=r".*text_model.*_proj")

@@ -18,6 +18,7 @@ from tests.support.images import (
     IMAGE_TOKEN,
     copy_processor,
     data_url,
+    file_of,
     images_in,
     picture,
     reference_inputs,
@@ -93,6 +94,14 @@ def test_dummy_weights_encode_in_half_precision(vlm, prompter):
     _, [image] = prompter.expand([IMAGE_TOKEN], [picture()])
     embeddings = load(vlm, "dummy", "bfloat16").vision.encode(image.data)
     assert (embeddings.shape, embeddings.dtype) == ((112, 32), torch.bfloat16)
+
+
+def test_no_image_gives_the_encoder_more_at_once_than_its_rehearsal(vlm):
+    vision, sizes = load(vlm).vision, []
+    vision.connector.register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].numel()))
+    vision.rehearse()
+    vision.encode(file_of(picture(50, 50)))
+    assert sizes[0] == sizes[1] > sizes[2]
 
 
 def test_settings_are_read_alike_from_the_files_of_a_processor_saved_today(vlm, tmp_path):
