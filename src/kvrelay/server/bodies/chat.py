@@ -7,12 +7,14 @@ from pydantic import AliasChoices, Field
 from kvrelay.errors import RequestError
 from kvrelay.llm.chat import Chat
 from kvrelay.llm.dialect import Dialect
-from kvrelay.server.bodies.fields import FAIL_FAST, Fields, JsonObject, or_else
+from kvrelay.server.bodies.fields import Fields, JsonObject, or_else
 from kvrelay.server.bodies.generation import GenerationBody
 from kvrelay.server.bodies.tools import ToolFields, ToolList
 from kvrelay.server.bodies.unsupported import UNSUPPORTED_IN_CHAT
 
 MAX_MESSAGES = 16384
+MAX_PARTS = 4096
+"""In one message."""
 
 
 class TextPart(Fields):
@@ -29,6 +31,9 @@ class ImagePart(Fields):
     image_url: ImageUrl | str
 
 
+Part = Annotated[TextPart | ImagePart, Field(discriminator="type")]
+
+
 class CalledFunction(Fields):
     name: str
     arguments: str | JsonObject = ""
@@ -43,8 +48,8 @@ class ToolCall(Fields):
 class Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
-        str | Annotated[list[Annotated[TextPart | ImagePart, Field(discriminator="type")]], FAIL_FAST],
-        or_else("messages", "a string, or a list of text and image_url parts", subject="a message's content"),
+        str | Annotated[list[Part], Field(max_length=MAX_PARTS, fail_fast=True)],
+        or_else("messages", f"a string, or up to {MAX_PARTS} text and image_url parts", subject="a message's content"),
     ] = ""
     name: str | None = None
     reasoning_content: Annotated[str | None, Field(validation_alias=AliasChoices("reasoning_content", "reasoning"))] = (
