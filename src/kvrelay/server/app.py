@@ -1,5 +1,7 @@
 """The routes."""
 
+import traceback
+
 from fastapi import APIRouter, FastAPI
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from pydantic import BaseModel
@@ -108,4 +110,9 @@ def _operator_routes(frontend: Frontend) -> APIRouter:
 
 
 async def _handle_error(request: Request, error: Exception) -> Response:
+    # A refused body may be 100 MB parsed, and is in a cycle with its error's frames that no collection may soon reach.
+    cause: BaseException | None = error
+    while cause:
+        traceback.clear_frames(cause.__traceback__)
+        cause = cause.__context__
     return error_response(error)
