@@ -42,11 +42,12 @@ def test_two_owners_equal_transformers_and_share_pages_with_one_rank(model_type,
     assert two.metric("pages_in_use") == 0
 
 
-def test_an_owner_whose_transfers_are_stuck_holds_nobody_up(llama, start_engine, tmp_path):
+def test_an_owner_whose_transfers_are_stuck_holds_nobody_up(gemma, start_engine, tmp_path):
+    """The model has windows, so that it cannot simply take the stuck load over."""
     pooled, fresh = random_prompt(100), random_prompt(100, seed=1)
-    start_engine(llama, pool=tmp_path).generate(pooled)
+    start_engine(gemma, pool=tmp_path).generate(pooled)
     engine = start_engine(
-        llama, **TWO_OWNERS, pool=tmp_path, kv_connector_config={"folder_store": {"load_timeout_ms": 30000}}
+        gemma, **TWO_OWNERS, pool=tmp_path, kv_connector_config={"folder_store": {"load_timeout_ms": 30000}}
     )
     store, thaw, stuck = engine.worker.client._store, threading.Event(), set()
 
@@ -64,13 +65,13 @@ def test_an_owner_whose_transfers_are_stuck_holds_nobody_up(llama, start_engine,
         bystander = engine.submit(random_prompt(70, seed=2), max_tokens=40)
         engine.finish(bystander)
 
-        assert bystander.tokens == reference_tokens(llama, random_prompt(70, seed=2), 40)
+        assert bystander.tokens == reference_tokens(gemma, random_prompt(70, seed=2), 40)
         assert engine.own_metric("prompt_tokens_computed_total") == computed_by_owner_0
         assert not parked.tokens and engine.own_metric("pool_saves_pending") > 0
     finally:
         thaw.set()
     engine.finish(parked)
-    assert (parked.tokens, parked.cached) == (reference_tokens(llama, pooled), CachedTokens(pool=96))
+    assert (parked.tokens, parked.cached) == (reference_tokens(gemma, pooled), CachedTokens(pool=96))
 
 
 def test_loads_that_would_block_all_owners_are_refused(llama, start_engine, tmp_path):
@@ -101,4 +102,4 @@ def test_requests_go_where_their_prefix_or_their_conversation_is():
 
 def test_a_hit_yields_to_load():
     deal = Dealer()
-    assert [deal(random_prompt(9), ends=False) for _ in range(9)] == [0, 0, 0, 1, 1, 1, 2, 0, 1]
+    assert [deal(random_prompt(9), ends=False) for _ in range(9)] == [0, 0, 0, 1, 1, 1, 2, 2, 2]

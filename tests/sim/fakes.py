@@ -1,8 +1,5 @@
-"""A model, a device and a store that deal in fingerprints. The KV of a token is a hash of all that came before it."""
+"""Memory and a store that deal in fingerprints. The KV of a token is a hash of all that came before it."""
 
-from collections import deque
-
-from kvrelay.core.step import NO_PAGE, StepResult
 from kvrelay.pool.stores.protocol import Location, Read, StoreError, Write
 
 VOCAB = 5
@@ -12,7 +9,7 @@ GARBAGE = -1
 class Truth:
     """What one request gives with no cache at all."""
 
-    def __init__(self, request):
+    def __init__(self, request, looks_ahead=False):
         self.request, params = request, request.params
         self.tokens, self.prints, state = [], [], len(request.cache_salt or "")
         for position in range(len(request.prompt) + params.max_tokens):
@@ -23,6 +20,11 @@ class Truth:
             if position >= len(request.prompt) and token in params.stop_token_ids:
                 break
         self.reply = self.tokens[len(request.prompt) :]
+        if looks_ahead:  # as a draft layer's KV does
+            self.prints = [*self.prints[1:], GARBAGE]
+
+    def slot(self, position, group, rank):
+        return self.prints[position] + group + 16 * rank
 
 
 class Memory(dict):
@@ -36,67 +38,9 @@ class Memory(dict):
         return page
 
 
-class FakeExecutor:
-    """Runs a step only when its result is asked for, or by chance, as a device runs behind its host."""
-
-    def __init__(self, spec, region, memory, truths, is_done):
-        self._spec, self._region, self._memory, self._truths, self._is_done = spec, region, memory, truths, is_done
-        self._queue = deque()
-        self._drawn = []
-        self.plans = []
-
-    def launch(self, plan):
-        self.plans.append(plan)
-        self._queue.append(_Step(self, plan))
-        assert len(self._queue) <= 2
-        return self._queue[-1]
-
-    def page(self, page):
-        assert page != NO_PAGE, "a step uses a block that has no page"
-        return self._memory[self._region.address + page * self._region.stride_bytes]
-
-    def _run(self, step):
-        while step.tokens is None:
-            first = self._queue.popleft()
-            for source, target in first.plan.copies:
-                self.page(target)[:] = self.page(source)
-            drawn = [self._compute(chunk) for chunk in first.plan.chunks]
-            first.tokens = [token for token, chunk in zip(drawn, first.plan.chunks, strict=True) if chunk.draws]
-            self._drawn = first.tokens or self._drawn
-
-    def _compute(self, chunk):
-        """Anything wrong in what it reads spoils what it writes and what it draws, as in a real model."""
-        truth, size = self._truths[chunk.request_id], self._spec.tokens_per_block
-        tokens = list(chunk.tokens) if chunk.fed_by is None else [self._drawn[chunk.fed_by]]
-        is_right = tokens == truth.tokens[chunk.start : chunk.end]
-        for group, layers in enumerate(self._spec.groups):
-            pages = chunk.pages[group]
-            first = max(0, chunk.start - layers.window + 1) if layers.window else 0
-            for position in (*range(min(layers.sink_tokens, first)), *range(first, chunk.start)):
-                is_right &= self.page(pages[position // size])[position % size] == truth.prints[position] + group
-        for group, pages in enumerate(chunk.pages):
-            for position in range(chunk.start, chunk.end):
-                self.page(pages[position // size])[position % size] = (
-                    truth.prints[position] + group if is_right else GARBAGE
-                )
-        return truth.tokens[chunk.end] if is_right and chunk.end < len(truth.tokens) else GARBAGE
-
-
-class _Step:
-    def __init__(self, executor, plan):
-        self._executor, self.plan, self.tokens = executor, plan, None
-
-    def is_done(self):
-        return self._executor._is_done()
-
-    def result(self):
-        self._executor._run(self)
-        return StepResult(self.tokens)
-
-
 class FakeMover:
-    def __init__(self, executor, memory, expected_by_seed):
-        self._page, self._memory, self._expected = executor.page, memory, expected_by_seed
+    def __init__(self, page, memory, expected_by_seed, pool_seeds):
+        self._page, self._memory, self._expected, self._pool_seeds = page, memory, expected_by_seed, pool_seeds
 
     def save(self, pages, seeds, targets):
         for index, (number, seed) in enumerate(zip(pages, seeds, strict=True)):
@@ -109,7 +53,7 @@ class FakeMover:
     def load(self, pages, seeds, sources):
         for number, source in zip(pages, sources or (), strict=False):
             self._page(number)[:] = self._memory[source]
-        copies = map(self._page, pages)
+        copies, seeds = map(self._page, pages), [self._pool_seeds.get(seed, seed) for seed in seeds]
         return [page[-1] == hash((seed, *page[:-1])) for page, seed in zip(copies, seeds, strict=True)]
 
 

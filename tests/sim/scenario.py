@@ -14,16 +14,19 @@ _ROUNDS = 120
 def simulate(seed):
     """Raises AssertionError on a violation. Gives counts of what happened, to show that the scenario bites."""
     rng = random.Random(seed)
-    with World(_random_spec(rng), seed, store_pages=rng.choice((20, 1000))) as world:
+    shape = {"ranks": rng.choice((1, 1, 1, 2, 3)), "max_drafts": rng.choice((0, 0, 0, 1, 3))}
+    with World(_random_spec(rng), seed, store_pages=rng.choice((20, 1000)) * shape["ranks"], **shape) as world:
         loses_reports = rng.random() < 0.1
+        transceiver = {"kv_transfer_timeout_ms": rng.choice((30, 500, 60000))} if rng.random() < 0.3 else None
         connectors = rng.choice((("pool", "pool"),) * 4 + (("pool", None), ("tiers", None), ("tiers", "tiers")))
-        meddlers = [_Meddler(_random_server(world, rng, kind), rng, loses_reports) for kind in connectors]
+        meddlers = [_Meddler(_random_server(world, rng, kind, transceiver), rng, loses_reports) for kind in connectors]
         world.servers[0].generate_all([world.prompt(28) for _ in range(4)], max_tokens=2)  # something to hit
         world.store.fault_rate = rng.choice((0, 0, 0.02, 0.05, 0.15))
         world.store.latency = rng.choice((0.0002, 0.0002, 0.0002, 0.005, 0.03))
-        cancelled = _run_traffic(world, rng)
+        cancelled = _run_traffic(world, rng, hands_off=transceiver is not None)
         world.store.fault_rate = 0
         for meddler in meddlers:
+            meddler.server.tick()  # for a refusal that is waiting
             meddler.server.drain()
             meddler.check_reservations()
         return sum((_judge(server, cancelled, loses_reports) for server in world.servers), Counter())
@@ -38,7 +41,7 @@ def _random_spec(rng):
     return make_spec(rng.choice((1, 2, 4, 4, 5)), rng.choice(shapes))
 
 
-def _random_server(world, rng, connector):
+def _random_server(world, rng, connector, transceiver):
     spec = world.spec
     return world.add_server(
         spec.blocks_for(rng.choice((32, 48, 48, 64, 200))) * len(spec.groups),
@@ -48,6 +51,7 @@ def _random_server(world, rng, connector):
         max_batch_size=rng.choice((1, 3, 16, 16)),
         max_num_tokens=rng.choice((3, 7, 16, 64)),
         enable_chunked_prefill=rng.random() < 0.85,
+        cache_transceiver_config=transceiver,
         scheduler_config={
             "capacity_scheduler_policy": rng.choice(("max_utilization", "max_utilization", "guaranteed_no_evict")),
             "enable_prefix_aware_scheduling": rng.random() < 0.8,
@@ -69,12 +73,20 @@ def _random_server(world, rng, connector):
     )
 
 
-def _run_traffic(world, rng):
-    cancelled, open_requests = set(), []
+def _run_traffic(world, rng, hands_off):
+    cancelled, open_requests, prefills = set(), [], []
     for _ in range(_ROUNDS):
         server = rng.choice(world.servers)
         for _ in range(rng.choice((1, 1, 4)) if rng.random() < 0.08 else 0):
-            open_requests.append((server, server.submit(**_random_request(world, rng))))
+            request = _random_request(world, rng)
+            if hands_off and rng.random() < 0.7:
+                prefills.append((server, server.submit(**request | {"max_tokens": 1}, hands_off=True), request))
+                open_requests.append(prefills[-1][:2])
+            else:
+                open_requests.append((server, server.submit(**request)))
+        for entry in [entry for entry in prefills if entry[1].ticket and rng.random() < 0.5]:
+            prefills.remove(entry)
+            open_requests += _pass_ticket_on(world, rng, *entry)
         if open_requests and rng.random() < 0.03:
             owner, answer = rng.choice(open_requests[-4:])
             owner.engine.abort(answer.id)
@@ -83,6 +95,17 @@ def _run_traffic(world, rng):
             server.engine.reset_cache()
         server.tick(rng.choice((0.0005, 0.002, 0.02, 0.1)))
     return cancelled
+
+
+def _pass_ticket_on(world, rng, context, prefill, request):
+    """As a router does, or one that gives up, dies, or mixes its requests up."""
+    [generation], fate = [server for server in world.servers if server is not context], rng.random()
+    if fate < 0.1:
+        context.engine.release_handoff(prefill.ticket)
+    if fate < 0.2:
+        return []
+    request = _random_request(world, rng) if fate < 0.25 else request
+    return [(generation, generation.submit(**request, ticket=prefill.ticket)) for _ in range(rng.choice((1, 1, 1, 2)))]
 
 
 def _random_request(world, rng):
@@ -106,8 +129,18 @@ def _random_request(world, rng):
 def _judge(server, cancelled, loses_reports):
     counts = Counter(preemptions=server.metric("preemptions_total"), quarantined=len(server.quarantined))
     counts.update(rejected=server.metric("pool_pages_rejected_total"), shed=server.metric("pool_pages_shed_total"))
-    counts.update(trims=server.trims)
+    counts.update(trims=server.trims, loads_on_ranks=bool(server.followers) * server.metric("pool_pages_loaded_total"))
+    for name in (
+        "draft_tokens_proposed",
+        "draft_tokens_accepted",
+        "handoff_pages_received",
+        "handoff_failures",
+        "handoffs_expired",
+    ):
+        counts[name] = server.metric(f"{name}_total")
     assert server.pool.num_held == 0, "pages are held at rest"
+    if server.settings.cache_transceiver_config and not (loses_reports or server.quarantined):
+        assert not counts["preemptions"], "a request was admitted that kept another from finishing"
     assert not server.cache.retention.conversations._active, "a conversation is stuck"
     for answer in server.answers.values():
         truth = server.world.truths[answer.id]
@@ -135,7 +168,7 @@ class _Meddler:
         if server.connector:
             half, worker = server.connector.scheduler, server.connector.worker
             for peer in "01":  # as if some links were known to be slow
-                worker._loader._link_to(peer).record(10, rng.choice((0, 0, 0.5)))
+                server.connectors[-1].worker._loader._link_to(peer).record(10, rng.choice((0, 0, 0.5)))
             self._reserve, self._reports = half.reserve_prefix, worker.get_finished_prefix_loads
             half.reserve_prefix, half.release_prefix_reservation = self.reserve, self.release
             worker.get_finished_prefix_loads = self.reports

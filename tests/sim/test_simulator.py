@@ -5,18 +5,22 @@ from collections import Counter
 import pytest
 
 from kvrelay.cache.manager import CacheManager
+from kvrelay.core.hashing import BlockHashes
+from kvrelay.engine import ranks
+from kvrelay.scheduler.handoffs import Handoffs
 from kvrelay.scheduler.loads import Loads
 from kvrelay.scheduler.saves import Saves
 from tests.sim.scenario import simulate
 
-SEEDS = range(120)
+SEEDS = range(200)
 
 
 def test_no_seed_violates_an_invariant():
     totals = sum(map(simulate, SEEDS), Counter())
-    assert all(
-        totals[event] for event in ("device_tokens", "loaded_tokens", "preemptions", "rejected", "shed", "trims")
-    )
+    events = {"device_tokens", "loaded_tokens", "preemptions", "rejected", "shed", "trims", "loads_on_ranks"}
+    events |= {"draft_tokens_accepted", "handoff_pages_received", "handoff_failures", "handoffs_expired"}
+    assert events <= set(totals)
+    assert totals["draft_tokens_accepted"] < totals["draft_tokens_proposed"]
 
 
 def test_a_seed_replays_exactly():
@@ -52,7 +56,42 @@ def accept_a_stale_completion(patch):
     return "published with wrong content|saved with other content|wrong answer"
 
 
-@pytest.mark.parametrize("plant", [publish_an_uncomputed_page, free_a_page_under_a_save, accept_a_stale_completion])
+def leave_the_next_token_out_of_a_drafts_key(patch):
+    init = BlockHashes.__init__
+    patch.setattr(BlockHashes, "__init__", lambda self, *arguments: init(self, *arguments[:-1]))
+    return "published with wrong content|saved with other content|wrong answer"
+
+
+def trust_one_rank_for_all(patch):
+    patch.setattr(
+        ranks, "_on_all_ranks", lambda reports: max(reports, key=lambda report: sum(map(len, report.arrived.values())))
+    )
+    return "published with wrong content"
+
+
+def let_go_of_pages_before_their_hand_off(patch):
+    orders = Handoffs.orders
+
+    def order_and_let_go(self, takes):
+        given = orders(self, takes)
+        self.finish(list(self.holds))
+        return given
+
+    patch.setattr(Handoffs, "orders", order_and_let_go)
+    return "saved with other content"
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        publish_an_uncomputed_page,
+        free_a_page_under_a_save,
+        accept_a_stale_completion,
+        leave_the_next_token_out_of_a_drafts_key,
+        trust_one_rank_for_all,
+        let_go_of_pages_before_their_hand_off,
+    ],
+)
 def test_a_planted_bug_is_caught(plant, monkeypatch):
     with pytest.raises(AssertionError, match=plant(monkeypatch)):
         for seed in SEEDS:

@@ -2,7 +2,9 @@
 
 import random
 from collections import Counter
-from itertools import count
+from dataclasses import replace
+from functools import partial
+from itertools import count, product
 
 from kvrelay.cache.manager import CacheManager
 from kvrelay.cache.pages import PagePool
@@ -15,12 +17,19 @@ from kvrelay.core.request import Request
 from kvrelay.core.sampling import SamplingParams
 from kvrelay.core.traits import ModelTraits
 from kvrelay.engine.engine import Engine
+from kvrelay.engine.follower import Follower
+from kvrelay.engine.ranks import ExecutorOnAllRanks, Followers
+from kvrelay.handoff.courier import Courier
+from kvrelay.handoff.tickets import TicketOffice
 from kvrelay.pool.connector import Device, PoolScheduler, PoolWorker
 from kvrelay.pool.keys import KeySpace, checksum_seed
+from kvrelay.pool.shards import seed_from
 from kvrelay.scheduler.scheduler import Scheduler
 from kvrelay.transfer.cpu import pin
 from tests.sim.clock import VirtualBackground, VirtualLoop
-from tests.sim.fakes import VOCAB, FakeExecutor, FakeMover, FakeStore, Memory, Truth
+from tests.sim.fakes import VOCAB, FakeMover, FakeStore, Memory, Truth
+from tests.sim.links import FakeLink, FakeWire, StandIn, fake_signer
+from tests.sim.model import FakeExecutor
 from tests.support.engines import Answer, Driver
 
 
@@ -30,19 +39,24 @@ def make_spec(block=4, groups=((None, 0),)):
 
 
 class World:
-    def __init__(self, spec, seed=0, store_pages=10**6):
+    def __init__(self, spec, seed=0, store_pages=10**6, ranks=1, max_drafts=0):
         self.spec, self.rng, self.loop = spec, random.Random(seed), VirtualLoop()
-        self.context = ConnectorContext(spec, "simulated")
+        self.contexts = [ConnectorContext(spec, "simulated", {}, rank, ranks) for rank in range(ranks)]
+        self.context = self.contexts[0]
         self.memory = Memory(spec.tokens_per_block)
         self.store = FakeStore(self.rng, self.loop, self.memory, spec.page_bytes, store_pages)
         self.background = VirtualBackground(self.loop, self.store.delay, lambda: self.rng.choice((0.0001, 0.002)))
-        self.keys = KeySpace(self.context, None, None)
-        self.traits = ModelTraits(VOCAB, 1 << 20)
+        self.keys_by_rank = [KeySpace(context, None, None) for context in self.contexts]
+        self.keys = self.keys_by_rank[0]
+        self.traits = ModelTraits(VOCAB, 1 << 20, max_drafts=max_drafts)
+        self.wire = FakeWire(self)
         self.servers = []
         self.truths = {}
         self.expected = {}
-        """The slots of each whole page that any request could make, by (group, block hash)."""
+        """The slots of each whole page that any request could make, by (group, block hash, rank)."""
         self.expected_by_seed = {}
+        self.pool_seeds = {}
+        """By the seed that a hand-off ties the same page to. A fake seal cannot be tied anew."""
         self._ids = count()
 
     def __enter__(self):
@@ -61,14 +75,16 @@ class World:
             max_tokens=max_tokens, stop_token_ids=stop_token_ids, presence_penalty=0.1 * reads_history
         )
         request = Request(next(self._ids), list(prompt), params, **fields)
-        truth = self.truths[request.id] = Truth(request)
+        truth = self.truths[request.id] = Truth(request, self.traits.max_drafts > 0)
         size = self.spec.tokens_per_block
         whole = Content(Request(0, truth.tokens, params, request.cache_salt), size, self.traits)
         for block, block_hash in enumerate(whole.hashes.whole):
-            for group in range(len(self.spec.groups)):
-                slots = [value + group for value in truth.prints[block * size : (block + 1) * size]]
-                self.expected[group, block_hash] = slots
-                self.expected_by_seed[checksum_seed(self.keys.key(group, block_hash))] = slots
+            for group, (rank, keys) in product(range(len(self.spec.groups)), enumerate(self.keys_by_rank)):
+                slots = [truth.slot(position, group, rank) for position in range(block * size, (block + 1) * size)]
+                seed = self.pool_seeds[seed_from(keys.whole(group, block_hash), rank)] = checksum_seed(
+                    keys.key(group, block_hash)
+                )
+                self.expected[group, block_hash, rank] = self.expected_by_seed[seed] = slots
         return request
 
     def prompt(self, length):
@@ -79,34 +95,71 @@ class SimServer(Driver):
     """`connector` is None, "pool", "tiers", or a function from the server to a pair of halves."""
 
     def __init__(self, world, pages, connector=None, pool=None, cache=None, spare=0, overlap=0.0, **settings):
-        self.world, spec, clock = world, world.spec, world.loop.time
-        cache = {"enable_partial_reuse": connector in (None, "tiers"), **(cache or {})}
-        self.settings = Settings(model="simulated", kv_cache_config=cache, **settings)
+        self.world, spec, clock, size = world, world.spec, world.loop.time, len(world.contexts)
+        cache = {"enable_partial_reuse": connector in (None, "tiers") and not world.traits.max_drafts, **(cache or {})}
+        self.settings = Settings(model="simulated", kv_cache_config=cache, tensor_parallel_size=size, **settings)
         # Far above any real address, since staging's cells have real ones.
-        region = Region((len(world.servers) + 1) << 60, spec.page_stride_bytes, pages + spare, None)
-        self.executor = FakeExecutor(spec, region, world.memory, world.truths, lambda: world.rng.random() >= overlap)
-        self.connector = None
-        if connector:
-            halves = connector(self) if callable(connector) else self.pool_halves(connector, pool, spare > 0)
-            self.connector = join(*halves)
-            self.connector.worker.register_kv_cache_layout(KvCacheLayout(spec, region, spare))
+        addresses = [(len(world.servers) + 1 << 60) + (rank << 56) for rank in range(size)]
+        self._layouts = [
+            KvCacheLayout(spec, Region(at, spec.page_stride_bytes, pages + spare, None), spare) for at in addresses
+        ]
+        self.executor = FakeExecutor(world, addresses, lambda: world.rng.random() >= overlap)
+        self.connectors = [self._connect(connector, pool, rank) for rank in range(size)] if connector else []
+        couriers = [self._courier(rank) for rank in range(size)] if self.settings.cache_transceiver_config else []
+        tickets = TicketOffice(fake_signer(), [each.endpoint for each in couriers], 60) if couriers else None
+        self.connector, courier = next(iter(self.connectors), None), next(iter(couriers), None)
+        self.followers, executor = [], self.executor
+        if size > 1:
+            executor, self.connector, courier = self._add_followers(couriers)
         self.pool = PagePool(pages, clock, num_spare=spare, spills=connector == "tiers")
         self.cache = CacheManager(spec, self.pool, self.settings.kv_cache_config, clock)
-        self.scheduler = Scheduler(self.settings, world.traits, self.cache, self.connector, clock)
-        super().__init__(Engine(self.scheduler, self.executor, self.connector))
+        self.scheduler = Scheduler(self.settings, world.traits, self.cache, self.connector, clock, tickets)
+        super().__init__(Engine(self.scheduler, executor, self.connector, courier=courier))
         self.quarantined = Counter()
         self.trims = 0
 
-    def pool_halves(self, kind="pool", config=None, in_place=False):
-        world = self.world
-        mover = FakeMover(self.executor, world.memory, world.expected_by_seed)
-        device = Device(lambda layout: mover, pin, 64 * world.spec.page_stride_bytes)
+    def pool_halves(self, kind="pool", config=None, in_place=False, rank=0):
+        world, context = self.world, self.world.contexts[rank]
         config = PoolConfig(**(config or {}))
-        worker = PoolWorker(world.context, config, world.store, device, world.background, in_place=in_place)
-        scheduler = PoolScheduler(world.context, worker)
+        worker = PoolWorker(context, config, world.store, self._device(rank), world.background, in_place=in_place)
+        scheduler = PoolScheduler(context, worker)
         if kind == "tiers":
             scheduler.save_when = "evicted"
         return scheduler, worker
+
+    def _connect(self, kind, config, rank):
+        layout = self._layouts[rank]
+        joined = join(
+            *(kind(self) if callable(kind) else self.pool_halves(kind, config, layout.num_spare_pages > 0, rank))
+        )
+        joined.worker.register_kv_cache_layout(layout)
+        return joined
+
+    def _courier(self, rank):
+        world, timeout = self.world, self.settings.cache_transceiver_config.kv_transfer_timeout_ms / 1000
+        courier = Courier(
+            world.contexts[rank], timeout, fake_signer(), world.wire, self._device(rank), world.background, None
+        )
+        courier.register_kv_cache_layout(self._layouts[rank])
+        return courier
+
+    def _device(self, rank):
+        world = self.world
+        mover = FakeMover(
+            partial(self.executor.page, rank=rank), world.memory, world.expected_by_seed, world.pool_seeds
+        )
+        return Device(lambda layout: mover, pin, 64 * world.spec.page_stride_bytes)
+
+    def _add_followers(self, couriers):
+        links = [FakeLink.pair(self.world.rng) for _ in self.world.contexts[1:]]
+        for rank, (_, theirs) in enumerate(links, 1):
+            workers = [each.worker for each in self.connectors[rank : rank + 1]] + couriers[rank : rank + 1]
+            self.followers.append(Follower(StandIn(self.executor), workers, theirs))
+        self.executor.before_step = lambda: [follower.step(wait=1) for follower in self.followers]
+        followers = Followers([ours for ours, _ in links])
+        connector = self.connector and replace(self.connector, worker=followers.beside(self.connector.worker))
+        courier = followers.beside(couriers[0]) if couriers else None
+        return ExecutorOnAllRanks(self.executor, followers), connector, courier
 
     def submit(self, prompt, **options):
         request = self.world.make_request(prompt, **options)
@@ -119,6 +172,8 @@ class SimServer(Driver):
 
     def tick(self, seconds=0.001):
         self.step()
+        for follower in self.followers:
+            follower.step(wait=0)
         self.check()
         self.trims += any(load.was_trimmed for load in self.scheduler.loads._open.values())
         self.world.loop.sleep(seconds)
@@ -137,9 +192,9 @@ class SimServer(Driver):
     def check(self):
         assert not self.world.background.errors, self.world.background.errors
         self._check_conservation()
-        for key, page in self.pool._index.items():
-            slots = self.executor.page(page)[:-1]
-            assert slots == self.world.expected.get(key, slots), f"page {page} is published with wrong content"
+        for (key, page), rank in product(self.pool._index.items(), range(len(self.world.contexts))):
+            slots = self.executor.page(page, rank)[:-1]
+            assert slots == self.world.expected.get((*key, rank), slots), f"page {page} is published with wrong content"
 
     def _check_conservation(self):
         """Each page's count equals the holders that can be found, and the rest are free."""
@@ -150,5 +205,6 @@ class SimServer(Driver):
             holders.update(batch.held)
         holders.update(ref.page for load in scheduler.loads._open.values() for ref in load.pages)
         holders.update(hold.ref.page for hold in scheduler.saves._holds.values())
+        holders.update(ref.page for hold in scheduler.handoffs.holds.values() for ref in hold.pages)
         assert holders == {page: held for page, held in enumerate(self.pool._holders) if held}, "holds are miscounted"
         assert len(holders) - len(self.quarantined) == self.pool.num_held, "pages are lost"

@@ -10,7 +10,7 @@ from kvrelay.core.step import Chunk
 from kvrelay.executor.graphs import StepGraphs
 from kvrelay.executor.inputs import NOT_FED, PackedStep, StepInputs, pack, unpack
 from kvrelay.executor.memory import KvMemory
-from kvrelay.kernels.attention_torch import TorchAttention
+from kvrelay.kernels.attention_cpu import CpuAttention
 from kvrelay.kernels.paged import FlatBatch, PagedAttention, Scoring, upload
 from kvrelay.model.paged_model import Attend
 
@@ -72,7 +72,7 @@ def take_rows(tensor: Tensor, rows: list[int]) -> Tensor:
 
 def _attention_for(device: torch.device) -> Callable[[FlatBatch], PagedAttention]:
     if device.type == "cpu":
-        return TorchAttention
+        return CpuAttention
     from kvrelay.kernels.attention_triton import TritonAttention  # CPU builds of torch come without Triton
 
     return TritonAttention

@@ -49,10 +49,8 @@ def read_module(folder: Path, dtype: str, device: torch.device, load_format: str
         module = _read_weights(loader, folder, config, options)
     if has_vision:
         module = as_language_model(module, folder)
-        if device.type == "cpu":
-            widen_products_if_emulated(module.vision, module.dtype)
     if device.type == "cpu":
-        widen_products_if_emulated(module.model.layers, module.dtype)
+        widen_products_if_emulated(module, module.dtype)
     return module.eval().requires_grad_(False)
 
 

@@ -1,0 +1,95 @@
+"""A model on all its ranks. It writes a fingerprint of the prefix into each slot, and checks each one that it reads."""
+
+from collections import deque
+from itertools import product
+
+from kvrelay.core.step import NO_PAGE, StepResult
+from tests.sim.fakes import GARBAGE, VOCAB
+
+
+class FakeExecutor:
+    """Runs a step only when its result is asked for, or by chance, as a device runs behind its host."""
+
+    def __init__(self, world, addresses, is_done):
+        self._world, self._spec, self._addresses, self._is_done = world, world.spec, addresses, is_done
+        self._parts = list(product(range(len(world.spec.groups)), range(len(addresses))))
+        self._queue = deque()
+        self._drawn = []
+        self.plans = []
+        self.before_step = lambda: None
+        """A step cannot run until every rank has come to it."""
+
+    def launch(self, plan):
+        self.plans.append(plan)
+        self._queue.append(_Step(self, plan))
+        assert len(self._queue) <= 2
+        return self._queue[-1]
+
+    def page(self, page, rank=0):
+        assert page != NO_PAGE, "a step uses a block that has no page"
+        return self._world.memory[self._addresses[rank] + page * self._spec.page_stride_bytes]
+
+    def _run(self, step):
+        while step.outcome is None:
+            self.before_step()
+            first = self._queue.popleft()
+            for (source, target), rank in product(first.plan.copies, range(len(self._addresses))):
+                self.page(target, rank)[:] = self.page(source, rank)
+            first.outcome = result = StepResult([])
+            for chunk in first.plan.chunks:
+                drawn = self._compute(chunk)
+                result.tokens.extend(drawn)
+                if drawn and self._world.traits.max_drafts:
+                    result.drafts[chunk.request_id] = self._draft(chunk, drawn)
+            self._drawn = result.tokens or self._drawn
+
+    def _compute(self, chunk):
+        """Anything wrong in what it reads spoils what it writes and what it draws, as in a real model."""
+        truth = self._world.truths[chunk.request_id]
+        tokens = list(chunk.tokens) if chunk.fed_by is None else [self._drawn[chunk.fed_by]]
+        assert chunk.draws or chunk.next_token == truth.tokens[chunk.end], "a chunk looks ahead to the wrong token"
+        is_right, drawn = self._reads_right(chunk, truth), []
+        for position, token in enumerate(tokens, chunk.start):
+            is_right &= position + 1 < len(truth.tokens) and token == truth.tokens[position]
+            self._write(chunk, position, truth if is_right else None)
+            drawn.append(truth.tokens[position + 1] if is_right else GARBAGE)
+        return drawn[len(drawn) - len(chunk.draws) :]
+
+    def _reads_right(self, chunk, truth):
+        size = self._spec.tokens_per_block
+        for group, rank in self._parts:
+            layers, pages = self._spec.groups[group], chunk.pages[group]
+            first = max(0, chunk.start - layers.window + 1) if layers.window else 0
+            for position in (*range(min(layers.sink_tokens, first)), *range(first, chunk.start)):
+                slot = self.page(pages[position // size], rank)[position % size]
+                if position >= len(truth.prints) or slot != truth.slot(position, group, rank):
+                    return False
+        return True
+
+    def _write(self, chunk, position, truth):
+        size = self._spec.tokens_per_block
+        for group, rank in self._parts:
+            slot = truth.slot(position, group, rank) if truth else GARBAGE
+            self.page(chunk.pages[group][position // size], rank)[position % size] = slot
+
+    def _draft(self, chunk, drawn):
+        """Mostly right. Each draft but the last leaves a slot behind that no later step may rely on."""
+        truth, rng = self._world.truths[chunk.request_id], self._world.rng
+        end = chunk.end - len(drawn) + len(chunk.accepted(drawn))
+        count = min(self._world.traits.max_drafts, 1 + len(chunk.pages[0]) * self._spec.tokens_per_block - end)
+        for position in range(end, end + count - 1):
+            self._write(chunk, position, None)
+        right = [*truth.tokens[end + 1 :], *[0] * count][:count]
+        return [token if rng.random() < 0.7 else rng.randrange(VOCAB) for token in right]
+
+
+class _Step:
+    def __init__(self, executor, plan):
+        self._executor, self.plan, self.outcome = executor, plan, None
+
+    def is_done(self):
+        return self._executor._is_done()
+
+    def result(self):
+        self._executor._run(self)
+        return self.outcome
