@@ -24,7 +24,8 @@ class Drafter:
     def __init__(self, model: PagedModel, memory: KvMemory, max_draws: int, max_num_tokens: int) -> None:
         self._model, self._memory = model, memory
         self.runner = Runner(self._forward, memory, max_draws)
-        shape = (max(max_num_tokens, MAX_GRAPH_TOKENS), model.config.hidden_size)
+        assert model.attached.draft is not None
+        shape = (max(max_num_tokens, MAX_GRAPH_TOKENS), model.attached.draft.width)
         self._features = torch.zeros(shape, dtype=model.module.dtype, device=model.device)
         """In the order of the flat batch, and always in the same place, for the graphs to read."""
 

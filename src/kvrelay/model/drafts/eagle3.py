@@ -50,7 +50,7 @@ class Eagle3Head(DraftHead):
         has_embedding = "embed_tokens.weight" in stored or width != target_width
         has_lm_head = "lm_head.weight" in stored or width != target_width or is_reduced
 
-        self.tapped_layers, self.identity = config.tapped_layers, config.identity
+        self.tapped_layers, self.width, self.identity = config.tapped_layers, width, config.identity
         self.embed_tokens = nn.Embedding(layer.vocab_size, width) if has_embedding else None
         self.input_norm = LlamaRMSNorm(taps * target_width, eps) if config.norm_before_fc else nn.Identity()
         self.fc_norm = nn.ModuleList(LlamaRMSNorm(target_width, eps) for _ in range(taps) if config.fc_norm)

@@ -15,6 +15,8 @@ class DraftHead(nn.Module, ABC):
     """Exactly one, with `self_attn` and `mlp` as the target's layers have them."""
     tapped_layers: tuple[int, ...]
     """The target's decoder layers whose inputs `features` takes."""
+    width: int
+    """Of its features and hidden states, which need not be the target's."""
     identity: str
     """With `state_dict()` and the target's fingerprint, everything that shapes the head's KV."""
     target: Any
@@ -27,7 +29,7 @@ class DraftHead(nn.Module, ABC):
 
     @abstractmethod
     def features(self, tapped: Sequence[Tensor], final: Tensor) -> Tensor:
-        """The head's view of the target's work. `final` is taken after the target's last norm. All [tokens, width]."""
+        """The head's view of the target's work. `final` is taken after the target's last norm. A row a token."""
 
     @abstractmethod
     def forward(self, next_tokens: Tensor, features: Tensor, positions: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ class MtpHead(DraftHead):
         config._attn_implementation = attention
         width, norm = config.hidden_size, type(decoder.norm)
         # The layer's settings are the target's, so they are in its fingerprint.
-        self.tapped_layers, self.identity = (), json.dumps({"mode": "mtp"})
+        self.tapped_layers, self.width, self.identity = (), width, json.dumps({"mode": "mtp"})
         self.enorm = norm(width, config.rms_norm_eps)
         self.hnorm = norm(width, config.rms_norm_eps)
         self.eh_proj = nn.Linear(2 * width, width, bias=False)
