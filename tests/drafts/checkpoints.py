@@ -1,0 +1,53 @@
+"""Makes variants of a checkpoint, and runs a head outside the engine."""
+
+import json
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from kvrelay.config.settings import SpeculativeConfig
+from kvrelay.model.drafts.load import load_draft
+from kvrelay.model.load import load_module
+from tests.support.drafts import eagle3
+from tests.support.models import reference_model
+
+
+def variant(source, folder, tensors=None, **config):
+    """A copy with some tensors and config keys replaced. None removes one."""
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(_merge(read_config(source), config)))
+    weights = _merge(load_file(source / "model.safetensors"), tensors or {})
+    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
+
+
+def save_random_head(folder, model):
+    """Fills a folder's EAGLE-3 checkpoint with whatever its config calls for."""
+    tensors = load(model, eagle3(folder), dummy=True).state_dict()
+    save_file({name.replace("layers.0.", "midlayer."): tensors[name] for name in tensors}, folder / "model.safetensors")
+    return folder
+
+
+def read_config(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+def _merge(old, changes):
+    return {key: value for key, value in (old | changes).items() if value is not None}
+
+
+def load(model, config, dummy=False, dtype=None):
+    target = load_module(model, dtype, torch.device("cpu"), "auto", "eager") if dtype else reference_model(model)
+    return load_draft(SpeculativeConfig(**config), model, target, "eager", dummy)
+
+
+@torch.no_grad()
+def drafts_of(head, tokens, count):
+    output = head.target.model(torch.tensor([tokens[:-1]]), output_hidden_states=True)
+    tapped = [output.hidden_states[layer][0] for layer in head.tapped_layers]
+    features, tokens = head.features(tapped, output.last_hidden_state[0]), list(tokens)
+    for _ in range(count):
+        hidden = head(torch.tensor(tokens[1:]), features, torch.arange(len(features)))[-1:]
+        tokens.append(int(head.pick(hidden)))
+        features = torch.cat([features, hidden])
+    return tokens[-count:]
