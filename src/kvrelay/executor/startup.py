@@ -55,6 +55,8 @@ def _rehearse(executor: ModelExecutor, settings: Settings, max_seq_len: int) -> 
     ]
     for chunks in steps:
         _run(executor, chunks)
+    if executor.model.vision:
+        executor.model.vision.rehearse()
 
 
 def _run(executor: ModelExecutor, chunks: list[Chunk]) -> None:

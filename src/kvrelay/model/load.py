@@ -10,6 +10,7 @@ from kvrelay.core.layout import ITEM_BYTES
 from kvrelay.errors import ConfigError
 from kvrelay.model.architectures import WITH_IMAGES, check_config, check_model_type
 from kvrelay.model.cpu_linear import widen_products_if_emulated
+from kvrelay.model.cpu_norm import fuse_norms
 from kvrelay.model.json_files import read_json
 from kvrelay.model.vision import as_language_model
 
@@ -51,6 +52,7 @@ def read_module(folder: Path, dtype: str, device: torch.device, load_format: str
         module = as_language_model(module, folder)
     if device.type == "cpu":
         widen_products_if_emulated(module, module.dtype)
+        fuse_norms(module)
     return module.eval().requires_grad_(False)
 
 

@@ -49,6 +49,9 @@ class Resumption:
         seq.may_load = is_complete  # what failed once is recomputed, even if the store still lists it
         if is_complete and not load.reservation.is_async and self._in_flight.has_chunk_of(seq):
             seq.is_loading = False  # the step that was launched on these pages stands
+        elif is_complete and load.reservation.is_async and not load.was_trimmed:
+            seq.resume(load.table, load.reservation.end)
+            load.table.num_published = load.reservation.end // self._cache.spec.tokens_per_block
         else:
             self._match_afresh(seq, load.reservation.end)
         seq.count_cached(load.cached_tokens(arrived, report, seq.num_settled), is_final=load.was_trimmed)
