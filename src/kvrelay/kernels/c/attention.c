@@ -102,7 +102,8 @@ INLINE void score(vec scores[][PANEL_VECS], const Call *c, const Panel *p, const
         UNROLLED for (int i = 0; i < count; i++) UNROLLED for (int v = 0; v < vecs; v++) sums[i][v] = splat(0);
         if (p->first_row == 0) prefetch(c, run, key, key + count, 0);
         multiply(sums, run->keys + key * c->dim, c->dim, 1, p->queries, c->dim, count, vecs);
-        UNROLLED for (int i = 0; i < count; i++) UNROLLED for (int v = 0; v < vecs; v++) scores[key + i][v] = sums[i][v];
+        UNROLLED for (int i = 0; i < count; i++)
+            UNROLLED for (int v = 0; v < vecs; v++) scores[key + i][v] = sums[i][v];
     }
 }
 
@@ -134,7 +135,7 @@ INLINE void weigh(vec scores[][PANEL_VECS], vec *shrink, Panel *p, int vecs) {
     }
 }
 
-INLINE void add_values(vec weights[][PANEL_VECS], const vec *shrink, const Call *c, Panel *p, const Run *run, int vecs) {
+INLINE void add_values(vec weights[][PANEL_VECS], vec *shrink, const Call *c, Panel *p, const Run *run, int vecs) {
     int count = sums_at_once(vecs);
     for (int64_t d = 0; d < c->dim; d += count) {
         vec sums[8][PANEL_VECS], *kept = p->sums + d * PANEL_VECS;

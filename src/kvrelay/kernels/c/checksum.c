@@ -20,6 +20,7 @@ static uint64_t weighted_sum(const uint32_t *head, const uint64_t *multipliers, 
 }
 
 int weighted_sums(uint64_t *sums, const uint32_t *kv, const uint64_t *multipliers, int64_t heads, int64_t num_words) {
-    for (int64_t head = 0; head < heads; head++) sums[head] = weighted_sum(kv + head * num_words, multipliers, num_words);
+    for (int64_t head = 0; head < heads; head++)
+        sums[head] = weighted_sum(kv + head * num_words, multipliers, num_words);
     return DONE;
 }
