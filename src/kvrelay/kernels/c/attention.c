@@ -263,11 +263,13 @@ static int has_pages(const Call *c, const Span *span) {
 
 // `dim` is a multiple of 8. A span and a KV head are one thread's task, so the caller cuts long spans up.
 int attend(const Call *c) {
-    for (int64_t i = 0; i < c->num_spans; i++)
-        if (!has_pages(c, &c->spans[i])) return NO_SUCH_PAGE;
-    int64_t tasks = c->num_spans * c->kv_heads;
+    int64_t tasks = c->num_spans * c->kv_heads, products = 0;
+    for (const Span *span = c->spans; span < c->spans + c->num_spans; span++) {
+        if (!has_pages(c, span)) return NO_SUCH_PAGE;
+        products += span->num_tokens * (span->position + span->num_tokens) * c->heads * c->dim;
+    }
     int status = DONE;
-#pragma omp parallel num_threads(c->threads) reduction(| : status)
+#pragma omp parallel num_threads(c->threads) if (products > WORTH_THREADS) reduction(| : status)
     {
 #pragma omp for schedule(static)
         for (int64_t i = 0; i < tasks; i++) write_span(c, &c->spans[i / c->kv_heads], i % c->kv_heads);

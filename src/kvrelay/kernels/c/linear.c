@@ -86,7 +86,7 @@ int linear(uint16_t *out, const uint16_t *x, const uint16_t *weight, const uint1
     Matrix m = {weight, bias, rows, width, type};
     vec *tiles = allocate(MIN(BATCH_TOKENS, tokens + TILE_TOKENS) * width * sizeof(float));
     if (!tiles) return NO_MEMORY;
-#pragma omp parallel num_threads(threads)
+#pragma omp parallel num_threads(threads) if (tokens * rows * width > WORTH_THREADS)
     for (int64_t first = 0; first < tokens; first += BATCH_TOKENS) {
         int64_t count = MIN(BATCH_TOKENS, tokens - first);
 #pragma omp for schedule(static)

@@ -17,7 +17,7 @@ static void normalize_row(void *out, const void *x, const void *weight, int64_t 
 int rms_norm(char *out, const char *x, const void *weight, int64_t rows, int64_t width, int64_t type, int64_t threads,
              float epsilon) {
     int64_t stride = width * item_bytes(type);
-#pragma omp parallel for num_threads(threads) if (rows * width > 1 << 15)
+#pragma omp parallel for num_threads(threads) if (rows * width > WORTH_THREADS)
     for (int64_t row = 0; row < rows; row++)
         normalize_row(out + row * stride, x + row * stride, weight, width, type, epsilon);
     return DONE;

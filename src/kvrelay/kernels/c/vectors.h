@@ -13,6 +13,7 @@
 
 enum { FLOAT32, BFLOAT16, FLOAT16 };
 enum { LANES = 8, CACHE_LINE = 64 };
+enum { WORTH_THREADS = 1 << 16 };  // products; fewer are done before other threads have woken
 enum { DONE, NO_MEMORY, NO_SUCH_PAGE };
 
 typedef __m256 vec;
