@@ -93,7 +93,7 @@ class TransformersMtp:
         for _ in range(count):
             ids, positions = torch.tensor([tokens[1:]]), torch.arange(1, len(tokens))[None]
             empty = MtpCache(config=self.target.config.get_mtp_config())
-            tokens.append(int(self.module(ids, features, None, positions, empty)[0]))
+            tokens.append(int(self.module(ids, features, torch.ones_like(ids), positions, empty)[0]))
             features = torch.cat([features, outputs[-1][:, -1:]], dim=1)
         hook.remove()
         return tokens[-count:]

@@ -1,16 +1,20 @@
 """Speculation on several ranks, across a hand-off, and beside adapters and images."""
 
+import json
 from dataclasses import replace
 
 import pytest
 
 from kvrelay.core.request import CachedTokens
 from kvrelay.handoff.tickets import SECRET_VARIABLE
+from kvrelay.llm.images import load_image_prompter
+from tests.drafts.checkpoints import read_config
 from tests.drafts.checks import assert_drafts_are_right, assert_right, counts
 from tests.drafts.references import PlainEagle3
 from tests.support.adapters import peft_model, peft_tokens, save_adapter
-from tests.support.drafts import KNOWN_PROMPTS
+from tests.support.drafts import KNOWN_PROMPTS, eagle3
 from tests.support.engines import whole_blocks
+from tests.support.images import picture, save_tiny_vlm, template_ids
 
 PROMPTS = KNOWN_PROMPTS[-2:]
 
@@ -67,3 +71,20 @@ def test_a_request_with_an_adapter_drafts_from_the_adapted_model(dense, start_en
     assert_right(dense, prompt, base)
     assert adapted.tokens == peft_tokens(dense.model, adapter, prompt) != base.tokens
     assert_drafts_are_right(replace(dense, reference=reference), prompt, adapted)
+
+
+def test_a_hit_that_covers_an_image_drafts_as_the_cold_run_did(dense, start_engine, tmp_path):
+    (model := tmp_path / "model").mkdir()
+    text = read_config(save_tiny_vlm(model))["text_config"]
+    head = read_config(dense.head) | {key: text[key] for key in ("hidden_size", "vocab_size")}
+    (tmp_path / "config.json").write_text(json.dumps(head))
+    prompt, images = load_image_prompter(model, ()).expand(template_ids([picture(), " What is it?" * 8]), [picture()])
+
+    settings = {"load_format": "dummy", "pool": tmp_path / "pool", "max_num_tokens": 23}
+    plain, cold, hit = (
+        start_engine(model, speculative_config=config, **settings).generate(prompt, images=images)
+        for config in (None, eagle3(tmp_path), eagle3(tmp_path))
+    )
+    assert (cold.cached, hit.cached) == (CachedTokens(), CachedTokens(pool=whole_blocks(prompt)))
+    assert plain.tokens == cold.tokens == hit.tokens
+    assert hit.drafts == cold.drafts != []
