@@ -1,6 +1,7 @@
 """`/tokenize` and `/detokenize`, in vLLM's shapes."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
@@ -16,6 +17,7 @@ from kvrelay.server.body import body_limit, read_body
 from kvrelay.server.logprobs import spell
 from kvrelay.server.models import ServedModel
 
+THREADS = 4
 MAX_CONTEXTS = 8
 """How many times the context's length `/detokenize` takes."""
 
@@ -43,18 +45,20 @@ class Tokenizing:
     def __init__(self, frontend: Frontend, model: ServedModel) -> None:
         self._frontend = frontend
         self._model = model
+        # Of its own, since a text here may be far longer than the context, and completions should not wait for it.
+        self._threads = ThreadPoolExecutor(THREADS, "kvrelay-tokenize")
 
     async def tokenize(self, request: Request) -> Response:
         """The tokens that a prompt or a conversation would be given to the model as."""
         body = await read_body(request, TokenizeBody, body_limit(self._frontend.prompts.reads_images))
         self._model.require(body.model)
-        return await asyncio.to_thread(self._tokenize, body)
+        return await asyncio.wrap_future(self._threads.submit(self._tokenize, body))
 
     async def detokenize(self, request: Request) -> Response:
         """The text of some tokens, special ones included."""
         body = await read_body(request, DetokenizeBody)
         self._model.require(body.model)
-        return await asyncio.to_thread(self._detokenize, body.tokens)
+        return await asyncio.wrap_future(self._threads.submit(self._detokenize, body.tokens))
 
     def _tokenize(self, body: TokenizeBody) -> Response:
         prompts, tokenizer = self._frontend.prompts, self._frontend.tokenizer
