@@ -62,5 +62,7 @@ def agent_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def agent(shared_cluster, agent_model):
-    return start_server(shared_cluster, agent_model, max_batch_size=16, max_queued_requests=160).wait_ready()
+def agent(agent_model):
+    # It takes many tiny steps, in which more threads would only wait for each other.
+    with Cluster(environment={"OMP_NUM_THREADS": "1"}) as cluster:
+        yield start_server(cluster, agent_model, max_batch_size=16, max_queued_requests=160).wait_ready()

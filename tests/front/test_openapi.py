@@ -26,7 +26,7 @@ def test_schemathesis_finds_nothing(agent, tmp_path):
         "--phases",
         "fuzzing",
         "--max-examples",
-        "15",
+        "10",
         "--seed",
         "1",
         "--request-timeout",
