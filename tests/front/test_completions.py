@@ -105,6 +105,8 @@ def test_models_and_health(tiny):
     [card] = sdk(tiny).models.list()
     assert (card.id, card.max_model_len) == (MODEL_NAME, 131072)
     assert sdk(tiny).models.retrieve(MODEL_NAME) == card
+    assert httpx.get(f"{tiny.url}/server_info").json()["served_model_name"] == MODEL_NAME
+    assert httpx.get(f"{tiny.url}/model_info").json()["model_path"] == MODEL_NAME
     assert httpx.get(f"{tiny.url}/health").json() == {"status": "ok", "pool": "ok"}
 
 

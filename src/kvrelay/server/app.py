@@ -69,6 +69,12 @@ def _model_routes(frontend: Frontend, model: ServedModel) -> APIRouter:
     async def get_model(name: str) -> Response:
         return JSONResponse(model.cards[model.require(name)])
 
+    @routes.get("/server_info", include_in_schema=False)
+    @routes.get("/model_info", include_in_schema=False)
+    async def sglang_info() -> Response:
+        """sglang-router learns the model's name only from these."""
+        return JSONResponse({"served_model_name": model.name, "model_path": model.name, "is_generation": True})
+
     return routes
 
 
