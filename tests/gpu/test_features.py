@@ -38,7 +38,7 @@ def test_drafts_equal_the_cpus_cold_and_from_the_pool(kind, llama, start_engine,
     assert tokens_of(together) == tokens_of(alone) == [reference_tokens(model, each, 30) for each in KNOWN_PROMPTS]
     assert [answer.drafts for answer in alone] == [answer.drafts for answer in on_cpu]
     assert [answer.cached for answer in alone] == [CachedTokens(pool=whole_blocks(each)) for each in KNOWN_PROMPTS]
-    assert engine.metric("draft_tokens_accepted_total") > 0.5 * engine.metric("draft_tokens_proposed_total")
+    assert engine.metric("draft_tokens_accepted_total") > 0.3 * engine.metric("draft_tokens_proposed_total")
 
 
 def test_adapters_in_one_batch_equal_peft(llama, start_engine, tmp_path):

@@ -1,11 +1,12 @@
 """CUDA graphs for the steps whose kernels are too short for Python to keep up with.
 
-Those are a batch of decodes, and one short prefill alone, which is what follows a hit.
+Those are decodes, with at most one short prefill, which is what follows a hit.
 """
 
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -17,7 +18,9 @@ from kvrelay.executor.memory import KvMemory
 
 _BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 384, 512)
 _PREFILL_SIZES = (40, 128, 256, 384)
-MAX_GRAPH_TOKENS = max(*_BATCH_SIZES, *_PREFILL_SIZES)
+_COMPANIONS = (0, 8, 64)
+"""Decodes beside a prefill."""
+MAX_GRAPH_TOKENS = max(_BATCH_SIZES[-1], _COMPANIONS[-1] + _PREFILL_SIZES[-1])
 _MAX_DECODED_TOKENS = 9
 """A chunk this short, such as a token and its drafts, passes as so many decodes. Each of them reads all its keys."""
 
@@ -36,27 +39,31 @@ class StepGraphs:
         self._forward, self._scratch, spec = forward, memory.scratch_chunk, memory.spec
         self._idle_decode = memory.scratch_chunk()
         self._batch_sizes = _BATCH_SIZES[: bisect_left(_BATCH_SIZES, max_batch_size) + 1]
+        self._companions = _COMPANIONS[: bisect_left(_COMPANIONS, max_batch_size - 1) + 1]
         self._num_groups = len(spec.groups)
-        longest = _PREFILL_SIZES[-1]
-        self._table_size = (self._batch_sizes[-1] * spec.blocks_for(max_seq_len) + longest) * self._num_groups
-        size = PER_TOKEN_FIELDS * max(self._batch_sizes[-1], longest) + self._table_size
+        self._table_size = (self._batch_sizes[-1] * spec.blocks_for(max_seq_len) + MAX_GRAPH_TOKENS) * self._num_groups
+        size = PER_TOKEN_FIELDS * MAX_GRAPH_TOKENS + self._table_size
         self._buffer = torch.zeros(size, dtype=torch.int32, device=memory.pages.device)
         self._shared_memory = torch.cuda.graph_pool_handle()
-        shapes = [("prefill", size, [self._scratch(size)]) for size in reversed(_PREFILL_SIZES)]
-        shapes += [("decode", size, [self._idle_decode] * size) for size in reversed(self._batch_sizes)]
-        self._graphs: dict[Hashable, _Graph] = {(kind, size): self._capture(chunks) for kind, size, chunks in shapes}
+        shapes = [*product(self._companions, _PREFILL_SIZES), *((decodes, 0) for decodes in self._batch_sizes)]
+        self._graphs: dict[Hashable, _Graph] = {
+            shape: self._capture(*shape) for shape in sorted(shapes, key=sum, reverse=True)
+        }
 
     def pack(self, chunks: Sequence[Chunk]) -> PackedStep | None:
         """The step, padded for a graph. None if none fits."""
-        lengths = [len(chunk.tokens) for chunk in chunks]
-        num_tokens = sum(lengths)
         if any(chunk.images for chunk in chunks):
             return None
-        # At least two tokens of padding, since `pack` would move a single one to the front.
-        if len(chunks) == 1 < num_tokens and (size := _fit(_PREFILL_SIZES, num_tokens + 2)):
-            return replace(pack([*chunks, self._scratch(size - num_tokens)]), graph=("prefill", size))
-        if max(lengths) <= _MAX_DECODED_TOKENS and (size := _fit(self._batch_sizes, num_tokens)):
-            return replace(pack([*chunks, *[self._idle_decode] * (size - num_tokens)]), graph=("decode", size))
+        lengths = [len(chunk.tokens) for chunk in chunks]
+        num_tokens, longest, others = sum(lengths), max(lengths), len(chunks) - 1
+        if longest > 1 and num_tokens == longest + others:
+            # At least two tokens of padding, since `pack` would move a single one to the front.
+            decodes, size = _fit(self._companions, others), _fit(_PREFILL_SIZES, longest + 2)
+            if decodes is not None and size:
+                padding = [*[self._idle_decode] * (decodes - others), self._scratch(size - longest)]
+                return replace(pack([*chunks, *padding]), graph=(decodes, size))
+        if longest <= _MAX_DECODED_TOKENS and (size := _fit(self._batch_sizes, num_tokens)):
+            return replace(pack([*chunks, *[self._idle_decode] * (size - num_tokens)]), graph=(size, 0))
         return None
 
     def replay(self, step: PackedStep) -> Tensor:
@@ -66,12 +73,12 @@ class StepGraphs:
         graph.replay()
         return hidden
 
-    def _capture(self, chunks: Sequence[Chunk]) -> _Graph:
-        step = pack(chunks)
+    def _capture(self, decodes: int, prefill_tokens: int) -> _Graph:
+        step = pack([*[self._idle_decode] * decodes, *([self._scratch(prefill_tokens)] if prefill_tokens else [])])
         self._load(step)
         spans, size = step.spans, PER_TOKEN_FIELDS * step.num_tokens + self._table_size
         inputs = unpack(self._buffer[:size], spans, self._num_groups)
-        inputs = replace(inputs, batch=replace(inputs.batch, ends_in_padding=spans[0].num_tokens > 1))
+        inputs = replace(inputs, batch=replace(inputs.batch, ends_in_padding=prefill_tokens > 0))
         self._forward(inputs)  # compiles, which a capture may not
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool=self._shared_memory):

@@ -51,7 +51,7 @@ class _Launch:
 
 
 class TritonAttention:
-    """For decodes alone, or a padded prefill, the host reads no value of the inputs, so a graph can replay it."""
+    """For decodes and a padded prefill the host reads no value of the inputs, so a graph can replay it."""
 
     def __init__(self, batch: FlatBatch) -> None:
         self._batch = batch
@@ -82,7 +82,9 @@ class TritonAttention:
             launches.append(_Launch(slice(0, decodes), tiles, decode_tiling(q, heads_per_kv_head)))
         if self._batch.ends_in_padding:
             tiling = prefill_tiling(q, heads_per_kv_head)
-            launches.append(_Launch(slice(0, len(q)), self._cut_on_device(tiling.rows // heads_per_kv_head), tiling))
+            launches.append(
+                _Launch(slice(decodes, len(q)), self._cut_on_device(tiling.rows // heads_per_kv_head), tiling)
+            )
         elif spans := self._batch.spans[decodes:]:
             tiling = prefill_tiling(q, heads_per_kv_head)
             dense = [span for span in spans if may_be_dense and dense_prefix.num_keys(span)]
@@ -93,10 +95,10 @@ class TritonAttention:
         return launches
 
     def _cut_on_device(self, tile_tokens: int) -> Tensor:
-        table_starts = self._batch.table_starts
+        table_starts = self._batch.table_starts[self._num_decodes :]
         first = torch.arange(0, len(table_starts), tile_tokens, device=table_starts.device)
-        counts = ((table_starts == 0).sum() - first).clamp(0, tile_tokens)
-        return torch.stack([first, counts, torch.zeros_like(first)], dim=1).int()
+        counts = ((table_starts == table_starts[:1]).sum() - first).clamp(0, tile_tokens)
+        return torch.stack([first + self._num_decodes, counts, torch.zeros_like(first)], dim=1).int()
 
     def _attend(
         self, launch: _Launch, layer: PagedLayer, q: Tensor, out: Tensor, scoring: Scoring, geometry: dict[str, Any]

@@ -30,7 +30,7 @@ class FlatBatch:
     tables: Tensor
     """int32 [blocks of all requests, layer groups]: pages."""
     ends_in_padding: bool = False
-    """For a CUDA graph: the one span is an upper bound, and only tokens whose table starts at 0 are real."""
+    """For a CUDA graph: the last span is an upper bound, and only tokens with its first one's table are real."""
 
 
 @dataclass(frozen=True, slots=True)

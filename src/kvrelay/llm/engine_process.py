@@ -26,6 +26,8 @@ _BUSY_POLL_SECONDS = 0.001
 """While a transfer or a lookup is all there is to wait for."""
 _IDLE_POLL_SECONDS = 0.1
 _MAX_COMMANDS_PER_STEP = 1024
+_SWITCH_SECONDS = 0.001
+"""The default of 5 ms is most of a decode step, and a load changes threads several times for each batch."""
 _sending = threading.Lock()
 
 
@@ -107,6 +109,7 @@ def _serve(connection: Connection) -> None:
         signal.signal(signal_number, loop.stop)
     gc.collect()
     gc.freeze()  # a full collection over torch's and transformers' objects would stall every stream for a moment
+    sys.setswitchinterval(_SWITCH_SECONDS)
     is_ready.set()
     _send(connection, ready)
     loop.run()

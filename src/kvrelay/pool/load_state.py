@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from dataclasses import dataclass
+from itertools import pairwise
 
 from kvrelay.connector import LoadReport, PageRef, PrefixLoad
 from kvrelay.core.request import Source
@@ -17,13 +18,18 @@ class StoredPage:
     location: Location
 
 
+def _batches(pages: tuple[PageRef, ...], size: int) -> list[tuple[PageRef, ...]]:
+    """Two small ones get the link going. The rest are doubled, so that copying one outlasts locating the next."""
+    starts = [*range(0, min(2 * size, len(pages)), size), *range(2 * size, len(pages), 2 * size), len(pages)]
+    return [pages[start:end] for start, end in pairwise(starts)]
+
+
 class LoadState:
     def __init__(self, load: PrefixLoad, race: Race, batch_size: int, deadline: float) -> None:
         self.load, self.race, self.deadline = load, race, deadline
         # From the head, so that a failure leaves a prefix; or from the end, if the model may take the head.
         self._direction = -1 if load.may_trim else 1
-        pages = load.pages[:: self._direction]
-        self._batches = deque(pages[i : i + batch_size] for i in range(0, len(pages), batch_size))
+        self._batches = deque(_batches(load.pages[:: self._direction], batch_size))
         self._unread: list[StoredPage] = []
         self._first_lacking = load.pages[-1].block + 1
         self.arrived: set[PageRef] = set()

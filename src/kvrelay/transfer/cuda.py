@@ -53,33 +53,37 @@ class CudaMover:
 
     def save(self, pages: Sequence[int], seeds: Sequence[int], targets: Sequence[int] | None) -> None:
         with self._own_stream():
-            indices, checksums = self._checksums(pages, seeds)
-            self._stored[indices] = checksums
+            indices, bound = self._upload(pages, seeds)
+            self._stored[indices] = self._sums(indices) + bound
             for page, target in zip(pages, targets or (), strict=False):
                 self._at(target).copy_(self._pages[page], non_blocking=True)
 
     def load(self, pages: Sequence[int], seeds: Sequence[int], sources: Sequence[int] | None) -> list[bool]:
-        with self._own_stream() as stream:
+        """Batches take the link in turn, since side by side they would also end together, and leave it idle.
+
+        A batch's check is queued in its turn too. Queued later, it was seen to wait for the next batch's copies.
+        """
+        with self._own_stream() as stream, self._link_lock:
+            indices, bound = self._upload(pages, seeds)
             if sources:
                 self._copy_in(pages, sources, stream)
-            indices, checksums = self._checksums(pages, seeds)
-            passed = (self._stored[indices] == checksums).all(1).to("cpu", non_blocking=True)
+            passed = (self._stored[indices] == self._sums(indices) + bound).all(1).to("cpu", non_blocking=True)
         return list(passed.tolist())
 
     def _copy_in(self, pages: Sequence[int], sources: Sequence[int], waiting: torch.cuda.Stream) -> None:
-        """Batches take the link in turn. Side by side they would also end together, and leave it idle."""
-        with self._link_lock, torch.cuda.stream(self._link):
+        with torch.cuda.stream(self._link):
             try:
                 for page, source in zip(pages, sources, strict=True):
                     self._pages[page].copy_(self._at(source), non_blocking=True)
             finally:
                 waiting.wait_stream(self._link)
 
-    def _checksums(self, pages: Sequence[int], seeds: Sequence[int]) -> tuple[Tensor, Tensor]:
-        heads = self._spec.num_kv_heads
-        indices = upload(torch.tensor(pages), self._device)
-        bound = upload(torch.from_numpy(bindings(seeds, heads).view(np.int64)), self._device)
-        return indices, weighted_sums(self._pages, indices, self._multipliers, heads) + bound
+    def _upload(self, pages: Sequence[int], seeds: Sequence[int]) -> tuple[Tensor, Tensor]:
+        bound = torch.from_numpy(bindings(seeds, self._spec.num_kv_heads).view(np.int64))
+        return upload(torch.tensor(pages), self._device), upload(bound, self._device)
+
+    def _sums(self, indices: Tensor) -> Tensor:
+        return weighted_sums(self._pages, indices, self._multipliers, self._spec.num_kv_heads)
 
     def _at(self, address: int) -> Tensor:
         return torch.frombuffer(view(address, self._spec.page_bytes), dtype=torch.uint8)
