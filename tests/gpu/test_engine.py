@@ -17,7 +17,10 @@ PROMPTS = [random_prompt(length, seed=length) for length in (1, 30, 4 * WINDOW +
 @pytest.mark.parametrize(
     ("model_type", "settings"),
     [("qwen3", ON_GPU), ("gemma3_text", ON_GPU)]
-    + [(name, EAGER) for name in ("llama", "qwen2", "mistral", "phi3", "gemma2", "mixtral", "qwen3_moe", "gpt_oss")],
+    + [
+        (name, EAGER)
+        for name in ("llama", "qwen2", "mistral", "phi3", "gemma2", "mixtral", "qwen3_moe", "gpt_oss", "glm4_moe")
+    ],
 )
 def test_equals_transformers_and_a_cpu_reads_what_it_wrote(model_type, settings, tiny_model, start_engine, tmp_path):
     model = tiny_model(model_type)

@@ -9,7 +9,7 @@ import pytest
 
 from kvrelay.core.request import CachedTokens
 from kvrelay.errors import ConfigError
-from kvrelay.handoff.tickets import SECRET_VARIABLE, SIGNATURE_BYTES, Claim, Signer
+from kvrelay.handoff.tickets import SECRET_VARIABLE, SIGNATURE_BYTES, Claim, Endpoint, Signer, TicketOffice
 from tests.support.engines import BLOCK, wait_until, whole_blocks
 from tests.support.models import WINDOW, random_prompt, reference_tokens
 
@@ -178,6 +178,43 @@ def test_a_client_cannot_ask_for_pages_with_its_ticket(llama, start):
             assert connection.recv(100) == b""
     context.step()
     assert context.metric("handoffs_held") == 1
+
+
+def test_a_context_server_that_is_frozen_delays_no_other(llama, start, monkeypatch):
+    monkeypatch.setattr("kvrelay.handoff.receiver.BATCH_SECONDS", 30)
+    context, generation, prompt = start(llama), start(llama), random_prompt(100)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        office = TicketOffice(Signer(), [Endpoint(*silent.getsockname())], 60)
+        stuck = [generation.submit(random_prompt(100, seed), ticket=office.issue()) for seed in range(1, 7)]
+        generation.finish(healthy := generation.submit(prompt, ticket=prefill(context, prompt).ticket))
+
+        assert healthy.tokens == reference_tokens(llama, prompt)
+        assert generation.metric("handoff_pages_received_total") == 6
+        assert not any(answer.tokens for answer in stuck)
+    generation.finish(*stuck)
+    assert stuck[0].tokens == reference_tokens(llama, random_prompt(100, 1))
+
+
+def test_a_ticket_serves_every_choice_that_came_with_it(llama, start):
+    context, prompt = start(llama), random_prompt(100)
+    generation, ticket = (
+        start(llama, cache={"enable_block_reuse": False}, max_batch_size=1),
+        prefill(context, prompt).ticket,
+    )
+    answers = generation.generate_all([prompt] * 3, ticket=ticket)
+    context.drain()
+
+    assert [answer.tokens for answer in answers] == [reference_tokens(llama, prompt)] * 3
+    assert (generation.metric("prompt_tokens_computed_total"), context.metric("pages_in_use")) == (3 * 4, 0)
+
+
+def test_replies_with_no_limit_reserve_only_a_stretch_ahead(llama, start, monkeypatch):
+    monkeypatch.setattr("kvrelay.scheduler.admission.OPEN_REPLY_TOKENS", 1000)
+    generation = start(llama)
+    for seed in range(5):
+        generation.submit(random_prompt(100, seed), max_tokens=None)
+    generation.step()
+    assert generation.metric("requests_running") == 3
 
 
 def test_a_request_is_admitted_only_if_all_can_finish(llama, start):

@@ -1,5 +1,6 @@
 """Who hits and who must not. A and B are engines on one pool; B is always fresh, so a hit can only be the pool's."""
 
+import copy
 import json
 import os
 import shutil
@@ -126,6 +127,28 @@ def test_golden_keys():
         "kv1-3689c94eb14cd348fe816a7579f8c981-c9493ff1a6d14df1de42560b41430bb914c7fb968fafb7fa98938e54f9bd81e3"
     )
     assert checksum_seed(keys.key(1, hashes.whole[0])) == 0xE7D1901E443E8DCD
+
+
+def test_adapters_images_drafts_and_ranks_enter_keys_as_defined():
+    """Written again from docs/format.md."""
+    hashes, ids = BlockHashes(4, None, b"adapter", [(5, b"one"), (7, b"two")], True), np.arange(9, dtype="<i4")
+    hashes.extend(array("i", range(9)), 9)
+    first = digest(parent=digest(adapter=b"adapter"), tokens=ids[:5].tobytes())
+    images = digest(start=5, image=b"one") + digest(start=7, image=b"two")
+    assert hashes.whole == [first, digest(block=digest(parent=first, tokens=ids[4:].tobytes()), images=images)]
+
+    spec = CacheSpec((LayerGroup((0, 1)),), 4, 2, 8, "float16")
+    model = digest(format=1, epoch=1, model="f", dtype="float16", tokens_per_block=4)
+    group = digest(model=model, layers="0,1", layers_per_page=2, sink_tokens=0, heads="2:4")
+    keys = KeySpace(ConnectorContext(spec, "f", rank=1, tensor_parallel_size=4), None, None)
+    assert keys.key(0, first) == f"kv1-{group[:16].hex()}-{first.hex()}"
+
+
+def test_a_stored_buffer_is_part_of_the_fingerprint(tiny_model):
+    model = copy.deepcopy(reference_model(tiny_model("glm4_moe")))
+    before = fingerprint(model)
+    model.model.layers[1].mlp.gate.e_score_correction_bias[0] += 1
+    assert fingerprint(model) != before
 
 
 def test_golden_fingerprint(llama):

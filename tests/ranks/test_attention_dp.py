@@ -100,6 +100,11 @@ def test_requests_go_where_their_prefix_or_their_conversation_is():
     assert deal([2**40]) == 2
 
 
+def test_the_choices_of_a_hand_off_stay_together():
+    deal = Dealer()
+    assert {deal(random_prompt(9), ends=False, ticket="ticket") for _ in range(9)} == {0}
+
+
 def test_a_hit_yields_to_load():
     deal = Dealer()
     assert [deal(random_prompt(9), ends=False) for _ in range(9)] == [0, 0, 0, 1, 1, 1, 2, 2, 2]

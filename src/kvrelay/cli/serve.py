@@ -1,6 +1,5 @@
 """`kvrelay serve`."""
 
-import os
 from contextlib import suppress
 from typing import Annotated
 
@@ -8,6 +7,7 @@ from typer import Argument, BadParameter, Option
 
 from kvrelay.cli.options import ApiKey, Config, Device, Dtype, Host, LoadFormat, Port
 from kvrelay.cli.signals import interrupt_on_signals
+from kvrelay.llm.torchrun import launch_of_this_process
 
 
 def serve(
@@ -62,19 +62,14 @@ def serve(
             max_seq_len=max_seq_len,
             enforce_eager=enforce_eager or None,
         )
-        if _is_a_later_rank():
+        launch = launch_of_this_process()
+        if launch and launch.rank:  # torchrun runs the same command for every rank, and only rank 0 serves
             from kvrelay.llm.ranks import follow
 
-            follow(settings)
+            follow(settings, launch)
         from kvrelay.server import run
 
         run.serve(settings, host, port, served_model_name or model, api_key, grpc=grpc)
-
-
-def _is_a_later_rank() -> bool:
-    """torchrun runs the same command for every rank, and only rank 0 serves."""
-    world_size = os.environ.get("WORLD_SIZE", "")
-    return world_size.isdecimal() and int(world_size) > 1 and os.environ.get("RANK", "0") != "0"
 
 
 def _parse_adapters(flags: list[str]) -> dict[str, str]:

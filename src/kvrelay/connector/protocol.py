@@ -37,13 +37,8 @@ def join(scheduler: KvCacheConnectorScheduler, worker: KvCacheConnectorWorker) -
     if missing:
         hint = '; one that saves nothing sets save_when = "never"' if missing[-1].endswith("get_finished") else ""
         raise ConfigError(f"the connector implements only part of its protocol, and lacks {', '.join(missing)}{hint}")
-    return Connector(
-        QueryAdapter(scheduler) if queries and not reserves else scheduler, worker, has_layer_hooks(worker)
-    )
-
-
-def has_layer_hooks(worker: KvCacheConnectorWorker) -> bool:
-    return _implements(worker, "wait_for_layer_load") or _implements(worker, "save_kv_layer")
+    has_hooks = _implements(worker, "wait_for_layer_load") or _implements(worker, "save_kv_layer")
+    return Connector(QueryAdapter(scheduler) if queries and not reserves else scheduler, worker, has_hooks)
 
 
 def _implements(half: object, name: str) -> bool:

@@ -102,7 +102,13 @@ class Engine:
     def is_idle(self) -> bool:
         """No request, step or transfer is left, and everything computed is stored or given up."""
         scheduler = self._scheduler
-        if scheduler.has_requests or self._launched or scheduler.loads or scheduler.saves or scheduler.handoffs.holds:
+        if (
+            scheduler.has_requests
+            or self._launched
+            or scheduler.loads
+            or scheduler.saves
+            or not scheduler.handoffs.is_idle
+        ):
             return False
         figures = self._connector.worker.stats() if self._connector else {}
         return not any(value for name, value in figures.items() if name.endswith("_saves_pending"))

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from kvrelay.errors import EngineError
+from kvrelay.errors import ConfigError, EngineError
 
 T = TypeVar("T")
 
@@ -54,8 +54,15 @@ class TorchGroup:
             msgspec.msgpack.decode(bytes(each.tolist()), type=kind) for each in self._gather(data, lengths, 0, None)
         ]
 
+    def check_alike(self, description: str) -> None:
+        descriptions = self.compare_notes(description, str)
+        if odd := [rank for rank, other in enumerate(descriptions) if other != descriptions[0]]:
+            raise ConfigError(f"rank {odd[0]} has other weights, adapters or settings than rank 0")
+
     def close(self) -> None:
-        dist.destroy_process_group()
+        """So that this process can join another group. NCCL could wait here for ranks that are gone."""
+        if self._device is self._host or self.size == 1:
+            dist.destroy_process_group()
 
     def _gather(
         self, tensor: Tensor, lengths: Sequence[int], dim: int, group: dist.ProcessGroup | None

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from kvrelay.core.step import Chunk, Draw
 
 Mask = NDArray[np.bool_]
+
+_MAX_GRAMMARS = 32
 
 
 @dataclass(slots=True)
@@ -28,6 +30,7 @@ class Grammars:
         self._folder, self._vocab_size, self._eos_tokens = folder, vocab_size, eos_tokens
         self._max_matchers = max_matchers
         self._progress: OrderedDict[int, _Progress] = OrderedDict()
+        self._unused_matcher = lru_cache(_MAX_GRAMMARS)(self._compile)
 
     def masks(self, chunks: Sequence[Chunk], failures: dict[int, str]) -> dict[int, Mask]:
         """By the place of each draw in the step. A request whose grammar fails is added to `failures`."""
@@ -59,7 +62,7 @@ class Grammars:
     def _matcher(self, request_id: int, draw: Draw) -> LLMatcher:
         assert draw.history is not None and draw.params.grammar
         progress = self._progress.pop(request_id, None)
-        progress = progress or _Progress(LLMatcher(self._tokenizer, draw.params.grammar, log_level=0))
+        progress = progress or _Progress(self._unused_matcher(draw.params.grammar).deep_copy())
         self._progress[request_id] = progress
         if len(self._progress) > self._max_matchers:
             self._progress.popitem(last=False)
@@ -67,6 +70,11 @@ class Grammars:
             progress.matcher.consume_tokens(draw.history[-unread:].tolist())
             progress.num_tokens = draw.generated
         return progress.matcher
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
+        matcher.compute_bitmask()  # most of the work is left to the first mask, and copies share its result
+        return matcher
 
     def _mask(self, matcher: LLMatcher, draw: Draw) -> Mask:
         """`min_tokens` holds only as long as the grammar leaves another way."""

@@ -52,9 +52,9 @@ class KvMemory:
         )
 
 
-def count_pages(config: KvCacheConfig, spec: CacheSpec, device: torch.device) -> int:
+def count_pages(config: KvCacheConfig, spec: CacheSpec, device: torch.device, sharers: int) -> int:
     """The smallest limit wins. On a GPU, call this once the largest step has taken its working memory."""
-    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_memory()
+    free = (torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_memory()) // sharers
     limits = [int(free * config.free_gpu_memory_fraction) // spec.page_stride_bytes]
     if config.max_tokens:
         limits.append(spec.blocks_for(config.max_tokens) * len(spec.groups))

@@ -6,19 +6,22 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 from kvrelay.connector import PATIENCE_SECONDS, LoadReport, PageRef
 from kvrelay.connector.handoff import Take
 from kvrelay.handoff.dock import Dock
 from kvrelay.handoff.tickets import Claim, Endpoint
-from kvrelay.handoff.wire import Copy, WireError
+from kvrelay.handoff.wire import Copy, Staged, WireError
+from kvrelay.pool.breaker import Breakers
+from kvrelay.pool.figures import Figures
 from kvrelay.pool.shards import overlapping, seed_from, spans
 from kvrelay.pool.staging import Staging
 
 log = logging.getLogger(__name__)
 
 _LANES = 2
-_BATCH_SECONDS = 5.0
+BATCH_SECONDS = 5.0
 _MAX_RELEASES = 64
 
 
@@ -31,10 +34,22 @@ class _Progress:
     fault: str | None = None
 
 
+@dataclass(slots=True)
+class _Batch:
+    refs: Sequence[PageRef]
+    keys: list[str]
+    cells: list[int]
+    may_be_written: bool = False
+    """A read into its cells has begun, and has not ended well."""
+
+
 class Receiver:
     def __init__(self, dock: Dock, bays: Staging) -> None:
         self._dock, self._bays = dock, bays
         self._releasing = asyncio.Semaphore(_MAX_RELEASES)
+        # So that a context server which has frozen keeps only some of the bays, and only once.
+        self._turns: WeakValueDictionary[Endpoint, asyncio.Semaphore] = WeakValueDictionary()
+        self._breakers = Breakers(Figures(dock.background.loop.time), dock.background.loop.time)
 
     async def take(self, take: Take) -> LoadReport:
         """Ends on time whatever happens, and says what arrived."""
@@ -58,14 +73,21 @@ class Receiver:
         claim = self._dock.signer.claim(ticket)
         for sender in () if claim.is_stale else claim.senders:
             with suppress(WireError, TimeoutError):
-                async with asyncio.timeout(_BATCH_SECONDS), self._releasing:
+                async with asyncio.timeout(BATCH_SECONDS), self._releasing:
                     await self._dock.wire.release(sender, claim.id)
 
     async def _lane(self, progress: _Progress) -> None:
         """Lanes overlap the sender's staging of one batch with the copy and the check of another."""
+        turns = self._turns.setdefault(progress.claim.senders[0], asyncio.Semaphore(_LANES))
         try:
             while progress.batches and not progress.fault:
-                await self._take_batch(progress.batches.popleft(), progress)
+                refs = progress.batches.popleft()
+                async with asyncio.timeout_at(progress.deadline):
+                    await turns.acquire()
+                try:
+                    await self._take_batch(refs, progress)
+                finally:
+                    turns.release()
         except (WireError, TimeoutError) as error:
             progress.fault = str(error) or "no answer in time"
         except Exception as error:  # the load must still be reported, or it would hold its pages for ever
@@ -73,49 +95,49 @@ class Receiver:
             progress.fault = repr(error)
 
     async def _take_batch(self, refs: Sequence[PageRef], progress: _Progress) -> None:
-        dock = self._dock
+        dock, server = self._dock, "{}:{}".format(*progress.claim.senders[0])
+        if not self._breakers.allows(server):
+            raise WireError(f"{server} has just failed to answer")
         async with asyncio.timeout_at(progress.deadline):
             [bay] = await self._bays.take(1)
-        keys, cells = [dock.keys.whole(ref.group, ref.block_hash) for ref in refs], dock.cells(bay, len(refs))
-        reads: list[asyncio.Future[bool]] = []
+        batch = _Batch(refs, [dock.keys.whole(ref.group, ref.block_hash) for ref in refs], dock.cells(bay, len(refs)))
+        given_up_at = dock.background.loop.time() + BATCH_SECONDS
         try:
-            async with asyncio.timeout_at(min(progress.deadline, dock.background.loop.time() + _BATCH_SECONDS)):
-                senders = progress.claim.senders
-                for rank, heads in overlapping(dock.keys.heads, len(senders), dock.keys.total_heads).items():
-                    await self._read(senders[rank], heads, progress.claim, keys, cells, reads)
-            await self._verify(refs, keys, cells, progress)
+            async with asyncio.timeout_at(min(progress.deadline, given_up_at)):
+                await self._fetch(batch, progress.claim)
+            self._breakers.peer_answered(server)
+            await self._verify(batch, progress)
+        except TimeoutError:
+            if given_up_at <= progress.deadline:
+                self._breakers.peer_failed(server)
+            raise
         finally:
-            is_safe = all(
-                read.done() and not read.cancelled() and read.exception() is None and read.result() for read in reads
-            )
-            (self._bays.give_back if is_safe else self._bays.set_aside)([bay])
+            (self._bays.set_aside if batch.may_be_written else self._bays.give_back)([bay])
 
-    async def _read(
-        self,
-        sender: Endpoint,
-        heads: range,
-        claim: Claim,
-        keys: list[str],
-        cells: list[int],
-        reads: list[asyncio.Future[bool]],
-    ) -> None:
-        dock = self._dock
-        async with dock.wire.stage(sender, claim.id, keys) as (peer, addresses):
-            if len(addresses) != len(cells):
-                raise WireError("the context server does not hold these pages: too late, or another prompt or model")
-            copies = [
-                Copy(address + span.source, cell + span.target, span.size)
-                for address, cell in zip(addresses, cells, strict=True)
-                for span in spans(heads, dock.keys.heads, dock.spec.head_bytes)
-            ]
-            reads.append(dock.background.call_store(lambda: dock.wire.read(peer, copies)))
-            if not await reads[-1]:
-                raise WireError(f"the transfer from {peer} failed")
+    async def _fetch(self, batch: _Batch, claim: Claim) -> None:
+        keys = self._dock.keys
+        for rank, heads in overlapping(keys.heads, len(claim.senders), keys.total_heads).items():
+            async with self._dock.wire.stage(claim.senders[rank], claim.id, batch.keys) as staged:
+                await self._read(batch, staged, heads)
 
-    async def _verify(self, refs: Sequence[PageRef], keys: list[str], cells: list[int], progress: _Progress) -> None:
+    async def _read(self, batch: _Batch, staged: Staged, heads: range) -> None:
         dock = self._dock
-        seeds = [seed_from(key, dock.keys.heads.start) for key in keys]
-        passed = await dock.background.copy(lambda: dock.mover.load([ref.page for ref in refs], seeds, cells))
-        progress.arrived += [ref for ref, is_good in zip(refs, passed, strict=True) if is_good]
+        if len(staged.addresses) != len(batch.cells):
+            raise WireError("the context server does not hold these pages: too late, or another prompt or model")
+        copies = [
+            Copy(address + span.source, cell + span.target, span.size)
+            for address, cell in zip(staged.addresses, batch.cells, strict=True)
+            for span in spans(heads, dock.keys.heads, dock.spec.head_bytes)
+        ]
+        batch.may_be_written = True
+        if not await dock.background.call_store(lambda: dock.wire.read(staged.peer, copies)):
+            raise WireError(f"the transfer from {staged.peer} failed")
+        batch.may_be_written = False
+
+    async def _verify(self, batch: _Batch, progress: _Progress) -> None:
+        dock, pages = self._dock, [ref.page for ref in batch.refs]
+        seeds = [seed_from(key, dock.keys.heads.start) for key in batch.keys]
+        passed = await dock.background.copy(lambda: dock.mover.load(pages, seeds, batch.cells))
+        progress.arrived += [ref for ref, is_good in zip(batch.refs, passed, strict=True) if is_good]
         if not all(passed):
             raise WireError("a page failed its check")

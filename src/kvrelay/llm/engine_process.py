@@ -73,7 +73,9 @@ class EngineLoop:
             if not self._engine.step():
                 time.sleep(_BUSY_POLL_SECONDS)
         if not self._engine.is_idle:
-            log.warning("stopping with pages unsaved, after waiting %.0f s for the pool", DRAIN_SECONDS)
+            log.warning(
+                "stopping after %.0f s, with pages that the pool or a generation server has not taken", DRAIN_SECONDS
+            )
         self._engine.shutdown()
 
 

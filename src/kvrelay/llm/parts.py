@@ -62,8 +62,6 @@ def build_parts(settings: Settings, place: Place | None = None) -> Parts:
     group, device = place or (None, pick_device(settings.device))
     model, fingerprint = assemble(settings, device, group)
     spec, traits = model.cache_spec(settings.kv_cache_config.tokens_per_block), _traits(settings, model)
-    if group:
-        _check_all_alike(group, f"{fingerprint} {spec} {traits}")
     timing = prepare_model(model, spec, settings, traits.max_seq_len)
     num_pages, num_spare = _count_pages(settings, spec, device, group)
     memory = KvMemory(spec, num_pages + num_spare, device)
@@ -112,17 +110,14 @@ def _traits(settings: Settings, model: PagedModel) -> ModelTraits:
     )
 
 
-def _check_all_alike(group: TorchGroup, description: str) -> None:
-    descriptions = group.compare_notes(description, str)
-    if odd := [rank for rank, other in enumerate(descriptions) if other != descriptions[0]]:
-        raise ConfigError(f"rank {odd[0]} has other weights, adapters or settings than rank 0")
-
-
 def _count_pages(
     settings: Settings, spec: CacheSpec, device: torch.device, group: TorchGroup | None
 ) -> tuple[int, int]:
     """(usable, spare). Spares replace the pages that a read straight into the cache can cost."""
-    num_pages = count_pages(settings.kv_cache_config, spec, device)
+    shares_memory = group is not None and (device.type == "cpu" or ":" in settings.device)
+    num_pages = count_pages(
+        settings.kv_cache_config, spec, device, settings.tensor_parallel_size if shares_memory else 1
+    )
     if group:
         num_pages = min(group.compare_notes(num_pages, int))
     store = settings.kv_connector_config.store if settings.kv_connector_config else None

@@ -18,6 +18,7 @@ from kvrelay.config.settings import Settings
 from kvrelay.errors import KvRelayError
 from kvrelay.llm.process_logs import set_up_logging
 from kvrelay.llm.rank_link import Dismissed, RankLink
+from kvrelay.llm.torchrun import Launch
 from kvrelay.model.files import resolve_model
 
 if TYPE_CHECKING:
@@ -30,14 +31,14 @@ _STOPPING_SECONDS = 25
 """How long rank 0 may take to finish its requests and saves, after a signal that reached all ranks."""
 
 
-def follow(settings: Settings) -> NoReturn:
+def follow(settings: Settings, launch: Launch) -> NoReturn:
     """Under torchrun, on a rank other than 0."""
     from kvrelay.llm.team import call_rank_zero, check_settings, take_place
 
     folder = resolve_model(settings.model, weights=settings.load_format != "dummy")
     settings = settings.model_copy(update={"model": str(folder)})
     check_settings(settings)
-    place = take_place(settings, "env://", int(os.environ["RANK"]), int(os.environ.get("LOCAL_RANK", 0)))
+    place = take_place(settings, "env://", launch.rank, launch.local_rank)
     link = call_rank_zero(place.group, _leave)
     _live(link, lambda: _serve(settings, place, link))
 

@@ -19,6 +19,7 @@ from kvrelay.errors import ConfigError, EngineError
 from kvrelay.executor.distributed import TorchGroup
 from kvrelay.llm.parts import Place
 from kvrelay.llm.rank_link import RankLink
+from kvrelay.llm.torchrun import launch_of_this_process
 from kvrelay.model.load import pick_device, read_config
 from kvrelay.model.sharding import check_heads
 
@@ -45,8 +46,10 @@ class Team:
         check_settings(settings)
         self.links: list[RankLink] = []
         self._processes: list[subprocess.Popen[bytes]] = []
-        if is_under_torchrun():
-            self.place = take_place(settings, "env://", 0, int(os.environ.get("LOCAL_RANK", 0)))
+        if launch := launch_of_this_process():
+            if launch.rank:
+                raise ConfigError("under torchrun, use `kvrelay serve`; `LLM` starts its ranks by itself")
+            self.place = take_place(settings, "env://", 0, launch.local_rank)
             self.links = _accept_ranks(self.place.group, on_lost)
             return
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # all on one host, so no other need reach them
@@ -78,10 +81,6 @@ class Team:
             self._processes.append(subprocess.Popen(command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL))
         self.links.append(RankLink(ours, f"rank {invitation.rank}", on_lost))
         self.links[-1].send(msgspec.msgpack.encode(invitation))
-
-
-def is_under_torchrun() -> bool:
-    return int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ
 
 
 def take_place(settings: Settings, rendezvous: str, rank: int, local_rank: int) -> Place:
@@ -133,13 +132,13 @@ def _accept_ranks(group: TorchGroup, on_lost: OnLost) -> list[RankLink]:
 def check_settings(settings: Settings) -> None:
     """Before any rank is started, or waited for."""
     size, config = settings.tensor_parallel_size, settings.kv_connector_config
-    if is_under_torchrun() and int(os.environ["WORLD_SIZE"]) != size:
-        raise ConfigError(f"{os.environ['WORLD_SIZE']} ranks were started, but tensor_parallel_size is {size}")
+    if (launch := launch_of_this_process()) and launch.size != size:
+        raise ConfigError(f"{launch.size} ranks were started, but tensor_parallel_size is {size}")
     if not settings.enable_attention_dp:
         check_heads(read_config(Path(settings.model)).get_text_config(), size)
     elif config and config.store and not config.store.async_load:
         raise ConfigError("enable_attention_dp needs async_load: all owners would wait for one that waits for its load")
-    if _has_a_gpu_each(settings) and not is_under_torchrun() and torch.cuda.device_count() < size:
+    if _has_a_gpu_each(settings) and not launch and torch.cuda.device_count() < size:
         raise ConfigError(f"tensor_parallel_size is {size}, but torch sees {torch.cuda.device_count()} CUDA devices")
 
 

@@ -1,6 +1,7 @@
 """Puts one rank's model together: the checkpoint, its adapters and its draft head, each cut to the rank's share."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -14,6 +15,13 @@ from kvrelay.model.lora import Adapters
 from kvrelay.model.paged_model import Attachments, PagedModel
 from kvrelay.model.shared_mlps import SharedMlps
 from kvrelay.model.vision import vision_of
+
+_SAME_ON_ALL_RANKS: Any = {
+    **dict.fromkeys(("enable_attention_dp", "max_batch_size", "max_num_tokens", "max_seq_len"), True),
+    "kv_cache_config": {"tokens_per_block", "host_cache_size", "disk_cache_size"},
+    "kv_connector_config": {"connector_module": True, "mooncake_store": {"role"}, "folder_store": {"role"}},
+    "cache_transceiver_config": {"backend"},
+}
 
 
 def assemble(settings: Settings, device: torch.device, group: Group | None) -> tuple[PagedModel, str]:
@@ -42,5 +50,8 @@ def assemble(settings: Settings, device: torch.device, group: Group | None) -> t
         if tensor_group:  # its KV shares the model's pages. An attention-DP owner drafts alone.
             sharding.shard_layers(list(draft.layers), tensor_group)
     max_drafts = config.max_draft_len if config else 0
+    if group:  # before the first pass, whose collectives would not match, nor wait so long
+        shared = settings.model_dump_json(include=_SAME_ON_ALL_RANKS)
+        group.check_alike(f"{name} {adapters and adapters.digests} {max_drafts} {shared}")
     attached = Attachments(vision_of(module), adapters, draft, max_drafts, tensor_group, shared_mlps)
     return PagedModel(module, eos_tokens(folder, module.config), folder, attached), name

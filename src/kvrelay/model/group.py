@@ -27,6 +27,9 @@ class Group(Protocol):
         """Rank 0's tensor. May work in place."""
         ...
 
+    def check_alike(self, description: str) -> None:
+        """At start-up. Waits for the slowest rank to load, and raises `ConfigError` if any has another description."""
+
 
 def share(total: int, rank: int, size: int) -> range:
     return range(total * rank // size, total * (rank + 1) // size)

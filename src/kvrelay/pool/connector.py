@@ -5,7 +5,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvrelay.config.connector import PoolConfig
 from kvrelay.config.sizes import MIB
@@ -211,6 +211,9 @@ class PoolScheduler(KvCacheConnectorScheduler):
 
     def trim_prefix_load(self, reservation_id: int, max_tokens: int) -> int:
         return self._worker.trim(reservation_id, max_tokens)
+
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> SchedulerOutput:
+        return replace(scheduler_output, chunks=())  # which would otherwise travel to every rank
 
     def request_finished(self, request: ConnectorRequest) -> None:
         self.lookups.forget(request)

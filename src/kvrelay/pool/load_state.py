@@ -38,6 +38,7 @@ class LoadState:
         self.rejected: list[str] = []
         self.is_store_at_fault = False
         self.is_skipped = False
+        self.checks: list[asyncio.Task[None]] = []
         self.has_ended = asyncio.Event()
 
     @property

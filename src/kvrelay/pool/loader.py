@@ -37,13 +37,17 @@ class Loader:
         return LoadState(load, race, self._batch_size, self._client.now() + seconds)
 
     async def load(self, state: LoadState) -> LoadReport:
-        lanes = asyncio.gather(*(self._lane(state) for _ in range(self._lanes)))
-        lanes.add_done_callback(lambda _: state.end_lanes())
+        self._route.background.start(self._run_lanes(state))
         await state.has_ended.wait()
         self._route.count("loaded", len(state.arrived))
         if not (state.is_complete or state.is_skipped):
             await self._clean_up(state)
         return state.report()
+
+    async def _run_lanes(self, state: LoadState) -> None:
+        await asyncio.gather(*(self._lane(state) for _ in range(self._lanes)))
+        await asyncio.gather(*state.checks)
+        state.end_lanes()
 
     async def _lane(self, state: LoadState) -> None:
         """Lanes overlap one batch's lookup and check with another's copy."""
@@ -100,12 +104,23 @@ class Loader:
             await self._read_through_staging(dict(zip(pages, cells, strict=False)), state)
 
     async def _read_through_staging(self, cells: dict[StoredPage, int], state: LoadState) -> None:
+        done: list[StoredPage] = []
         failed: list[StoredPage] = []
         try:
             done, failed = await self._get(cells, state)
-            await self._verify({page: cells[page] for page in done}, state)
         finally:
+            # The lane reads on meanwhile, since a check may have to wait for the model, and the link need not.
+            state.checks.append(asyncio.create_task(self._check({page: cells.pop(page) for page in done}, state)))
             self._route.staging.set_aside([cells.pop(page) for page in failed])
+            self._route.staging.give_back(cells.values())
+
+    async def _check(self, cells: dict[StoredPage, int], state: LoadState) -> None:
+        try:
+            await self._verify(cells, state)
+        except Exception:
+            log.exception("checking pages failed")
+            state.stop()
+        finally:
             self._route.staging.give_back(cells.values())
 
     async def _read_in_place(self, pages: list[StoredPage], state: LoadState) -> None:

@@ -15,6 +15,9 @@ from kvrelay.scheduler.makers import Makers
 from kvrelay.scheduler.saves import Saves
 from kvrelay.scheduler.sequence import Sequence
 
+OPEN_REPLY_TOKENS = 4096
+"""Reserved ahead of a reply with no `max_tokens`. To reserve its whole context would let few run at a time."""
+
 
 class Verdict(Enum):
     ADMITTED = auto()
@@ -31,9 +34,8 @@ class Admission:
         self._cache, self._loads, self._saves, self._makers = cache, loads, saves, makers
         self._asks_late = asks_late or not settings.scheduler_config.enable_prefix_aware_scheduling
         # A request that was handed over could not be preempted without a prefill, which it came here to avoid.
-        is_disaggregated = settings.cache_transceiver_config is not None
-        policy = settings.scheduler_config.capacity_scheduler_policy
-        self._never_evicts = is_disaggregated or policy == "guaranteed_no_evict"
+        self._reserves_replies = settings.cache_transceiver_config is not None
+        self._never_evicts = settings.scheduler_config.capacity_scheduler_policy == "guaranteed_no_evict"
         self._chunk_tokens, self._chunked_prefill = settings.max_num_tokens, settings.enable_chunked_prefill
         self._promised = 0
         self._is_alone = True
@@ -96,7 +98,11 @@ class Admission:
         return short <= 0
 
     def _pages_to_come(self, seq: Sequence, table: PageTable) -> int:
-        length = seq.max_length - 1 if self._never_evicts else len(seq.content.tokens)
+        length = len(seq.content.tokens)
+        if self._never_evicts or (self._reserves_replies and seq.params.max_tokens):
+            length = seq.max_length - 1
+        elif self._reserves_replies:
+            length = min(length + OPEN_REPLY_TOKENS, seq.max_length - 1)
         return self._cache.pages_to_reach(table, length, self._chunk_tokens + seq.max_drafts)
 
     def _admit(

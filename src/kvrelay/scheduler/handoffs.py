@@ -1,5 +1,6 @@
 """The pages that a context server keeps for a generation server, and the tickets that this server is done with."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 from kvrelay.cache.manager import CacheManager
@@ -18,6 +19,12 @@ class Handoffs:
         self.holds: dict[int, Hold] = {}
         self._undelivered: list[Hold] = []
         self._releases: dict[str, None] = {}
+        self._users: Counter[str] = Counter()
+        """The choices of one request all come with its ticket."""
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.holds or self._releases)
 
     def check(self, request: Request) -> None:
         if not request.hands_off and request.ticket is None:
@@ -49,11 +56,19 @@ class Handoffs:
     def release(self, ticket: str) -> None:
         self._releases[ticket] = None
 
+    def add(self, seq: Sequence) -> None:
+        if seq.ticket is not None:
+            self._users[seq.ticket] += 1
+
     def done_with(self, seq: Sequence) -> None:
         """`seq` has taken its pages, or has no more need of them."""
-        if seq.ticket is not None:
-            self.release(seq.ticket)
-            seq.ticket = None
+        if (ticket := seq.ticket) is None:
+            return
+        seq.ticket = None
+        self._users[ticket] -= 1
+        if not self._users[ticket]:
+            del self._users[ticket]
+            self.release(ticket)
 
     def cancel(self, request_id: int) -> None:
         """The client left just as its ticket was on the way."""

@@ -2,14 +2,11 @@
 
 from array import array
 from collections import OrderedDict
-from typing import TypeVar
 
 from kvrelay.core.hashing import BlockHashes, digest
 from kvrelay.core.request import Request
 
-Key = TypeVar("Key")
-
-_MAX_CONVERSATIONS = 16384
+_MAX_HOMES = 16384
 _SLACK_REQUESTS = 2
 _SLACK_SHARE = 0.25
 
@@ -21,26 +18,22 @@ class OwnerChoice:
         self._tokens_per_block, self._blocks_per_owner = tokens_per_block, blocks_per_owner
         self._loads = [0] * size
         self._blocks: list[OrderedDict[bytes, int]] = [OrderedDict() for _ in range(size)]
-        self._conversations: OrderedDict[bytes, int] = OrderedDict()
+        self._homes: OrderedDict[bytes, int] = OrderedDict()
         self._open: dict[int, int] = {}
         self._last = size - 1
 
-    def __len__(self) -> int:
-        return len(self._open)
-
     def choose(self, request: Request) -> int:
-        hashes, size, least = self._hashes(request), len(self._loads), min(self._loads)
+        hashes, ticket = self._hashes(request), digest(ticket=request.ticket)
         conversation = digest(salt=request.cache_salt, conversation=request.conversation_id)
-        home = self._conversations.get(conversation)
-        in_turn = [(self._last + 1 + offset) % size for offset in range(size)]
-        fit = [owner for owner in in_turn if self._loads[owner] <= least * (1 + _SLACK_SHARE) + _SLACK_REQUESTS]
-        owner = max(fit, key=lambda owner: (owner == home, self._hit(owner, hashes), -self._loads[owner]))
+        # The choices of a hand-off stay together, since the first owner to be done with the ticket releases it.
+        owner = self._homes[ticket] if ticket in self._homes else self._best(hashes, self._homes.get(conversation))
         self._last = self._open[request.id] = owner
         self._loads[owner] += 1
         for block_hash in reversed(hashes):  # tails are evicted first
             _remember(self._blocks[owner], block_hash, owner, self._blocks_per_owner)
-        if request.conversation_id is not None:
-            _remember(self._conversations, conversation, owner, _MAX_CONVERSATIONS)
+        for key, label in ((conversation, request.conversation_id), (ticket, request.ticket)):
+            if label is not None:
+                _remember(self._homes, key, owner, _MAX_HOMES)
         return owner
 
     def end(self, request_id: int) -> None:
@@ -50,6 +43,12 @@ class OwnerChoice:
     def forget_caches(self) -> None:
         for blocks in self._blocks:
             blocks.clear()
+
+    def _best(self, hashes: list[bytes], home: int | None) -> int:
+        size, most = len(self._loads), min(self._loads) * (1 + _SLACK_SHARE) + _SLACK_REQUESTS
+        in_turn = [(self._last + 1 + offset) % size for offset in range(size)]
+        fit = [owner for owner in in_turn if self._loads[owner] <= most]
+        return max(fit, key=lambda owner: (owner == home, self._hit(owner, hashes), -self._loads[owner]))
 
     def _hashes(self, request: Request) -> list[bytes]:
         images = [(image.start, image.digest or b"") for image in request.images]
@@ -64,7 +63,7 @@ class OwnerChoice:
         return next((i for i, block_hash in enumerate(hashes) if block_hash not in self._blocks[owner]), len(hashes))
 
 
-def _remember(table: OrderedDict[Key, int], key: Key, owner: int, limit: int) -> None:
+def _remember(table: OrderedDict[bytes, int], key: bytes, owner: int, limit: int) -> None:
     table[key] = owner
     table.move_to_end(key)
     if len(table) > limit:

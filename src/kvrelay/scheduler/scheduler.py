@@ -78,6 +78,7 @@ class Scheduler:
         self.handoffs.check(request)
         seq = self._waiting[request.id] = self._intake.accept(request)
         seq.arrived_at = self._clock()
+        self.handoffs.add(seq)
         self._cache.retention.begin(request)
 
     def abort(self, request_id: int) -> None:

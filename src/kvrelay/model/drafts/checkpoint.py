@@ -1,24 +1,16 @@
 """Reads a draft head's files."""
 
-import json
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
 from kvrelay.errors import ConfigError
+from kvrelay.model.json_files import read_json
 
 _PICKLE = "pytorch_model.bin"
 _INDEX = "model.safetensors.index.json"
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, TypeError, ValueError) as error:
-        raise ConfigError(f"cannot read {path}: {error}") from None
 
 
 def read_head(folder: Path) -> dict[str, Tensor]:
