@@ -94,6 +94,15 @@ def test_the_two_sides_may_differ_in_tensor_parallel_size(gemma, start, tmp_path
         assert generation.metric("handoff_failures_total") == 0
 
 
+def test_attention_dp_owners_send_and_receive(llama, start):
+    owners, one = start(llama, tensor_parallel_size=2, enable_attention_dp=True), start(llama)
+    for seed, (context, generation) in enumerate([(owners, one)] * 2 + [(one, owners)] * 2):
+        prompt = random_prompt(100, seed)
+        assert hand_off(context, generation, prompt).tokens == reference_tokens(llama, prompt)
+    for name in ("handoff_pages_sent_total", "handoff_pages_received_total"):
+        assert (owners.own_metric(name), owners.metric(name)) == (6, 12)
+
+
 def test_pages_that_nobody_collects_are_released_in_time(llama, start):
     context, generation, prompt = start(llama, timeout_ms=200), start(llama), random_prompt(100)
     ticket = prefill(context, prompt).ticket
