@@ -68,6 +68,14 @@ def test_a_file_reads_the_same_however_it_was_saved(content, tmp_path):
         ('{\n\t"max_batch_size": 1, "max_batch_size": 2}', "'max_batch_size' is set twice"),
         ("lora_adapters: {'': folder}", "lora_adapters: an adapter's name may not be empty"),
         ("max_num_tokens: 0", "max_num_tokens: Input should be greater than 0, not 0"),
+        ("lora_adapters: {a: ~no-such-user/x}", "lora_adapters.a: cannot find the home folder"),
+        ("max_batch_size: 2026-13-25", "max_batch_size: Input should be a valid integer"),
+        ("max_batch_size: 0x_", "a value that YAML cannot read"),
+        ("enforce_eager: !!bool maybe", "a value that YAML cannot read"),
+        (
+            '{"kv_connector_config": {"mooncake_store": {"namespace": 1.10}}}',
+            "namespace is a name, so put it in quotes",
+        ),
         ("- a", "must hold `key: value` pairs"),
         ("pipeline_parallel_size: 2", "pipeline parallelism is not supported"),
         ("speculative_config: {}", "speculative_config.decoding_type: Field required"),
@@ -95,6 +103,26 @@ def test_a_null_leaves_the_default_and_one_host_needs_no_list(tmp_path):
         from_file(tmp_path, content).model_dump()
         == load_settings("model", allowed_media_hosts=["a.example"]).model_dump()
     )
+
+
+@pytest.mark.parametrize("name", ["1.10", "010", "0x1F", "1_000", "12:30", "no", "2026-12-25", "2026-13-25", "7"])
+def test_a_name_keeps_its_text(name, tmp_path):
+    content = f"""
+    lora_adapters:
+      {name}: {name}
+    allowed_media_hosts:
+      - {name}
+    kv_connector_config:
+      folder_store:
+        path: {name}
+        namespace: {name}
+        model_key: {name}
+        async_load: no
+    """
+    read = from_file(tmp_path, content)
+    store = read.kv_connector_config.store
+    assert {store.namespace, store.model_key, store.path.name, *read.allowed_media_hosts} == {name}
+    assert (read.lora_adapters, store.async_load) == ({name: store.path}, False)
 
 
 def test_adapters_from_flags_are_merged_over_those_of_the_file(tmp_path):
@@ -130,6 +158,8 @@ def test_the_pool_shorthand(pool, is_folder):
     ("arguments", "words"),
     [
         ({"pool": "redis://host"}, "is not dir://FOLDER"),
+        ({"pool": "~no-such-user/x"}, "cannot find the home folder"),
+        ({"config": "~no-such-user/x"}, "cannot find the home folder"),
         ({"role": "producer"}, "role needs a pool"),
         ({"pool": "folder", "segment_size": "1GiB"}, "a folder is limited by its max_size"),
         ({"pool": "folder", "role": "capacity"}, "a folder takes none"),

@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from kvrelay.config.section import expand_user
 from kvrelay.config.settings import Settings
 from kvrelay.config.sizes import MIB, format_size
 from kvrelay.config.tensorrt import translate
@@ -19,6 +20,12 @@ from kvrelay.errors import ConfigError
 
 MAX_FILE_BYTES = MIB
 _HOST_AND_PORT = re.compile(r"[\w.-]+:\d{1,5}")
+_TEXT_KEYS = {
+    *("namespace", "model_key", "local_hostname", "device_name", "allowed_media_hosts", "lora_adapters"),
+    *("path", "pool", "run_dir", "disk_cache_path", "speculative_model", "speculative_model_dir"),
+}
+"""Their values are names, even those that look like `1.10`, `010` or `no`."""
+_YAML_TAG = "tag:yaml.org,2002:"
 
 
 def load_settings(
@@ -31,8 +38,10 @@ def load_settings(
     **overrides: Any,
 ) -> Settings:
     """Merge the file `config` with the arguments, which win. An argument of None counts as not given."""
-    data = translate(read_mapping(Path(config))) if config else {}
-    given = translate({key: value for key, value in overrides.items() if value is not None})
+    data = read_mapping(Path(config)) if config else {}
+    given = {key: value for key, value in overrides.items() if value is not None}
+    dtype = (data | given).get("dtype")
+    data, given = translate(data, dtype), translate(given, dtype)
     data = _merge(data, {**given, "model": os.fspath(model)})
     if pool is not None:
         data["kv_connector_config"] = _with_pool(_section(data, "kv_connector_config"), os.fspath(pool))
@@ -48,7 +57,7 @@ def load_settings(
 def read_mapping(path: Path) -> dict[str, Any]:
     """Read a YAML or JSON file, in any Unicode encoding, whose top level is a mapping."""
     try:
-        with path.expanduser().open("rb") as file:
+        with expand_user(path).open("rb") as file:
             raw = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
@@ -76,29 +85,47 @@ def is_host_and_port(pool: str) -> bool:
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML keeps the last of two equal keys, which would silently drop a whole section."""
+    """Keeps names as they are written, and refuses two equal keys, of which YAML would silently drop the first."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         seen = set()
-        for key, _ in node.value:
+        for key, value in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
                     raise yaml.MarkedYAMLError(problem=f"{key.value!r} is set twice", problem_mark=key.start_mark)
                 seen.add(key.value)
+                if key.value in _TEXT_KEYS:
+                    _keep_as_written(value)
         return super().construct_mapping(node, deep)
 
 
-def _without_repeats(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+_Loader.add_constructor(f"{_YAML_TAG}timestamp", lambda _, node: node.value)  # no setting is a date
+
+
+def _keep_as_written(node: yaml.Node) -> None:
+    """A name, a list of names, or a mapping between them."""
+    nodes = node.value if isinstance(node, yaml.CollectionNode) else [node]
+    if isinstance(node, yaml.MappingNode):
+        nodes = [each for pair in node.value for each in pair]
+    for each in nodes:
+        if isinstance(each, yaml.ScalarNode) and each.tag.removeprefix(_YAML_TAG) in ("int", "float", "bool"):
+            each.tag = f"{_YAML_TAG}str"
+
+
+def _json_object(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     for key, count in Counter(key for key, _ in pairs).most_common(1):
         if count > 1:
             raise ConfigError(f"{path}: {key!r} is set twice")
+    for key, value in pairs:
+        if key in _TEXT_KEYS and isinstance(value, float):  # how it was written is lost by now
+            raise ConfigError(f"{path}: {key} is a name, so put it in quotes")
     return dict(pairs)
 
 
 def _parse(raw: bytes, path: Path) -> Any:
     try:
         # JSON first, because it may be indented with tabs and YAML may not.
-        return json.loads(raw, object_pairs_hook=partial(_without_repeats, path))
+        return json.loads(raw, object_pairs_hook=partial(_json_object, path))
     except ConfigError:
         raise
     except (ValueError, RecursionError):
@@ -111,6 +138,8 @@ def _parse(raw: bytes, path: Path) -> Any:
         raise ConfigError(f"{path}, line {line}: {problem}") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise ConfigError(f"{path} is not UTF-8 or UTF-16 YAML: {error}") from None
+    except (ValueError, LookupError) as error:  # PyYAML lets these out, for `0x_` or `!!bool maybe`
+        raise ConfigError(f"{path} has a value that YAML cannot read: {error}") from None
 
 
 def _merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
@@ -144,7 +173,7 @@ def _folder_of(pool: str) -> str | None:
         raise ConfigError(f"pool {pool!r} is not dir://FOLDER, file://MANIFEST, HOST:PORT or a path")
     if separator:
         return rest if scheme == "dir" else None
-    is_mooncake = is_host_and_port(pool) or pool.endswith(".json") or Path(pool).expanduser().is_file()
+    is_mooncake = is_host_and_port(pool) or pool.endswith(".json") or expand_user(pool).is_file()
     return None if is_mooncake else pool
 
 

@@ -8,6 +8,14 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, PlainValidator, model_validator
 
 from kvrelay.config.sizes import parse_size
+from kvrelay.errors import ConfigError
+
+
+def expand_user(path: str | Path) -> Path:
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise ConfigError(f"cannot find the home folder that {path} starts with") from None
 
 
 def _lower(value: object) -> object:
@@ -21,7 +29,7 @@ def _size_or_auto(value: object) -> int | str:
 AnyCase = BeforeValidator(_lower)
 Size = Annotated[int, BeforeValidator(parse_size)]
 SizeOrAuto = Annotated[int | Literal["auto"], PlainValidator(_size_or_auto)]
-UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+UserPath = Annotated[Path, AfterValidator(lambda path: expand_user(path).absolute())]
 
 
 class Section(BaseModel):

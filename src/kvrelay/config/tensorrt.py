@@ -4,14 +4,17 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from kvrelay.config.tensorrt_keys import IGNORED, LACKING, RENAMED
+from kvrelay.config.tensorrt_keys import CACHE_DTYPES, IGNORED, LACKING, RENAMED
 from kvrelay.errors import ConfigError
 
 log = logging.getLogger(__name__)
 
 
-def translate(data: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy with TensorRT-LLM's own keys renamed or taken out. Any other key is left for the settings to judge."""
+def translate(data: Mapping[str, Any], dtype: object) -> dict[str, Any]:
+    """A copy with TensorRT-LLM's own keys renamed or taken out. Any other key is left for the settings to judge.
+
+    `dtype` is the model's, wherever that was set.
+    """
     top = {key: dict(value) if isinstance(value, Mapping) else value for key, value in data.items()}
     ignored, refusals = [], []
     for name in (*IGNORED, *LACKING, *RENAMED):
@@ -22,6 +25,8 @@ def translate(data: Mapping[str, Any]) -> dict[str, Any]:
         value = section.pop(key)
         if name in RENAMED:
             _set(top, name, value)
+        elif name in CACHE_DTYPES and str(value).strip().lower() == str(dtype).strip().lower():
+            ignored.append(name)
         elif name in LACKING and LACKING[name].is_asked_for(value):
             refusals.append(f"{name}: {LACKING[name].refusal}")
         else:

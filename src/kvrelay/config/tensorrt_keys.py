@@ -28,7 +28,9 @@ RENAMED = {
 }
 
 _DOWNLOAD_IT = "download it, and serve the folder"
-_QUANTIZED_CACHE = Lacking("a cache in another dtype than the model's", off=("auto",))
+_QUANTIZED_CACHE = Lacking(
+    "a cache in another dtype than the model's", off=("auto",), instead="give auto, or the same as dtype"
+)
 _DRAFT_TREE = Lacking("drafting a tree")
 _KV_EVENTS = Lacking("publishing cache events")
 
@@ -78,6 +80,8 @@ LACKING = {
         "accepting drafts that the model would not choose"
     ),
 }
+
+CACHE_DTYPES = [name for name, lacking in LACKING.items() if lacking is _QUANTIZED_CACHE]
 
 # These tune TensorRT-LLM's own machinery, or switch on what is always on here.
 _IGNORED_BY_SECTION = {
