@@ -63,6 +63,14 @@ def test_an_adapter_needs_a_name_of_its_own(flags, words):
     assert words in result.stderr
 
 
+@pytest.mark.parametrize("command", [["serve", "./no-such-model"], ["router"]])
+@pytest.mark.parametrize("key", ["", " "])
+def test_a_blank_key_in_the_environment_is_refused(command, key, monkeypatch):
+    monkeypatch.setenv("KVRELAY_API_KEY", key)
+    result = run(*command)
+    assert (result.returncode, "it is empty" in result.stderr) == (2, True)
+
+
 def test_grpc_without_its_extra_says_how_to_install_it():
     script = "import sys; sys.modules['smg_grpc_proto'] = None; from kvrelay.cli.main import main; main()"
     result = subprocess.run([sys.executable, "-c", script, "serve", "any", "--grpc"], capture_output=True, text=True)

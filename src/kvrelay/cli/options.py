@@ -1,6 +1,7 @@
 """Options that several commands share. Their values are checked by the settings, as a file's would be."""
 
 import math
+import os
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -8,6 +9,7 @@ from typing import Annotated
 from typer import BadParameter, Option
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_KEY_VARIABLE = "KVRELAY_API_KEY"
 
 
 class StoreKind(StrEnum):
@@ -23,6 +25,7 @@ def finite(number: float | None) -> float | None:
 
 
 def _not_blank(key: str | None) -> str | None:
+    key = os.environ.get(_KEY_VARIABLE) if key is None else key  # Click takes an empty variable for an unset one
     if key is not None and not key.strip():  # most likely an unset shell variable
         raise BadParameter("it is empty, which would let everyone in")
     return key and key.strip()
@@ -32,7 +35,7 @@ Host = Annotated[str, Option(help="The address to listen on.")]
 Port = Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")]
 ApiKey = Annotated[
     str | None,
-    Option(envvar="KVRELAY_API_KEY", callback=_not_blank, help="Required of clients on every route but /health."),
+    Option(envvar=_KEY_VARIABLE, callback=_not_blank, help="Required of clients on every route but /health."),
 ]
 Model = Annotated[str, Option(help="A name on the Hugging Face hub, or a folder.")]
 Store = Annotated[StoreKind, Option(case_sensitive=False, help="The kind of pool to start.")]
