@@ -8,11 +8,6 @@ from tests.support.models import SMOL, save_tiny_model
 from tests.support.servers import start_server
 
 
-def pytest_configure(config):
-    # The OpenAI SDK says this at every use of /v1/completions.
-    config.addinivalue_line("filterwarnings", "ignore:deprecated$:DeprecationWarning")
-
-
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     """Its context is so long that a request without `max_tokens` outlasts any test."""

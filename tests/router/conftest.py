@@ -13,10 +13,6 @@ from tests.router.mocks import Handler, MockServer, RouterClient
 from tests.support.servers import eventually
 
 
-def pytest_configure(config):
-    config.addinivalue_line("filterwarnings", "ignore:deprecated$:DeprecationWarning")
-
-
 @pytest.fixture
 def cleanup():
     with ExitStack() as stack:

@@ -57,5 +57,5 @@ def test_one_shape_must_be_given_whole(flags, monkeypatch):
 
 
 def test_it_imports_no_model_library():
-    code = "import sys, kvrelay.router.run; print(*{'torch', 'transformers'} & set(sys.modules))"
+    code = "import sys, kvrelay.router.run; print(*{'torch', 'transformers', 'kvrelay.llm'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "\n"

@@ -4,17 +4,13 @@ from functools import partial
 
 from fastapi import FastAPI
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
-from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from kvrelay.errors import KvRelayError
 from kvrelay.router.call import Call
 from kvrelay.router.metrics import RouterCollector
 from kvrelay.router.router import Router
-from kvrelay.server.auth import RequireApiKey
-from kvrelay.server.body_budget import BodyBudget
-from kvrelay.server.errors import error_response
+from kvrelay.server.guards import add_guards
 from kvrelay.server.responder import Responder
 
 
@@ -22,11 +18,7 @@ def create_app(router: Router, api_key: str | None) -> FastAPI:
     app = FastAPI(title="kvrelay router", openapi_url=None)
     _add_relayed_routes(app, router)
     _add_operator_routes(app, router)
-    for kind in (KvRelayError, HTTPException, Exception):
-        app.add_exception_handler(kind, _handle_error)
-    app.add_middleware(BodyBudget)
-    if api_key:
-        app.add_middleware(RequireApiKey, api_key=api_key)
+    add_guards(app, api_key)
     return app
 
 
@@ -58,7 +50,3 @@ def _add_operator_routes(app: FastAPI, router: Router) -> None:
     @app.get("/metrics")
     async def metrics() -> Response:
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
-
-
-async def _handle_error(request: Request, error: Exception) -> Response:
-    return error_response(error)

@@ -11,7 +11,7 @@ from starlette.requests import Request
 
 from kvrelay.errors import RequestError
 from kvrelay.server.body import body_limit, read_body
-from kvrelay.server.headers import CONVERSATION_HEADERS
+from kvrelay.server.headers import CONVERSATION_HEADERS, as_utf8
 
 Json = dict[str, Any]
 
@@ -69,7 +69,7 @@ def _is_a_name(value: object) -> bool:
 
 def _as_text(name: str, header: str) -> str:
     """Refused and not mended, since two salts must never become one."""
-    text = header.encode("latin-1").decode(errors="surrogateescape")
+    text = as_utf8(header)
     if _UNFIT_FOR_A_HEADER.search(text):
         raise RequestError("", f"the {name} header must be UTF-8, with no control characters")
     return text

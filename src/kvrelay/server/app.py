@@ -1,25 +1,19 @@
 """The routes."""
 
-import traceback
-
 from fastapi import APIRouter, FastAPI
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from pydantic import BaseModel
-from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from kvrelay import __version__
-from kvrelay.errors import KvRelayError
 from kvrelay.llm.frontend import Frontend
-from kvrelay.server.auth import RequireApiKey
 from kvrelay.server.bodies.cache import ReleaseBody
 from kvrelay.server.bodies.chat import ChatBody
 from kvrelay.server.bodies.completion import CompletionBody
 from kvrelay.server.body import read_body
-from kvrelay.server.body_budget import BodyBudget
 from kvrelay.server.completions import Completions
-from kvrelay.server.errors import error_response
+from kvrelay.server.guards import add_guards
 from kvrelay.server.metrics import EngineCollector
 from kvrelay.server.models import ServedModel
 from kvrelay.server.openapi import describe
@@ -44,11 +38,7 @@ def create_app(frontend: Frontend, model_name: str, api_key: str | None) -> Fast
     async def openapi() -> Response:
         return JSONResponse(describe(app, _BODIES, list(model.cards)))
 
-    for kind in (KvRelayError, HTTPException, Exception):
-        app.add_exception_handler(kind, _handle_error)
-    app.add_middleware(BodyBudget)
-    if api_key:
-        app.add_middleware(RequireApiKey, api_key=api_key)
+    add_guards(app, api_key)
     return app
 
 
@@ -113,12 +103,3 @@ def _operator_routes(frontend: Frontend) -> APIRouter:
         return JSONResponse({"status": "ok"})
 
     return routes
-
-
-async def _handle_error(request: Request, error: Exception) -> Response:
-    # A refused body may be 100 MB parsed, and is in a cycle with its error's frames that no collection may soon reach.
-    cause: BaseException | None = error
-    while cause:
-        traceback.clear_frames(cause.__traceback__)
-        cause = cause.__context__
-    return error_response(error)

@@ -5,7 +5,7 @@ from starlette.datastructures import Headers
 from kvrelay.errors import RequestError
 from kvrelay.llm.frontend import CacheOptions
 from kvrelay.server.bodies.generation import GenerationBody
-from kvrelay.server.headers import CONVERSATION_HEADERS
+from kvrelay.server.headers import CONVERSATION_HEADERS, as_utf8
 
 
 def cache_options(body: GenerationBody, headers: Headers) -> CacheOptions:
@@ -14,7 +14,7 @@ def cache_options(body: GenerationBody, headers: Headers) -> CacheOptions:
 
 
 def _salt(body: GenerationBody, headers: Headers) -> str | None:
-    salts = {body.cache_salt, *map(_as_utf8, headers.getlist("x-cache-salt"))} - {None}
+    salts = {body.cache_salt, *map(as_utf8, headers.getlist("x-cache-salt"))} - {None}
     # If either won, a client could step out of the tenant that a gateway has put it in.
     if len(salts) > 1:
         raise RequestError("cache_salt", "cache_salt and the x-cache-salt header differ")
@@ -22,10 +22,5 @@ def _salt(body: GenerationBody, headers: Headers) -> str | None:
 
 
 def _conversation_id(body: GenerationBody, headers: Headers) -> str | None:
-    from_headers = (_as_utf8(headers.get(name, "")) for name in CONVERSATION_HEADERS)
+    from_headers = (as_utf8(headers.get(name, "")) for name in CONVERSATION_HEADERS)
     return body.conversation_params.conversation_id or next(filter(None, from_headers), None)
-
-
-def _as_utf8(header: str) -> str:
-    """So that a label means the same in a header as in the body. `CacheOptions` refuses bytes that are not UTF-8."""
-    return header.encode("latin-1").decode(errors="surrogateescape")

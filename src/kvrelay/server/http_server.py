@@ -1,13 +1,10 @@
 """Serves HTTP until a signal comes or the engine dies."""
 
 import asyncio
-import logging
-import signal
-import socket
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
 
-import uvicorn
+from starlette.types import ASGIApp
 
 from kvrelay.config.settings import Settings
 from kvrelay.llm.client import EngineClient
@@ -15,27 +12,13 @@ from kvrelay.llm.frontend import Frontend
 from kvrelay.server import lifetime
 from kvrelay.server.app import create_app
 from kvrelay.server.listener import Listener
-
-log = logging.getLogger(__name__)
-
-KEEP_ALIVE_S = 75
-"""Longer than clients and proxies keep an idle connection, so that they never write to one that is closing."""
+from kvrelay.server.web_server import WebServer
 
 
 class HttpServer:
     def __init__(self, frontend: Frontend, settings: Settings, model_name: str, api_key: str | None) -> None:
-        config = uvicorn.Config(
-            create_app(frontend, model_name, api_key),
-            lifespan="off",
-            ws="none",
-            log_config=None,
-            log_level="warning",
-            access_log=False,
-            limit_concurrency=lifetime.max_connections(settings),
-            timeout_keep_alive=KEEP_ALIVE_S,
-            timeout_graceful_shutdown=lifetime.CLOSE_S,
-        )
-        self._server = _Uvicorn(config, frontend.engine)
+        app = create_app(frontend, model_name, api_key)
+        self._server = _EngineWatcher(app, frontend.engine, lifetime.max_connections(settings))
 
     def run(self, listener: Listener, announce: Callable[[], None]) -> str | None:
         """Returns why the engine died, if it did."""
@@ -45,18 +28,11 @@ class HttpServer:
         return self._server.engine_failure
 
 
-class _Uvicorn(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, engine: EngineClient) -> None:
-        super().__init__(config)
+class _EngineWatcher(WebServer):
+    def __init__(self, app: ASGIApp, engine: EngineClient, connections: int) -> None:
+        super().__init__(app, partial(engine.end_requests, lifetime.STOP_REASON), connections=connections, files_each=1)
         self._engine = engine
         self.engine_failure: str | None = None
-
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        # uvicorn would raise the signal again on its way out, and cut short the engine's last saves.
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, self.handle_exit)
-        yield
 
     async def on_tick(self, counter: int) -> bool:
         # A supervisor may signal the engine together with us, which is no failure.
@@ -65,8 +41,3 @@ class _Uvicorn(uvicorn.Server):
             await asyncio.sleep(lifetime.LINGER_S)
             return True
         return await super().on_tick(counter)
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        log.info("stopping")
-        lifetime.end_requests_after_grace(self._engine)
-        await super().shutdown(sockets)

@@ -1,10 +1,13 @@
 """The server's port, claimed before the model loads and opened after."""
 
 import ipaddress
+import logging
 import socket
 from typing import Any
 
 from kvrelay.errors import ConfigError
+
+log = logging.getLogger(__name__)
 
 
 class Listener:
@@ -22,9 +25,9 @@ class Listener:
     def url(self) -> str:
         return f"http://{self.address}"
 
-    @property
-    def is_loopback(self) -> bool:
-        return ipaddress.ip_address(self._socket.getsockname()[0]).is_loopback
+    def warn_if_unguarded(self, api_key: str | None) -> None:
+        if not api_key and not ipaddress.ip_address(self._socket.getsockname()[0]).is_loopback:
+            log.warning("listening on %s with no API key: anyone who can reach it can use it", self.address)
 
     def open(self) -> socket.socket:
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # connections inherit it, for a restart

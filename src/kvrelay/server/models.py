@@ -5,15 +5,12 @@ from typing import Any
 
 import msgspec
 
-from kvrelay.errors import ConfigError
 from kvrelay.llm.messages import Ready
 from kvrelay.server.errors import HttpError
 
 
 class ServedModel:
     def __init__(self, name: str, info: Ready) -> None:
-        if name in info.adapters:
-            raise ConfigError(f"the adapter {name!r} has the same name as the model")
         self.name = name
         common = {
             "object": "model",

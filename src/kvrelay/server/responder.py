@@ -8,7 +8,7 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-WRITE_TIMEOUT_S = 60
+from kvrelay.server.lifetime import WRITE_TIMEOUT_S
 
 
 class Writer:

@@ -26,8 +26,7 @@ def serve(settings: Settings, host: str, port: int, model_name: str, api_key: st
     with ExitStack() as cleanup:
         listener = cleanup.enter_context(closing(Listener(host, port)))
         url = f"grpc://{listener.address}" if grpc else listener.url
-        if not api_key and not listener.is_loopback:
-            log.warning("listening on %s with no API key: anyone who can reach it can use it", url)
+        listener.warn_if_unguarded(api_key)
         with loading(settings.model):
             frontend = cleanup.enter_context(closing(Frontend(settings)))
         server = server_class(frontend, settings, model_name, api_key)

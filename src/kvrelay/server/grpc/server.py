@@ -4,6 +4,7 @@ import asyncio
 import logging
 import signal
 from collections.abc import Callable
+from functools import partial
 
 import grpc
 from smg_grpc_proto.generated.trtllm_service_pb2_grpc import add_TrtllmServiceServicer_to_server
@@ -38,6 +39,7 @@ class GrpcServer:
         self._interceptors = [RequireApiKey(api_key)] if api_key else []
         self._max_calls = lifetime.max_connections(settings)
         self._is_signalled = False
+        lifetime.raise_file_limit()
 
     def run(self, listener: Listener, announce: Callable[[], None]) -> str | None:
         """Returns why the engine died, if it did."""
@@ -55,7 +57,7 @@ class GrpcServer:
             return await self._wait_for_end()
         finally:
             log.info("stopping")
-            lifetime.end_requests_after_grace(self._engine)
+            lifetime.after_grace(partial(self._engine.end_requests, lifetime.STOP_REASON))
             await server.stop(lifetime.CLOSE_S)
 
     async def _start(self, listener: Listener) -> grpc.aio.Server:
