@@ -7,7 +7,8 @@ import httpx
 import openai
 import pytest
 
-from kvrelay.errors import OverloadedError
+from kvrelay import SamplingParams
+from kvrelay.errors import OverloadedError, RequestError
 from kvrelay.llm.choices import MAX_N
 from kvrelay.server.bodies.cache import MAX_TICKET_CHARS
 from kvrelay.server.bodies.completion import MAX_CHOICES
@@ -53,7 +54,10 @@ def refusal(reply):
         ("min_tokens", 17),
         *(("stop", bad) for bad in (5, [5], [""], ["\udc00"], "no tokenizer")),
         ("stop_token_ids", [VOCAB]),
-        *(("logit_bias", bad) for bad in ([], {"a": 1}, {"1": 101}, {str(VOCAB): 1})),
+        *(
+            ("logit_bias", bad)
+            for bad in ([], {"a": 1}, {"1": 101}, {"1": 1, "2": float("nan"), "3": 2}, {str(VOCAB): 1})
+        ),
         *(("logprobs", bad) for bad in (21, "yes")),
         ("stream", "yes"),
         ("stream_options", {"include_usage": 3}),
@@ -65,6 +69,11 @@ def refusal(reply):
         ("prompt", [[3]] * (MAX_CHOICES + 1)),
         ("best_of", 2),
         ("suffix", "the end"),
+        ("no_repeat_ngram_size", 3),
+        ("bad", ["x"]),
+        ("bad_token_ids", [5]),
+        ("length_penalty", 2.0),
+        ("kv_transfer_params", {"do_remote_decode": True}),
         ("prompt_logprobs", 0),
         ("tools", [{"type": "function", "function": {"name": "f"}}]),
         ("logit_bias", dict.fromkeys(range(4097), 1)),
@@ -131,6 +140,22 @@ def test_a_body_that_is_not_json(http, body, param):
     assert refusal(http.post("/v1/completions", content=body)) == (400, param)
 
 
+@pytest.mark.parametrize(
+    "bad", [-101, 10**400, float("nan"), float("inf"), True, "1", None], ids=lambda bad: ascii(bad)[:8]
+)
+@pytest.mark.parametrize("place", [0, 1, 2])
+def test_one_bad_entry_is_found_anywhere_in_a_list(bad, place):
+    values = [1, 2, 3]
+    values[place] = bad
+    for fields in (
+        {"stop_token_ids": values},
+        {"logit_bias": dict(enumerate(values))},
+        {"logit_bias": {each if each is bad else each + 1: 0.5 for each in values}},
+    ):
+        with pytest.raises(RequestError, match=f"{next(iter(fields))} must be"):
+            SamplingParams(**fields)
+
+
 def test_a_body_over_the_limits(http):
     too_long = b" " * (MAX_BODY_BYTES + 1)
     for content in (too_long, iter([too_long]), b"[" + b"[]," * MAX_BRACKETS + b"0]"):
@@ -143,6 +168,11 @@ def test_a_body_over_the_limits(http):
         ({"prompt": [[3]] * 17, "n": 128}, "n"),
         ({"prompt": [3] * 100_000, "n": 128}, "n"),
         ({"prompt": [[3], [4]], "disaggregated_params": {"request_type": "context_only"}}, "disaggregated_params"),
+        (
+            {"prompt": [[3]] * 16, "n": 128, "logit_bias": dict.fromkeys(range(VOCAB), 1), "stop_token_ids": [3] * 600},
+            "n",
+        ),
+        ({"prompt": [3] * 1000, "n": 100, "echo": True, "logprobs": 20}, "logprobs"),
         ({"prompt": [-1], "echo": True}, "prompt"),
         ({"prompt": [3], "guided_regex": "a", "guided_choice": ["a"]}, "guided_choice"),
     ],

@@ -186,3 +186,18 @@ def test_echo_scores_the_prompt_whether_or_not_it_is_cached(tiny, model, max_tok
         max_tokens,
         "length",
     )
+
+
+def test_the_first_choice_scores_the_prompt_for_all(tiny):
+    prompts = [random_prompt(97, seed) for seed in (140, 141)]
+    before = tiny.client.metrics()["prompt_tokens_computed_total"]
+    whole = complete(tiny, prompts, 2, n=3, echo=True, logprobs=1)
+    assert tiny.client.metrics()["prompt_tokens_computed_total"] - before == 2 * (97 + 2)
+
+    chunks = [chunk.choices[0] for chunk in complete(tiny, prompts, 2, n=3, echo=True, logprobs=1, stream=True)]
+    alone = [complete(tiny, prompt, 2, echo=True, logprobs=1).choices[0].logprobs.token_logprobs for prompt in prompts]
+    for index, choice in enumerate(whole.choices):
+        streamed = [score for chunk in chunks if chunk.index == index for score in chunk.logprobs.token_logprobs]
+        assert choice.logprobs.token_logprobs == pytest.approx(alone[index // 3], abs=1e-3)
+        assert streamed == pytest.approx(alone[index // 3], abs=1e-3)
+    assert (len(whole.choices), whole.usage.prompt_tokens, whole.usage.completion_tokens) == (6, 194, 12)

@@ -14,7 +14,7 @@ from kvrelay.errors import OverloadedError
 from kvrelay.llm.frontend import CacheOptions
 from kvrelay.llm.generation import Generation
 from kvrelay.llm.tokenizer import NoTokenizer
-from kvrelay.server.delta_stream import MAX_UNREAD_TOKENS, DeltaStream
+from kvrelay.server.delta_stream import MAX_UNREAD_TOKENS, MergedStream
 from tests.support.models import random_prompt
 from tests.support.servers import eventually
 
@@ -31,19 +31,41 @@ def test_a_client_that_leaves_frees_its_pages(tiny, stream):
     assert "Traceback" not in tiny.process.log_tail()
 
 
+def stream_with_backlog(count, abort):
+    def start(prompt, params, cache, deliver, extras):
+        for number in range(1, count + 1):
+            deliver(Token(7, 3, finish_reason="length" if number == count else None))
+        return Generation(Request(7, prompt, params), abort, NoTokenizer())
+
+    deltas = MergedStream(SimpleNamespace(start=start))
+    deltas.submit([3], SamplingParams(), CacheOptions())
+    return deltas
+
+
 def test_a_reader_that_falls_too_far_behind_is_dropped():
     aborted = []
 
-    def start(prompt, params, cache, deliver, extras):
-        for _ in range(MAX_UNREAD_TOKENS + 1):
-            deliver(Token(7, 3))
-        return Generation(Request(7, prompt, params), SimpleNamespace(abort=aborted.append), NoTokenizer())
-
     async def read_late():
-        deltas = DeltaStream(SimpleNamespace(start=start), [3], SamplingParams(), CacheOptions())
+        deltas = stream_with_backlog(MAX_UNREAD_TOKENS + 1, aborted.append)
         await asyncio.sleep(0)
         assert aborted == [7]
         return [delta async for delta in deltas]
 
     with pytest.raises(OverloadedError, match="behind"):
         asyncio.run(read_late())
+
+
+@pytest.mark.parametrize(("turn_s", "expected"), [(0, [0, 1] * 3), (3600, [0, 0, 0, 1, 1, 1])])
+def test_readers_with_a_backlog_take_turns(turn_s, expected, monkeypatch):
+    monkeypatch.setattr("kvrelay.server.delta_stream.TURN_S", turn_s)
+    order = []
+
+    async def read(reader, deltas):
+        async for _ in deltas:
+            order.append(reader)
+
+    async def read_both():
+        await asyncio.gather(*[read(reader, stream_with_backlog(3, None)) for reader in (0, 1)])
+
+    asyncio.run(read_both())
+    assert order == expected

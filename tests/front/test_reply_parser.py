@@ -60,7 +60,7 @@ F_CALL, G_CALL = ("f", '{"x": 1}'), ("g", "{}")
         (HERMES, f"<tool_call>{F[:-3]}", ("", "", [("f", '{"x": ')])),
         *(
             (HERMES, f"a {tagged(bad)} b", ("", f"a {tagged(bad)} b", []))
-            for bad in ("f(1)", "{'name'}", '{"name": 3}')
+            for bad in ("f(1)", "{'name'}", '{"name": 3}', '{"name": "h", "arguments": {}}', '{"name": "h"}')
         ),
         (LLAMA3, '{"name": "f", "parameters": {"x": 1}}', ("", "", [F_CALL])),
         (LLAMA3, f"<|python_tag|>{F}; {G}", ("", "", [F_CALL, G_CALL])),
@@ -76,6 +76,16 @@ def test_every_cut_gives_the_same(form, text, expected):
     assert parse(form, [*text, ""]) == expected
     for cut in range(len(text) + 1):
         assert parse(form, [text[:cut], text[cut:]]) == expected
+
+
+@pytest.mark.parametrize(
+    ("calls", "are_whole"),
+    [([F, G], True), ([F[:-1]], True), ([F[:-2]], False), ([F[:-2], G], False), ([G, F[:-3]], False)],
+)
+def test_arguments_that_a_tag_cuts_short_make_no_finished_call(calls, are_whole):
+    parser = ReplyParser(HERMES)
+    parser.feed("".join(map(tagged, calls)), is_last=True)
+    assert (len(parser.take().calls), parser.made_calls) == (len(calls), are_whole)
 
 
 FRAGMENTS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", F, F[:27], *'{}["\\<, \na']

@@ -178,3 +178,24 @@ def test_a_ticket_goes_out_and_comes_back(llama3):
     ]
     assert llama3.http.post("/release_handoff", json={"disaggregated_params": expected}).json() == {"status": "ok"}
     assert llama3.engine.released == ["the ticket"]
+
+
+def test_a_chunks_usage_takes_no_look_at_the_other_choices(llama3, monkeypatch):
+    looks = []
+    monkeypatch.setattr("kvrelay.server.replies.asdict", lambda cached: looks.append(cached) or {"device": 1})
+    llama3.engine.script = [100]
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    chunks = list(
+        llama3.sdk.completions.create(model=MODEL_NAME, prompt=[[5]] * 20, stream=True, stream_options=options)
+    )
+    assert [chunk.usage.completion_tokens for chunk in chunks] == [*range(1, 41), 40]
+    assert len(looks) <= 21
+
+
+def test_the_defaults_of_other_servers_clients_ask_for_nothing(llama3):
+    defaults = {"no_repeat_ngram_size": 0, "bad": [], "bad_token_ids": [], "length_penalty": 1.0}
+    structure = {"json_object": True, "whitespace_pattern": None, "disable_any_whitespace": False}
+    llama3.chat("{}", extra_body=defaults | {"kv_transfer_params": {}, "structured_outputs": structure})
+    assert llama3.permits("{}")
+    llama3.chat("{}", response_format={"type": "json_schema", "json_schema": {"name": "any", "strict": False}})
+    assert llama3.permits('{"a": 1}')

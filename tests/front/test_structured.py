@@ -8,7 +8,9 @@ import openai
 import pytest
 from pydantic import BaseModel, ConfigDict, Field
 
-from kvrelay.llm.grammars import MAX_GRAMMAR_CHARS
+from kvrelay.errors import OverloadedError, RequestError
+from kvrelay.llm import grammar_trial
+from kvrelay.llm.grammars import MAX_GRAMMAR_CHARS, regex_grammar
 from kvrelay.llm.tokenizer import load_tokenizer
 from tests.support.servers import MODEL_NAME, QUESTION, cached, chat, complete, sdk
 
@@ -107,7 +109,11 @@ def chain_of_refs(length):
         ("guided_choice", [], "at least one"),
         ("guided_grammar", "root ::= (", "GBNF"),
         ("guided_grammar", "start: <no_such_token>", "no_such_token"),
-        ("structured_outputs", {"structural_tag": "{}"}, "needs json"),
+        ("structured_outputs", {}, "needs json"),
+        ("structured_outputs", {"json_object": True, "structural_tag": "{}"}, "a structural tag is not supported"),
+        ("structured_outputs", {"json_object": True, "whitespace_pattern": ""}, "whitespace_pattern: choosing"),
+        ("structured_outputs", {"json_object": True, "disable_any_whitespace": True}, "whitespace of JSON"),
+        ("response_format", {"type": "json_schema", "json_schema": {"type": "object"}}, "belongs in"),
     ],
     ids=lambda value: ascii(value)[:30],
 )
@@ -115,3 +121,19 @@ def test_a_bad_structure_is_named(agent, field, value, words):
     with pytest.raises(openai.BadRequestError, match=words) as caught:
         complete(agent, "a", ignore_eos=False, **{field: value})
     assert caught.value.param == field
+
+
+def test_a_trial_that_is_killed_is_not_held_against_its_grammar(tmp_path, monkeypatch):
+    (tmp_path / "killed.py").write_text("import os; os.kill(os.getpid(), 9)")
+    with monkeypatch.context() as patch:
+        patch.setattr(grammar_trial, "__file__", str(tmp_path / "killed.py"))
+        with pytest.raises(OverloadedError, match="signal 9"):
+            regex_grammar("killed")
+    assert "killed" in regex_grammar("killed")
+
+
+def test_a_trial_that_runs_out_of_time_is(tmp_path, monkeypatch):
+    (tmp_path / "slow.py").write_text(f"import runpy; runpy.run_path({grammar_trial.__file__!r})['main']()\nwhile 1: 0")
+    monkeypatch.setattr(grammar_trial, "__file__", str(tmp_path / "slow.py"))
+    with pytest.raises(RequestError, match="too large to compile"):
+        regex_grammar("slow")

@@ -211,3 +211,9 @@ def test_a_client_that_leaves_frees_the_engine(server):
     responses.cancel()
     assert server.complete([4]).completion_tokens == 8
     assert "Traceback" not in server.process.log_file.read_text()
+
+
+def test_the_prompts_scores_are_limited_over_all_sequences(server):
+    fields = {"sampling_config": {"num_return_sequences": 100}, "output_config": {"prompt_logprobs": 20}}
+    code, details = failure_of(server.generate([3] * 1000, **fields))
+    assert (code, details.startswith("prompt_logprobs: scoring")) == (StatusCode.INVALID_ARGUMENT, True)

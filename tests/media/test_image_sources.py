@@ -112,6 +112,8 @@ BAD_SOURCES = {
     "its file is none of": "data:image/png;base64,",
     "cannot be decoded": PNG[: len(PNG) // 2],
     "9000 by 8000": png_claiming(9000, 8000),
+    "50000000 by 1, and a side may have 65,535": png_claiming(50_000_000, 1),
+    "1 by 65536": Image.new("1", (1, 65_536)),
     "far more": png_claiming(100_000, 100_000),
     "0 by 0": Image.new("RGB", (0, 0)),
     "larger than 20": PNG + bytes(image_sources.MAX_FILE_BYTES),
@@ -139,15 +141,24 @@ def test_the_images_of_a_request_share_its_limits(limit, for_one, prompter, monk
         read(prompter, PNG, PNG, PNG)
 
 
+def test_a_prompt_that_is_too_long_is_refused_by_its_headers(prompter):
+    broken, ids = PNG[: len(PNG) // 2], [7, IMAGE_TOKEN, IMAGE_TOKEN]
+    length = len(prompter.expand(ids, [PNG, PNG])[0])
+    assert len(prompter.expand(ids, [PNG, PNG], length)[0]) == length
+    for sources, context in [([broken, broken], length - 1), ([PNG, "never opened"], length // 2), ([None] * 2, 20)]:
+        with pytest.raises(RequestError, match=f"maximum context length of {context}"):
+            prompter.expand(ids, sources, context)
+
+
 def test_too_many_images_are_refused_unread(prompter):
     with pytest.raises(RequestError, match="65 images are too many"):
         read(prompter, *[None] * 65)
 
 
 @pytest.mark.parametrize("sources", [[], [PICTURE]])
-def test_the_image_token_in_a_users_text_is_refused(sources, prompter):
+def test_an_image_token_with_no_image_is_refused(sources, prompter):
     with pytest.raises(RequestError, match="may not hold <image>"):
-        prompter.expand(template_ids([*sources, "What does <image> mean?"]), sources)
+        prompter.expand(template_ids([*sources, "Hi"], ["An <image>"]), sources)
 
 
 def test_an_image_that_the_template_left_out_is_refused(prompter):

@@ -9,7 +9,15 @@ from kvrelay.bench.cluster import Cluster
 from kvrelay.config.sizes import GIB
 from tests.support.adapters import peft_model
 from tests.support.engines import whole_blocks
-from tests.support.images import Unhashable, data_url, picture, reference_inputs, reference_reply
+from tests.support.images import (
+    IMAGE_TOKEN,
+    Unhashable,
+    data_url,
+    picture,
+    reference_inputs,
+    reference_processor,
+    reference_reply,
+)
 from tests.support.servers import MODEL_NAME, cached, eventually, sdk, start_server, token_ids
 
 BLOCK = 32
@@ -88,12 +96,26 @@ def test_a_chat_with_no_image_equals_transformers(vlm, both):
     assert token_ids(reply) == reference_reply(vlm, ["Hello"])
 
 
+@pytest.mark.parametrize("texts", [["What does <image> mean?"], ["What does <ima", "ge> mean?"]])
+def test_the_image_token_in_a_users_text_is_text(vlm, both, texts):
+    image = picture(seed=13)
+    prompt = both[1].chat(messages({"type": "image", "image": image}, *texts), GREEDY).prompt_token_ids
+    assert prompt.count(IMAGE_TOKEN) == reference_inputs(vlm, [image])["input_ids"][0].tolist().count(IMAGE_TOKEN)
+    assert "What does <image> mean?" in reference_processor(vlm).tokenizer.decode(prompt)
+
+
+def test_a_prompt_is_measured_before_its_images_are_decoded(both):
+    half = data_url(picture(50, 50))[:400]
+    with pytest.raises(openai.BadRequestError, match="tokens of text and images exceed"):
+        ask(both[0], *[url_part(half)] * 30)
+
+
 def test_bad_images_are_400s_that_say_why(both):
     server, _ = both
     for part, words in [
         (url_part("data:image/png;base64,AAAA"), "image 1: its file is none of"),
         (url_part(f"{server.url}/health"), "allowed_media_hosts"),
-        ("What does <image> mean?", "may not hold <image>"),
+        (url_part(data_url(picture(70_000, 1))), "a side may have"),
     ]:
         with pytest.raises(openai.BadRequestError, match=words):
             ask(server, part)

@@ -2,13 +2,15 @@
 
 import random
 import shutil
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 from transformers import Idefics3VisionConfig
 
-from kvrelay.errors import ConfigError
+from kvrelay.errors import ConfigError, RequestError
+from kvrelay.llm.image_sources import MAX_SIDE
 from kvrelay.llm.images import load_image_prompter
 from kvrelay.model.fingerprint import VISION_SHAPING_KEYS, fingerprint
 from kvrelay.model.load import load_module
@@ -94,6 +96,16 @@ def test_dummy_weights_encode_in_half_precision(vlm, prompter):
     _, [image] = prompter.expand([IMAGE_TOKEN], [picture()])
     embeddings = load(vlm, "dummy", "bfloat16").vision.encode(image.data)
     assert (embeddings.shape, embeddings.dtype) == ((112, 32), torch.bfloat16)
+
+
+def test_an_image_that_cannot_be_cut_is_its_requests_error(vlm, monkeypatch):
+    vision = load(vlm).vision
+    assert len(vision.encode(file_of(picture(MAX_SIDE, 1)))) == 64
+    with pytest.raises(RequestError, match="cannot be cut"):
+        vision.encode(b"not an image")
+    monkeypatch.setattr(Tiling, "cut", Mock(side_effect=MemoryError))
+    with pytest.raises(RequestError, match="MemoryError"):
+        vision.encode(file_of(picture()))
 
 
 def test_no_image_gives_the_encoder_more_at_once_than_its_rehearsal(vlm):

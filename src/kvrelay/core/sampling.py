@@ -1,6 +1,7 @@
 """How a request's tokens are chosen, and when it stops."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 
@@ -79,10 +80,20 @@ class SamplingParams:
         for name, tokens in (("stop_token_ids", self.stop_token_ids), ("logit_bias", self.logit_bias)):
             if len(tokens) > MAX_TOKEN_LIST:
                 raise RequestError(name, f"{name} takes at most {MAX_TOKEN_LIST} tokens")
-            for token in tokens:
-                check_range(name, token, 0, _INT64)
-        for bias in self.logit_bias.values():
-            check_range("logit_bias", bias, -100.0, 100.0)
+            _check_each(name, tokens, 0, _INT64)
+        _check_each("logit_bias", self.logit_bias.values(), -100.0, 100.0)
+
+
+def _check_each(name: str, values: Collection[float], low: float, high: float) -> None:
+    """Takes no Python step for each value, since the engine's loop does this again for every choice that it reads."""
+    if not values:
+        return
+    for one_of_its_type in dict(zip(map(type, values), values, strict=True)).values():
+        check_range(name, one_of_its_type, low, high)
+    check_range(name, min(values), low, high)
+    check_range(name, max(values), low, high)
+    if isinstance(low, float) and math.isnan(sum(values)):  # `min` and `max` can pass over one
+        check_range(name, math.nan, low, high)
 
 
 def check_range(name: str, value: object, low: float, high: float) -> None:

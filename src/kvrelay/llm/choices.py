@@ -4,14 +4,29 @@ from dataclasses import replace
 from hashlib import blake2b
 
 from kvrelay.core.sampling import SamplingParams
+from kvrelay.errors import RequestError
 
 MAX_N = 128
+MAX_PROMPT_SCORES = 1 << 21
+"""Over all of a request's choices, since each one's reply repeats them."""
 
 
 def params_of_choice(params: SamplingParams, index: int) -> SamplingParams:
-    """The first choice equals the reply that `n` of 1 would give."""
-    if params.seed is None or index == 0:
+    """The first choice equals the reply that `n` of 1 would give. It alone scores the prompt, which is never a hit."""
+    if index == 0 or (params.seed is None and params.prompt_logprobs is None):
         return params
+    return replace(params, seed=None if params.seed is None else _seed_of(params.seed, index), prompt_logprobs=None)
+
+
+def check_prompt_scores(prompt_tokens: int, params: SamplingParams) -> None:
+    """`prompt_tokens` are those of all the choices together."""
+    if params.prompt_logprobs is None:
+        return
+    if (count := prompt_tokens * (params.prompt_logprobs + 1)) > MAX_PROMPT_SCORES:
+        message = f"scoring the prompt would give {count} logprobs over all choices; the limit is {MAX_PROMPT_SCORES}"
+        raise RequestError("prompt_logprobs", message)
+
+
+def _seed_of(seed: int, index: int) -> int:
     # Not `seed + index`, which would give requests with neighbouring seeds most of their choices in common.
-    digest = blake2b(b"%d:%d" % (params.seed, index), digest_size=7).digest()
-    return replace(params, seed=int.from_bytes(digest))
+    return int.from_bytes(blake2b(b"%d:%d" % (seed, index), digest_size=7).digest())

@@ -11,6 +11,7 @@ from kvrelay.core.sampling import SamplingParams
 from kvrelay.errors import RequestError
 from kvrelay.llm.client import Deliver, EngineClient
 from kvrelay.llm.generation import Generation
+from kvrelay.llm.image_budget import ImageBudget
 from kvrelay.llm.images import load_image_prompter
 from kvrelay.llm.prompts import PromptEncoder, utf8
 from kvrelay.llm.request_metrics import RequestMetrics
@@ -61,6 +62,7 @@ class Frontend:
     def __init__(self, settings: Settings, log_level: str = "INFO") -> None:
         self.folder = folder = resolve_model(settings.model, weights=settings.load_format != "dummy")
         self._request_ids = itertools.count()
+        self._image_budget = ImageBudget()
         self.metrics = RequestMetrics()
         with ExitStack() as on_failure:
             with signals_deferred():
@@ -97,14 +99,24 @@ class Frontend:
             hands_off=extras.hands_off,
             ticket=extras.ticket,
         )
-        try:
-            self.engine.submit(request, self.metrics.watching(deliver, len(prompt), extras.arrived_at))
-        except OverflowError:  # the engine checks every id that fits in a message
-            raise RequestError("prompt", f"token ids must be from 0 to {self.info.vocab_size - 1}") from None
-        return Generation(request, self.engine, self.tokenizer, extras.markers)
+        self._submit(request, self.metrics.watching(deliver, len(prompt), extras.arrived_at))
+        return Generation(request, self._abort, self.tokenizer, extras.markers)
 
     def close(self) -> None:
         self.engine.close()
+
+    def _submit(self, request: Request, deliver: Deliver) -> None:
+        with ExitStack() as on_failure:
+            on_failure.callback(self._image_budget.release, request.id)
+            try:
+                self.engine.submit(request, self._image_budget.hold(request, deliver))
+            except OverflowError:  # the engine checks every id that fits in a message
+                raise RequestError("prompt", f"token ids must be from 0 to {self.info.vocab_size - 1}") from None
+            on_failure.pop_all()
+
+    def _abort(self, request_id: int) -> None:
+        self.engine.abort(request_id)
+        self._image_budget.release(request_id)
 
     def _check(self, prompt: list[int], params: SamplingParams, extras: Extras) -> None:
         self.prompts.check_length(prompt)

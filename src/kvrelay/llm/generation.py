@@ -1,12 +1,11 @@
 """One request's outputs, as text."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from kvrelay.core.request import CachedTokens, Failure, FinishReason, Logprobs, Output, Request, Token
 from kvrelay.errors import EngineError, KvRelayError, OverloadedError, RequestError
-from kvrelay.llm.client import EngineClient
 from kvrelay.llm.detokenizer import Detokenizer
 from kvrelay.llm.stop_strings import StopStrings
 from kvrelay.llm.tokenizer import Tokenizer
@@ -50,15 +49,16 @@ class Generation:
     """
 
     def __init__(
-        self, request: Request, engine: EngineClient, tokenizer: Tokenizer, markers: Collection[str] = ()
+        self, request: Request, abort: Callable[[int], None], tokenizer: Tokenizer, markers: Collection[str] = ()
     ) -> None:
         self.request = request
         self.cached = CachedTokens()
         self.num_tokens = 0
         self.ticket: str | None = None
         self.prompt_logprobs: tuple[Logprobs, ...] | None = None
+        """Its owner may set them, from another request with the same prompt."""
         self._num_chars = 0
-        self._engine = engine
+        self._abort = abort
         self._decode = tokenizer.decoder(markers if request.params.skip_special_tokens else None)
         self._stops = StopStrings(request.params.stop, shows_stop=request.params.include_stop_str_in_output)
 
@@ -73,7 +73,8 @@ class Generation:
             raise _error_of(output, self.request)
         if self.num_tokens == 0:
             self.cached = output.cached or self.cached
-            self.ticket, self.prompt_logprobs = output.ticket, output.prompt_logprobs
+            self.ticket = output.ticket
+            self.prompt_logprobs = self.prompt_logprobs or output.prompt_logprobs
         self.num_tokens += 1
         offset, text = self._num_chars, self._text_of(output)
         self._num_chars += len(text)
@@ -86,7 +87,7 @@ class Generation:
         return Delta(output.token, text, output.logprobs, output.finish_reason, offset)
 
     def cancel(self) -> None:
-        self._engine.abort(self.request.id)
+        self._abort(self.request.id)
 
     def result(self, deltas: Sequence[Delta]) -> Result:
         """Join all that `accept` returned."""

@@ -19,7 +19,7 @@ STACK_BYTES = 1 << 20
 
 def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    resource.setrlimit(resource.RLIMIT_CPU, (CPU_LIMIT_S, CPU_LIMIT_S))
+    resource.setrlimit(resource.RLIMIT_CPU, (CPU_LIMIT_S, CPU_LIMIT_S + 1))  # SIGXCPU first, unlike a kill
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_LIMIT_BYTES, MEMORY_LIMIT_BYTES))
     threading.stack_size(STACK_BYTES)
     grammar, limits = sys.stdin.buffer.read().decode(), LLParserLimits(verbose_errors=False)

@@ -5,6 +5,7 @@ engine. Checking a new grammar takes about 0.1 s. Every error is a `RequestError
 """
 
 import json
+import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,7 @@ from typing import Any
 
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
+from pydantic_core import from_json
 
 from kvrelay.errors import EngineError, OverloadedError, RequestError
 from kvrelay.llm import grammar_trial
@@ -24,6 +26,8 @@ TRIAL_TIMEOUT_S = 30
 
 _WHITESPACE = r" |\n[ \t]{0,40}"
 """Between the parts of JSON. A model that may write any amount sometimes writes nothing else."""
+_OWN_DEATHS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGXCPU)
+"""How a trial ends that runs out of stack, memory or time. Any other signal says nothing about its grammar."""
 
 
 def json_grammar(schema: Mapping[str, Any] | None) -> str:
@@ -74,6 +78,14 @@ def ebnf_lark(text: str) -> str:
         raise RequestError("grammar", f"cannot read this GBNF: {str(error)[:MAX_COMPLAINT_CHARS]}") from None
 
 
+def parse_schema(text: str) -> Any:
+    _check_text(text, MAX_GRAMMAR_CHARS)
+    try:
+        return from_json(text)
+    except ValueError as error:
+        raise RequestError("grammar", f"the schema is not valid JSON: {error}") from None
+
+
 def json_rule(schema: Mapping[str, Any] | None, *, lenient: bool = False) -> str:
     """A keyword that llguidance cannot enforce is an error, or if `lenient`, ignored."""
     options = {"whitespace_pattern": _WHITESPACE, "coerce_one_of": lenient, "lenient": lenient}
@@ -106,6 +118,8 @@ def _complaint_about(grammar: str) -> str:
         raise OverloadedError("cannot check the grammar now; try again later") from error
     if trial.returncode > 0:
         raise EngineError(f"cannot check the grammar: {trial.stderr.decode(errors='replace')[-MAX_COMPLAINT_CHARS:]}")
-    if trial.returncode < 0:
+    if -trial.returncode in _OWN_DEATHS:
         return "it is too deep or too large to compile"
+    if trial.returncode < 0:
+        raise OverloadedError(f"the check of the grammar was ended by signal {-trial.returncode}; try again later")
     return trial.stdout.decode()[:MAX_COMPLAINT_CHARS]

@@ -1,6 +1,9 @@
 """Puts images into a prompt. Nothing is resized here: an image's tokens follow from its size alone."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 from tokenizers import Tokenizer
@@ -9,7 +12,7 @@ from kvrelay.core.hashing import digest
 from kvrelay.core.request import Image
 from kvrelay.errors import ConfigError, RequestError
 from kvrelay.llm.image_fetch import Fetcher
-from kvrelay.llm.image_sources import MAX_IMAGES, Picture, PictureReader
+from kvrelay.llm.image_sources import MAX_IMAGES, PictureReader, Undecoded
 from kvrelay.model.tiling import Tiling
 
 _PLACEHOLDER, _BORDER, _OVERVIEW = "<image>", "<fake_token_around_image>", "<global-img>"
@@ -21,18 +24,24 @@ class Idefics3Prompter:
         self._settings_digest = self._tiling.digest()
         self._tokenizer = _load_tokenizer(folder)
         self._fetcher = Fetcher(allowed_hosts)
+        self._tokens_of = cache(self._spell_out)
         self._image_token = self._tokenizer.token_to_id(_PLACEHOLDER)
         if self._image_token is None or image_token not in (None, self._image_token):
             raise ConfigError(f"image_token_id is {image_token}, but the tokenizer's {_PLACEHOLDER} is another token")
 
-    def expand(self, token_ids: list[int], sources: Sequence[object]) -> tuple[list[int], tuple[Image, ...]]:
+    def expand(
+        self, token_ids: list[int], sources: Sequence[object], context: float = math.inf
+    ) -> tuple[list[int], tuple[Image, ...]]:
         places = self._find_places(token_ids, len(sources))
+        opened = self._open(sources, len(token_ids) - len(places), context)
         prompt: list[int] = []
         images, copied = [], 0
-        for place, picture in zip(places, self._read(sources), strict=True):
+        for number, (place, undecoded) in enumerate(zip(places, opened, strict=True), 1):
+            with _naming_image(number):
+                picture = undecoded.decode()
             prompt += token_ids[copied:place]
             start, copied = len(prompt), place + 1
-            prompt += self._tokens_of(picture)
+            prompt += self._tokens_of(self._tiling.grid(picture.size))
             named = picture.digest and digest(pixels=picture.digest, processor=self._settings_digest)
             images.append(Image(start, len(prompt), named, picture.data))
         return prompt + token_ids[copied:], tuple(images)
@@ -42,23 +51,26 @@ class Idefics3Prompter:
             raise RequestError("messages", f"{count} images are too many; a request may have {MAX_IMAGES}")
         places = [place for place, token in enumerate(token_ids) if token == self._image_token]
         if len(places) > count:
-            raise RequestError("messages", f"the text may not hold {_PLACEHOLDER}, which marks the place of an image")
+            raise RequestError("messages", f"an assistant's text may not hold {_PLACEHOLDER}, which places an image")
         if len(places) < count:
             raise RequestError("messages", f"the chat template placed only {len(places)} of the {count} images")
         return places
 
-    def _read(self, sources: Sequence[object]) -> list[Picture]:
-        reader, pictures = PictureReader(self._fetcher), []
-        for number, source in enumerate(sources, 1):
-            try:
-                pictures.append(reader.read(source))
-            except RequestError as error:
-                raise RequestError(error.field, f"image {number}: {error}") from None
-        return pictures
+    def _open(self, sources: Sequence[object], text_tokens: int, context: float) -> list[Undecoded]:
+        """Decodes nothing, and fetches no more once the prompt is sure to be too long."""
+        reader, opened = PictureReader(self._fetcher), []
+        fewest = [len(self._tokens_of((0, 0)))] * len(sources)
+        for index, source in enumerate(sources):
+            _check_length(text_tokens + sum(fewest), context)
+            with _naming_image(index + 1):
+                opened.append(image := reader.open(source))
+            fewest[index] = min(len(self._tokens_of(self._tiling.grid(size))) for size in _either_way(image.size))
+        _check_length(text_tokens + sum(fewest), context)
+        return opened
 
-    def _tokens_of(self, picture: Picture) -> list[int]:
+    def _spell_out(self, grid: tuple[int, int]) -> list[int]:
         """A special token begins and ends the text, so it is tokenised alone as it would be in the prompt."""
-        columns, rows = self._tiling.grid(picture.size)
+        columns, rows = grid
         tile = _PLACEHOLDER * self._tiling.tokens_per_tile
         lines = [
             "".join(f"{_BORDER}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(columns))
@@ -67,6 +79,25 @@ class Idefics3Prompter:
         overview = f"{_BORDER}{_OVERVIEW}{tile}{_BORDER}"
         text = "\n".join([*lines, "", overview]) if lines else overview
         return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+
+
+def _either_way(size: tuple[int, int]) -> list[tuple[int, int]]:
+    """A PNG may say which way is up only after its pixels."""
+    return [size, (size[1], size[0])]
+
+
+def _check_length(fewest: int, context: float) -> None:
+    if fewest > context:
+        message = f"{fewest} or more tokens of text and images exceed the maximum context length of {context} tokens"
+        raise RequestError("messages", message)
+
+
+@contextmanager
+def _naming_image(number: int) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        raise RequestError(error.field, f"image {number}: {error}") from None
 
 
 def _load_tokenizer(folder: Path) -> Tokenizer:

@@ -16,11 +16,13 @@ from kvrelay.config.sizes import MIB, format_size
 from kvrelay.core.hashing import digest
 from kvrelay.errors import RequestError
 from kvrelay.llm import image_fetch
-from kvrelay.model.pixels import FORMATS, as_seen, pack
+from kvrelay.model.pixels import FORMATS, as_seen, pack, unpack
 
 MAX_IMAGES = 64
 MAX_FILE_BYTES = 20 * MIB
 MAX_REQUEST_FILE_BYTES = 64 * MIB
+MAX_SIDE = 65_535
+"""Resizing takes memory for each pixel of a side, however thin the image."""
 MAX_PIXELS = 64_000_000
 MAX_REQUEST_PIXELS = 128_000_000
 
@@ -36,6 +38,24 @@ class Picture:
     data: bytes
 
 
+@dataclass(frozen=True, slots=True)
+class Undecoded:
+    """An image that is within the limits, by its header."""
+
+    size: tuple[int, int]
+    """As stored, so perhaps on its side."""
+    content: bytes | Image.Image
+    is_hashable: bool = True
+
+    def decode(self) -> Picture:
+        """In full, so that a broken file is refused before it takes the engine's time."""
+        content = self.content
+        with _decoding():
+            image = unpack(content) if isinstance(content, bytes) else as_seen(content)
+        data = content if isinstance(content, bytes) else pack(image)
+        return Picture(image.size, _hash_pixels(image) if self.is_hashable else None, data)
+
+
 class PictureReader:
     """For the images of one request, which share its limits and its deadline."""
 
@@ -45,16 +65,17 @@ class PictureReader:
         self._file_bytes = 0
         self._pixels = 0
 
-    def read(self, source: object) -> Picture:
+    def open(self, source: object) -> Undecoded:
         match source:
             case str():
-                return self._read_file(self._resolve(source.strip()))
+                return self._open_file(self._resolve(source.strip()))
             case bytes() | bytearray() | memoryview():
-                return self._read_file(bytes(source))
+                return self._open_file(bytes(source))
             case Image.Image():
-                return self._read_pixels(source, is_hashable=True)
+                return Undecoded(self._checked_size(source), source)
+        image = _from_array(source)
         # Of any other object we only know what it gave when asked, and nothing is shared on its word.
-        return self._read_pixels(_from_array(source), is_hashable=isinstance(source, np.ndarray))
+        return Undecoded(self._checked_size(image), image, is_hashable=isinstance(source, np.ndarray))
 
     def _resolve(self, url: str) -> bytes:
         if url[:5].lower() == "data:":
@@ -66,7 +87,7 @@ class PictureReader:
         self._fetch_seconds_left -= time.monotonic() - began
         return file
 
-    def _read_file(self, file: bytes) -> Picture:
+    def _open_file(self, file: bytes) -> Undecoded:
         self._file_bytes += len(file)
         if len(file) > MAX_FILE_BYTES:
             raise _refusal(f"its file is larger than {format_size(MAX_FILE_BYTES)}")
@@ -74,23 +95,18 @@ class PictureReader:
             raise _refusal(f"a request's image files may have {format_size(MAX_REQUEST_FILE_BYTES)} in all")
         with _decoding():
             header = Image.open(BytesIO(file), formats=FORMATS)
-        image = self._decode(header)
-        return Picture(image.size, _hash_pixels(image), file)
+        return Undecoded(self._checked_size(header), file)
 
-    def _read_pixels(self, source: Image.Image, *, is_hashable: bool) -> Picture:
-        image = self._decode(source)
-        return Picture(image.size, _hash_pixels(image) if is_hashable else None, pack(image))
-
-    def _decode(self, image: Image.Image) -> Image.Image:
-        """In full, so that a broken file is this request's error and never the engine's."""
+    def _checked_size(self, image: Image.Image) -> tuple[int, int]:
         width, height = image.size
         self._pixels += width * height
         if not 0 < width * height <= MAX_PIXELS:
             raise _refusal(f"it is {width} by {height}, and an image may have from 1 to {MAX_PIXELS:,} pixels")
+        if max(width, height) > MAX_SIDE:
+            raise _refusal(f"it is {width} by {height}, and a side may have {MAX_SIDE:,} pixels")
         if self._pixels > MAX_REQUEST_PIXELS:
             raise _refusal(f"a request's images may have {MAX_REQUEST_PIXELS:,} pixels in all")
-        with _decoding():
-            return as_seen(image)
+        return width, height
 
 
 def _decode_data_url(url: str) -> bytes:

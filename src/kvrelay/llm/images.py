@@ -1,5 +1,6 @@
 """The front's way in to images. A model that takes only text never imports what they need."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
@@ -12,8 +13,13 @@ from kvrelay.model.json_files import read_json
 class ImagePrompter(Protocol):
     """Blocks, and is safe to use from several threads."""
 
-    def expand(self, token_ids: list[int], sources: Sequence[object]) -> tuple[list[int], tuple[Image, ...]]:
-        """Replaces each image token that the chat template wrote with the tokens of the next of `sources`."""
+    def expand(
+        self, token_ids: list[int], sources: Sequence[object], context: float = math.inf
+    ) -> tuple[list[int], tuple[Image, ...]]:
+        """Replaces each image token that the chat template wrote with the tokens of the next of `sources`.
+
+        Refuses before it decodes any, if their headers show that the prompt would be longer than `context`.
+        """
 
 
 def load_image_prompter(folder: Path, allowed_hosts: Sequence[str]) -> ImagePrompter | None:

@@ -1,11 +1,12 @@
 """Turns text and conversations into prompts, and refuses early what is far too long."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kvrelay.core.request import Image
 from kvrelay.errors import RequestError
-from kvrelay.llm.chat import Chat, TemplateMessages
+from kvrelay.llm.chat import Chat, ChatMessage, TemplateMessages
 from kvrelay.llm.dialect import Thinking
 from kvrelay.llm.images import ImagePrompter
 from kvrelay.llm.messages import Ready
@@ -47,16 +48,13 @@ class PromptEncoder:
             raise RequestError("messages", "there must be at least one message")
         dialect = self._tokenizer.dialect
         plain = TemplateMessages(chat.messages, dialect, reads_images=self.reads_images)
-        text = self._tokenizer.render_chat(
-            plain.messages,
-            chat.variables,
-            tools=list(chat.tools) or None,
-            add_generation_prompt=chat.add_generation_prompt,
-            continue_final_message=chat.continue_final_message,
-        )
+        text = self._render(chat, plain.messages)
         self._check_text("messages", text, must_fit)
-        tokens = self._tokenizer.encode(text, add_special_tokens=False)
-        tokens, images = self._images.expand(tokens, plain.image_sources) if self._images else (tokens, ())
+        tokens = self._encode_if_users_spell_tokens(chat, plain) or self._tokenizer.encode(
+            text, add_special_tokens=False
+        )
+        context = self._context if must_fit else math.inf
+        tokens, images = self._images.expand(tokens, plain.image_sources, context) if self._images else (tokens, ())
         thinking = dialect.thinking_after(text, plain.last_text if chat.continue_final_message else "")
         return ChatPrompt(tokens, images, thinking)
 
@@ -68,6 +66,22 @@ class PromptEncoder:
     def check_ids(self, field: str, tokens: Sequence[int]) -> None:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self._vocab_size:
             raise RequestError(field, f"token ids must be from 0 to {self._vocab_size - 1}")
+
+    def _render(self, chat: Chat, messages: Sequence[ChatMessage]) -> str:
+        return self._tokenizer.render_chat(
+            messages,
+            chat.variables,
+            tools=list(chat.tools) or None,
+            add_generation_prompt=chat.add_generation_prompt,
+            continue_final_message=chat.continue_final_message,
+        )
+
+    def _encode_if_users_spell_tokens(self, chat: Chat, plain: TemplateMessages) -> list[int] | None:
+        """Their spellings of special tokens stay text, or a user or a tool could write a turn for the system."""
+        plain_text = self._tokenizer.plain_text
+        if plain_text is None or (marked := plain.with_users_texts(plain_text.mark)) == plain.messages:
+            return None
+        return plain_text.encode(self._render(chat, marked))
 
     def _check_text(self, field: str, text: str, must_fit: bool) -> None:
         if len(text) > self._context * MAX_CHARS_PER_TOKEN:

@@ -37,14 +37,14 @@ class ReplyParser:
         self.is_reasoning = form.thinking == "begun"
         self._form = form
         self._num_calls = 0
-        self._is_in_call = False
+        self._num_whole_calls = 0
         self._parts = Parts()
         self._text = TextReader()
         self._reading = self._read_reply()
 
     @property
     def made_calls(self) -> bool:
-        return self._num_calls > 0 and not self._is_in_call
+        return 0 < self._num_calls == self._num_whole_calls
 
     def feed(self, text: str, *, is_last: bool) -> None:
         self._text.unread += text
@@ -101,10 +101,10 @@ class ReplyParser:
         return True
 
     def _read_arguments(self) -> Waiting[None]:
-        self._is_in_call = True
-        if not (yield from self._text.copy_json(JsonEnd(), self._add_arguments)):
+        ending = JsonEnd()
+        if not (yield from self._text.copy_json(ending, self._add_arguments)):
             return
-        self._is_in_call = False
+        self._num_whole_calls += ending.is_closed
         if not (yield from self._text.accept("}")) and (yield from self._text.sees(",")):
             yield from self._text.copy_json(JsonEnd(depth=1), lambda other_fields: None)
 
@@ -121,11 +121,11 @@ class ReplyParser:
         self._text.take(end)
         self._begin_call(name)
         self._add_arguments(arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False))
+        self._num_whole_calls += 1
         return True
 
     def _may_call(self, name: str) -> bool:
-        # With no tags, only the name tells a call from an answer in JSON.
-        return self._form.call_style == "hermes" or any(tool.name == name for tool in self._form.allowed_tools)
+        return any(tool.name == name for tool in self._form.allowed_tools)
 
     def _begin_call(self, name: str) -> None:
         self._parts.calls.append(CallPart(self._num_calls, name))

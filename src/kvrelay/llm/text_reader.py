@@ -81,6 +81,11 @@ class JsonEnd:
         self._position = 0
         self._escaped_position = -1
 
+    @property
+    def is_closed(self) -> bool:
+        """Whether the object ended with its own bracket."""
+        return self._depth == 0
+
     def find(self, piece: str) -> int | None:
         """Takes the object's text piece by piece. Gives how much of the last piece belongs to it."""
         for match in _STRUCTURE.finditer(piece):

@@ -11,7 +11,10 @@ from typing import Any, Protocol
 from kvrelay.errors import ConfigError, RequestError
 from kvrelay.llm.chat import ChatMessage
 from kvrelay.llm.dialect import Dialect
+from kvrelay.llm.plain_text import PlainText
 
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+"""A model with none of these has no tokenizer."""
 BROKEN_CHARACTER = "\ufffd"
 """What bytes decode to when they are not, or not yet, a whole character."""
 
@@ -29,6 +32,7 @@ class Tokenizer(Protocol):
     """Safe to use from several threads."""
 
     dialect: Dialect
+    plain_text: PlainText | None
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]: ...
 
@@ -48,8 +52,12 @@ class Tokenizer(Protocol):
         """One token's own bytes, which may be only part of a character."""
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in VOCABULARY_FILES)
+
+
 def load_tokenizer(folder: Path) -> Tokenizer:
-    if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+    if not has_tokenizer(folder):
         return NoTokenizer()
     try:
         return PretrainedTokenizer(folder)
@@ -74,6 +82,7 @@ class PretrainedTokenizer:
         self._special: dict[int, str] = {index: token.content for index, token in added.items() if token.special}
         template = self._pretrained.chat_template = _processors_template(folder) or self._pretrained.chat_template
         self.dialect = Dialect(" ".join(template.values()) if isinstance(template, dict) else template or "")
+        self.plain_text: PlainText | None = PlainText(self._backend)
         self._token_bytes = lru_cache(maxsize=1 << 16)(self._find_token_bytes)
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
@@ -134,6 +143,7 @@ class NoTokenizer:
     """For a model that comes without one: token ids go in and out, and the text is empty."""
 
     dialect = Dialect("")
+    plain_text: PlainText | None = None
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         raise RequestError("prompt", "this model has no tokenizer; send the prompt as token ids")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
-from kvrelay.errors import ConfigError
+from kvrelay.errors import ConfigError, RequestError
 from kvrelay.model.pixels import unpack
 from kvrelay.model.tiling import Tiling
 
@@ -33,7 +33,11 @@ class Vision(nn.Module):
     @torch.inference_mode()
     def encode(self, data: bytes) -> Tensor:
         """[tokens, width]: the embeddings that stand in for an image's `image_token`s, in their order."""
-        tiles = torch.from_numpy(self._tiling.cut(unpack(data))).to(self.tower.device)
+        try:
+            pixels = self._tiling.cut(unpack(data))
+        except Exception as error:  # Pillow raises many kinds, MemoryError among them, and none should end the engine
+            raise RequestError("messages", f"an image cannot be cut into tiles: {error!r}") from None
+        tiles = torch.from_numpy(pixels).to(self.tower.device)
         return torch.cat([self._encode_tiles(some) for some in tiles.split(_TILES_AT_ONCE)]).flatten(0, 1)
 
     @torch.inference_mode()

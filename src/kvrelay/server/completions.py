@@ -54,7 +54,7 @@ class Completions:
             jobs = await self._jobs(body, self._extras(body))
             with closing(MergedStream(self._frontend)) as deltas:
                 for job in jobs:
-                    deltas.submit(job.prompt, job.params, cache, job.extras)
+                    deltas.submit(job.prompt, job.params, cache, job.extras, after=job.after)
                 reply = Reply(model, body, jobs, deltas.generations)
                 if body.stream:
                     await _stream(deltas, reply, writer, body.stream_options.include_usage)
@@ -82,10 +82,10 @@ class Completions:
 
 
 async def _whole(deltas: MergedStream, reply: Reply) -> Json:
-    by_choice: list[list[Delta]] = [[] for _ in deltas.generations]
+    by_choice: dict[int, list[Delta]] = {}
     async for index, delta in deltas:
-        by_choice[index].append(delta)
-    size = sum(each.num_tokens + len(each.prompt_logprobs or ()) for each in deltas.generations)
+        by_choice.setdefault(index, []).append(delta)
+    size = sum(each.num_tokens + len(each.prompt_logprobs or ()) for each in deltas.generations.values())
     return reply.whole(by_choice) if size <= QUICK_TOKENS else await asyncio.to_thread(reply.whole, by_choice)
 
 

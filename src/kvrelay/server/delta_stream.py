@@ -1,6 +1,8 @@
 """Carries requests' outputs from the engine client's thread into the event loop."""
 
 import asyncio
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Self
@@ -13,6 +15,8 @@ from kvrelay.llm.generation import Delta, Generation
 MAX_UNREAD_TOKENS = 4096
 MAX_UNREAD_TOKENS_EACH = 64
 """The limit for so many requests at once that a few steps would exceed the other."""
+TURN_S = 0.005
+"""How long a reader with a backlog keeps the event loop. A turn for each token would leave many choices behind."""
 
 
 class MergedStream:
@@ -22,36 +26,73 @@ class MergedStream:
     """
 
     def __init__(self, frontend: Frontend) -> None:
-        self.generations: list[Generation] = []
+        self.generations: dict[int, Generation] = {}
+        """By index, which follows the order of `submit`. A request that waits for another is not here yet."""
         self._frontend = frontend
         self._loop = asyncio.get_running_loop()
         self._unread: asyncio.Queue[tuple[int, Output]] = asyncio.Queue()
+        self._count = 0
         self._open: set[int] = set()
+        self._waiting: dict[int, dict[int, Callable[[], Generation]]] = {}
+        """How to start each request, by the index of the one that it waits for and then by its own."""
+        self._turn_began = time.monotonic()
 
     def submit(
-        self, prompt: list[int], params: SamplingParams, cache: CacheOptions, extras: Extras = NO_EXTRAS
+        self,
+        prompt: list[int],
+        params: SamplingParams,
+        cache: CacheOptions,
+        extras: Extras = NO_EXTRAS,
+        *,
+        after: int | None = None,
     ) -> None:
-        index = len(self.generations)
-        self.generations.append(self._frontend.start(prompt, params, cache, partial(self._deliver, index), extras))
-        self._open.add(index)
+        """`after` is an earlier request with the same prompt, from which nothing has been read yet.
+
+        This one then starts at that one's first token, finds the prompt in the cache, and shares its scores.
+        """
+        index, self._count = self._count, self._count + 1
+        start = partial(self._frontend.start, prompt, params, cache, partial(self._deliver, index), extras)
+        if after is None:
+            self._start(index, start)
+        else:
+            self._waiting.setdefault(after, {})[index] = start
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> tuple[int, Delta]:
         while self._open:
-            index, output = await self._unread.get()
+            index, output = await self._next_unread()
             # A token may have been on its way when a stop string ended its request.
             if index in self._open or isinstance(output, Failure):
                 delta = self.generations[index].accept(output)
                 if delta.finish_reason:
                     self._open.remove(index)
+                for later, start in self._waiting.pop(index, {}).items():
+                    self._start(later, start).prompt_logprobs = self.generations[index].prompt_logprobs
                 return index, delta
         raise StopAsyncIteration
 
     def close(self) -> None:
-        for generation in self.generations:
+        self._waiting.clear()
+        for generation in self.generations.values():
             generation.cancel()
+
+    def _start(self, index: int, start: Callable[[], Generation]) -> Generation:
+        self.generations[index] = start()
+        self._open.add(index)
+        return self.generations[index]
+
+    async def _next_unread(self) -> tuple[int, Output]:
+        if self._unread.empty():
+            item = await self._unread.get()
+        elif time.monotonic() - self._turn_began < TURN_S:
+            return self._unread.get_nowait()
+        else:
+            item = self._unread.get_nowait()
+            await asyncio.sleep(0)
+        self._turn_began = time.monotonic()
+        return item
 
     def _deliver(self, index: int, output: Output) -> None:
         with suppress(RuntimeError):  # the loop has closed, on the way out
@@ -59,34 +100,8 @@ class MergedStream:
 
     def _enqueue(self, index: int, output: Output) -> None:
         # The engine cannot wait for one reader, so a reader that falls far behind is dropped.
-        limit = max(MAX_UNREAD_TOKENS, MAX_UNREAD_TOKENS_EACH * len(self.generations))
+        limit = max(MAX_UNREAD_TOKENS, MAX_UNREAD_TOKENS_EACH * self._count)
         if self._unread.qsize() >= limit:
             self.close()
             output = Failure(output.request_id, "overloaded", f"the client fell {limit} tokens behind")
         self._unread.put_nowait((index, output))
-
-
-class DeltaStream:
-    """Submits one request, and iterates over its deltas. It too must be closed."""
-
-    def __init__(
-        self,
-        frontend: Frontend,
-        prompt: list[int],
-        params: SamplingParams,
-        cache: CacheOptions,
-        extras: Extras = NO_EXTRAS,
-    ) -> None:
-        self._merged = MergedStream(frontend)
-        self._merged.submit(prompt, params, cache, extras)
-        [self.generation] = self._merged.generations
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Delta:
-        _, delta = await anext(self._merged)
-        return delta
-
-    def close(self) -> None:
-        self._merged.close()

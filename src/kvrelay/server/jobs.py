@@ -6,7 +6,7 @@ from functools import partial
 
 from kvrelay.core.sampling import SamplingParams
 from kvrelay.errors import RequestError
-from kvrelay.llm.choices import params_of_choice
+from kvrelay.llm.choices import check_prompt_scores, params_of_choice
 from kvrelay.llm.frontend import Extras, Frontend
 from kvrelay.llm.grammars import lark_grammar
 from kvrelay.llm.reply_grammar import reply_grammar
@@ -17,7 +17,9 @@ from kvrelay.server.choices import ChatChoice, Choice, CompletionChoice, echo_of
 MAX_PROMPT_TOKENS = 1 << 23
 """Over all of a request's choices, since the engine keeps a copy for each."""
 MAX_ATTACHED_BYTES = 128 << 20
-"""The same for the images, the grammar and the ticket."""
+"""The same for the images, the grammar, the ticket, the stops and the biases."""
+BYTES_PER_LISTED_TOKEN = 64
+"""About what a stop token or a bias takes as Python objects."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +30,8 @@ class Job:
     choice: Choice
     is_first: bool
     """Of the choices for its prompt."""
+    after: int | None
+    """The job that scores the prompt for this one."""
 
 
 def chat_jobs(body: ChatBody, frontend: Frontend, extras: Extras) -> list[Job]:
@@ -80,10 +84,19 @@ class _Jobs:
 
     def add(self, prompt: list[int], params: SamplingParams, extras: Extras, new_choice: Callable[[], Choice]) -> None:
         n = 1 if extras.hands_off else self._n
-        attached = [params.grammar or "", extras.ticket or "", *params.stop, *(image.data for image in extras.images)]
         self._tokens += n * len(prompt)
-        self._bytes += n * sum(map(len, attached))
+        self._bytes += n * _attached_bytes(params, extras)
         if self._tokens > MAX_PROMPT_TOKENS or (self._bytes > MAX_ATTACHED_BYTES and (n > 1 or self.all)):
-            limits = f"{MAX_PROMPT_TOKENS} prompt tokens or {MAX_ATTACHED_BYTES} bytes of images and grammars"
-            raise RequestError("n" if n > 1 else "prompt", f"the choices together have more than {limits}")
-        self.all += (Job(prompt, params_of_choice(params, i), extras, new_choice(), i == 0) for i in range(n))
+            attached = f"{MAX_ATTACHED_BYTES} bytes of images, grammars, stops and biases"
+            message = f"the choices together have more than {MAX_PROMPT_TOKENS} prompt tokens or {attached}"
+            raise RequestError("n" if n > 1 else "prompt", message)
+        check_prompt_scores(self._tokens, params)
+        scorer = None if params.prompt_logprobs is None else len(self.all)
+        for index in range(n):
+            own = params_of_choice(params, index)
+            self.all.append(Job(prompt, own, extras, new_choice(), index == 0, scorer if index else None))
+
+
+def _attached_bytes(params: SamplingParams, extras: Extras) -> int:
+    strings = [params.grammar or "", extras.ticket or "", *params.stop, *(image.data for image in extras.images)]
+    return sum(map(len, strings)) + BYTES_PER_LISTED_TOKEN * (len(params.stop_token_ids) + len(params.logit_bias))

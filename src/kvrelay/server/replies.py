@@ -3,9 +3,10 @@
 import time
 import uuid
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
+from kvrelay.core.request import CachedTokens
 from kvrelay.llm.generation import Delta, Generation
 from kvrelay.server.bodies.chat import ChatBody
 from kvrelay.server.bodies.generation import GenerationBody
@@ -17,7 +18,7 @@ class Reply:
     """Formats one request's reply. Each job is one choice, and has the generation of the same index."""
 
     def __init__(
-        self, model: str, body: GenerationBody, jobs: Sequence[Job], generations: Sequence[Generation]
+        self, model: str, body: GenerationBody, jobs: Sequence[Job], generations: Mapping[int, Generation]
     ) -> None:
         is_chat = isinstance(body, ChatBody)
         chat_kind = "chat.completion.chunk" if body.stream else "chat.completion"
@@ -30,9 +31,15 @@ class Reply:
         self._body = body
         self._jobs = jobs
         self._generations = generations
+        # Running totals, since every chunk may report them. A prompt counts once, as its first choice found it.
+        self._uncounted = {index for index, job in enumerate(jobs) if job.is_first}
+        self._prompt_tokens = sum(len(jobs[index].prompt) for index in self._uncounted)
+        self._cached = Counter(asdict(CachedTokens()))
+        self._completion_tokens = 0
+        self._reasoning_tokens = 0
 
-    def whole(self, deltas: Sequence[Sequence[Delta]]) -> Json:
-        choices = [self._choice(index, each) for index, each in enumerate(deltas)]
+    def whole(self, deltas: Mapping[int, Sequence[Delta]]) -> Json:
+        choices = [self._choice(index, deltas[index]) for index in sorted(deltas)]
         return {**self._header, "choices": choices, "usage": self._usage()}
 
     def chunk(self, index: int, delta: Delta) -> Json:
@@ -46,7 +53,7 @@ class Reply:
 
     def _choice(self, index: int, deltas: Sequence[Delta]) -> Json:
         generation, state = self._generations[index], self._jobs[index].choice
-        choice = {"index": index, **state.add(deltas, generation)}
+        choice = {"index": index, **self._add(index, deltas)}
         if self._body.return_token_ids:
             choice["token_ids"] = [delta.token for delta in deltas] if state.num_tokens else []
         if generation.ticket:
@@ -56,20 +63,23 @@ class Reply:
             }
         return choice
 
+    def _add(self, index: int, deltas: Sequence[Delta]) -> Json:
+        generation, state = self._generations[index], self._jobs[index].choice
+        tokens_before, reasoning_before = state.num_tokens, state.num_reasoning_tokens
+        added = state.add(deltas, generation)
+        self._completion_tokens += state.num_tokens - tokens_before
+        self._reasoning_tokens += state.num_reasoning_tokens - reasoning_before
+        if index in self._uncounted:
+            self._uncounted.remove(index)
+            self._cached.update(asdict(generation.cached))
+        return added
+
     def _usage(self) -> Json:
-        """A prompt counts once, as its first choice found it."""
-        firsts = [generation for job, generation in zip(self._jobs, self._generations, strict=True) if job.is_first]
-        cached: Counter[str] = Counter()
-        for generation in firsts:
-            cached.update(asdict(generation.cached))
-        prompt_tokens = sum(len(generation.request.prompt) for generation in firsts)
-        completion_tokens = sum(job.choice.num_tokens for job in self._jobs)
+        cached = self._cached
         return {
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": completion_tokens,
-            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": self._prompt_tokens + self._completion_tokens,
             "prompt_tokens_details": {"cached_tokens": cached.total(), "cached_tokens_by_source": dict(cached)},
-            "completion_tokens_details": {
-                "reasoning_tokens": sum(job.choice.num_reasoning_tokens for job in self._jobs)
-            },
+            "completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
         }

@@ -3,19 +3,26 @@
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
-from pydantic_core import from_json
+from pydantic import Field, model_validator
 
 from kvrelay.errors import RequestError
-from kvrelay.llm.grammars import choice_lark, ebnf_lark, json_lark, regex_lark
+from kvrelay.llm.grammars import choice_lark, ebnf_lark, json_lark, parse_schema, regex_lark
 from kvrelay.server.bodies.fields import Fields, JsonObject, Texts
 
 Constraint = tuple[Callable[[Any], str], object]
 """A way to make a Lark grammar, and what to make it from."""
+_FORMAT_KEYS = {"name", "description", "schema", "strict"}
 
 
 class JsonSchemaFormat(Fields):
     json_schema: Annotated[JsonObject | None, Field(alias="schema")] = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_not_the_schema_itself(cls, data: object) -> object:
+        if isinstance(data, dict) and data.get("schema") is None and not data.keys() <= _FORMAT_KEYS:
+            raise RequestError("response_format", "the schema belongs in response_format.json_schema.schema")
+        return data
 
 
 class ResponseFormat(Fields):
@@ -88,8 +95,4 @@ def _format_lark(form: ResponseFormat) -> str:
 
 
 def _schema_lark(schema: JsonObject | str) -> str:
-    try:
-        parsed = from_json(schema) if isinstance(schema, str) else schema
-    except ValueError as error:
-        raise RequestError("grammar", f"the schema is not valid JSON: {error}") from None
-    return json_lark(parsed)
+    return json_lark(parse_schema(schema) if isinstance(schema, str) else schema)

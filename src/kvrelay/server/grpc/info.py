@@ -13,8 +13,8 @@ from kvrelay.config.load import read_mapping
 from kvrelay.config.settings import Settings
 from kvrelay.config.sizes import MIB
 from kvrelay.llm.messages import Ready
+from kvrelay.llm.tokenizer import VOCABULARY_FILES, has_tokenizer
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _COMPANIONS = (
     "added_tokens.json",
     "chat_template.jinja",
@@ -57,15 +57,11 @@ def server_info(settings: Settings) -> pb.GetServerInfoResponse:
     )
 
 
-def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in _VOCABULARIES)
-
-
 def tokenizer_chunks(folder: Path) -> list[GetTokenizerChunk]:
     """A zip of the tokenizer's files, and of no others in the folder."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        for name in (*_VOCABULARIES, *_COMPANIONS):
+        for name in (*VOCABULARY_FILES, *_COMPANIONS):
             if (folder / name).is_file():
                 # A bare ZipInfo has a fixed date, so that equal tokenizers have equal fingerprints.
                 archive.writestr(zipfile.ZipInfo(name), (folder / name).read_bytes(), zipfile.ZIP_DEFLATED)

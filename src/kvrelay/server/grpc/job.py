@@ -1,8 +1,7 @@
 """Reads a `GenerateRequest`. Where the protocol leaves a meaning open, it is the one that TensorRT-LLM gives."""
 
-import json
 from collections.abc import Sized
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,9 +11,9 @@ from smg_grpc_proto.generated.trtllm_service_pb2 import GenerateRequest, GuidedD
 from kvrelay.core.retention import Retention
 from kvrelay.core.sampling import MAX_STOP_STRINGS, MAX_TOKEN_LIST, SamplingParams
 from kvrelay.errors import RequestError
-from kvrelay.llm.choices import MAX_N, params_of_choice
+from kvrelay.llm.choices import MAX_N, check_prompt_scores
 from kvrelay.llm.frontend import CacheOptions, Extras
-from kvrelay.llm.grammars import MAX_GRAMMAR_CHARS, ebnf_lark, json_grammar, lark_grammar, regex_grammar
+from kvrelay.llm.grammars import MAX_GRAMMAR_CHARS, ebnf_lark, json_grammar, lark_grammar, parse_schema, regex_grammar
 from kvrelay.llm.messages import Ready
 from kvrelay.server.bodies.cache import RetentionFields
 from kvrelay.server.grpc.unsupported import refuse_unsupported
@@ -51,10 +50,6 @@ class Job:
     extras: Extras
     num_sequences: int
 
-    def params_of_later(self, index: int) -> SamplingParams:
-        """Of a sequence after the first, which has scored the prompt for all."""
-        return replace(params_of_choice(self.params, index), prompt_logprobs=None)
-
 
 def read_job(request: GenerateRequest, info: Ready) -> Job:
     """Slow if the request has a grammar."""
@@ -62,13 +57,15 @@ def read_job(request: GenerateRequest, info: Ready) -> Job:
     _check_sizes(request, info)
     salt = str(request.cache_salt_id) if request.HasField("cache_salt_id") else None
     adapter = str(request.lora_config.task_id) if request.HasField("lora_config") else None
-    return Job(
+    job = Job(
         prompt=list(request.tokenized.input_token_ids),
         params=_sampling_params(request, info),
         cache=CacheOptions(salt, retention=_retention(request.kv_cache_retention.config_json)),
         extras=Extras(adapter=adapter),
         num_sequences=request.sampling_config.num_return_sequences or 1,
     )
+    check_prompt_scores(job.num_sequences * len(job.prompt), job.params)
+    return job
 
 
 def _check_sizes(request: GenerateRequest, info: Ready) -> None:
@@ -125,7 +122,7 @@ def _grammar(guided: GuidedDecodingParams) -> str:
         case GuidedDecodingParams.GUIDE_TYPE_JSON:
             return json_grammar(None)
         case GuidedDecodingParams.GUIDE_TYPE_JSON_SCHEMA:
-            return json_grammar(_schema(guided.guide))
+            return json_grammar(parse_schema(guided.guide))
         case GuidedDecodingParams.GUIDE_TYPE_REGEX:
             return regex_grammar(guided.guide)
         case GuidedDecodingParams.GUIDE_TYPE_EBNF_GRAMMAR:
@@ -133,13 +130,6 @@ def _grammar(guided: GuidedDecodingParams) -> str:
         case GuidedDecodingParams.GUIDE_TYPE_STRUCTURAL_TAG:
             raise RequestError("grammar", "structural tags are not supported")
     raise RequestError("grammar", "guide_type must be JSON, JSON_SCHEMA, REGEX or EBNF_GRAMMAR")
-
-
-def _schema(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise RequestError("grammar", f"the schema is not valid JSON: {error}") from None
 
 
 def _retention(text: str) -> Retention | None:

@@ -1,7 +1,7 @@
 """The responses of one `Generate` call."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from smg_grpc_proto.generated import trtllm_service_pb2 as pb
@@ -15,7 +15,9 @@ from kvrelay.server.grpc.output import Output
 class Replies:
     """What is said of the prompt comes from the first sequence, which computed it for all."""
 
-    def __init__(self, request: pb.GenerateRequest, generations: Sequence[Generation], tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, request: pb.GenerateRequest, generations: Mapping[int, Generation], tokenizer: Tokenizer
+    ) -> None:
         self._request, self._generations, self._tokenizer = request, generations, tokenizer
         self._outputs: dict[int, Output] = {}
         self._times = pb.PerfMetrics(arrival_time=request.arrival_time or time.time())

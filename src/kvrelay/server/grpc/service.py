@@ -1,7 +1,8 @@
 """The service's methods. Their names are the protocol's."""
 
 import asyncio
-from contextlib import closing
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
 from functools import cache, partial
 
 from grpc import StatusCode
@@ -10,8 +11,10 @@ from smg_grpc_proto.generated import trtllm_service_pb2 as pb
 
 from kvrelay.config.settings import Settings
 from kvrelay.errors import KvRelayError, OverloadedError, RequestError
+from kvrelay.llm.choices import params_of_choice
 from kvrelay.llm.frontend import Frontend
-from kvrelay.model.files import resolve_model
+from kvrelay.llm.tokenizer import has_tokenizer
+from kvrelay.server import lifetime
 from kvrelay.server.delta_stream import MergedStream
 from kvrelay.server.grpc import info
 from kvrelay.server.grpc.aborts import AbortedError, Aborts
@@ -25,19 +28,14 @@ MAX_DETAILS_CHARS = 600
 class Service:
     def __init__(self, frontend: Frontend, settings: Settings, model_name: str) -> None:
         self._frontend = frontend
-        self._folder = resolve_model(settings.model, weights=False)
-        self._model_info = info.model_info(model_name, self._folder, settings, frontend.info)
+        self._model_info = info.model_info(model_name, frontend.folder, settings, frontend.info)
         self._server_info = info.server_info(settings)
-        self._tokenizer_chunks = cache(partial(info.tokenizer_chunks, self._folder))
+        self._tokenizer_chunks = cache(partial(info.tokenizer_chunks, frontend.folder))
         self._aborts = Aborts()
 
     async def Generate(self, request: pb.GenerateRequest, context: ServicerContext) -> None:
-        try:
-            async with self._aborts.watch(request.request_id):
-                await self._generate(request, context)
-        except KvRelayError as error:
-            code, details = _status_of(error)
-            await context.abort(code, details[:MAX_DETAILS_CHARS])
+        async with _errors_as_status(context), self._aborts.watch(request.request_id):
+            await self._generate(request, context)
 
     async def Abort(self, request: pb.AbortRequest, context: ServicerContext) -> pb.AbortResponse:
         found = self._aborts.abort(request.request_id)
@@ -53,10 +51,11 @@ class Service:
         return self._server_info
 
     async def GetTokenizer(self, request: object, context: ServicerContext) -> None:
-        if not info.has_tokenizer(self._folder):
+        if not has_tokenizer(self._frontend.folder):
             await context.abort(StatusCode.NOT_FOUND, "this model has no tokenizer")
-        for chunk in await asyncio.to_thread(self._tokenizer_chunks):
-            await context.write(chunk)
+        async with _errors_as_status(context):
+            for chunk in await asyncio.to_thread(self._tokenizer_chunks):
+                await _write(context, chunk)
 
     async def Embed(self, request: object, context: ServicerContext) -> None:
         await context.abort(StatusCode.UNIMPLEMENTED, "embeddings are not supported")
@@ -68,18 +67,34 @@ class Service:
         with closing(MergedStream(self._frontend)) as deltas:
             replies = Replies(request, deltas.generations, self._frontend.tokenizer)
             job = await self._read(request)
-            deltas.submit(job.prompt, job.params, job.cache, job.extras)
+            for index in range(job.num_sequences):
+                params = params_of_choice(job.params, index)
+                deltas.submit(job.prompt, params, job.cache, job.extras, after=0 if index else None)
             async for index, delta in deltas:
-                # The others start after the first one's first token, and so find the prompt in the cache.
-                for later in range(len(deltas.generations), job.num_sequences):
-                    deltas.submit(job.prompt, job.params_of_later(later), job.cache, job.extras)
                 for response in replies.add(index, delta):
-                    await context.write(response)
+                    await _write(context, response)
 
     async def _read(self, request: pb.GenerateRequest) -> Job:
         if request.HasField("guided_decoding"):
             return await asyncio.to_thread(read_job, request, self._frontend.info)
         return read_job(request, self._frontend.info)
+
+
+async def _write(context: ServicerContext, message: object) -> None:
+    try:
+        async with asyncio.timeout(lifetime.WRITE_TIMEOUT_S):
+            await context.write(message)
+    except TimeoutError:
+        raise OverloadedError(f"the client read nothing for {lifetime.WRITE_TIMEOUT_S} s") from None
+
+
+@asynccontextmanager
+async def _errors_as_status(context: ServicerContext) -> AsyncIterator[None]:
+    try:
+        yield
+    except KvRelayError as error:
+        code, details = _status_of(error)
+        await context.abort(code, details[:MAX_DETAILS_CHARS])
 
 
 def _status_of(error: KvRelayError) -> tuple[StatusCode, str]:
