@@ -15,7 +15,7 @@ from tests.support.mooncake import Master
 from tests.support.servers import start_server
 
 RATES = ("1gbit", "100mbit", "10mbit", "1mbit")
-PROMPT_TOKENS = 2048
+PROMPT_TOKENS = 1024
 ROUNDS = 3
 _seeds = count()
 

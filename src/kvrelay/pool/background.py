@@ -8,6 +8,8 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from kvrelay.pool.store_threads import StoreThreads
+
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
@@ -23,7 +25,7 @@ class Background:
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()
         # Separate, so that calls stuck in the store cannot keep pages from being let go.
-        self._store_threads = ThreadPoolExecutor(MAX_INDEX_CALLS + MAX_DATA_CALLS, "kvrelay-store")
+        self._store_threads = StoreThreads(self.loop, MAX_INDEX_CALLS + MAX_DATA_CALLS)
         self._copy_threads = ThreadPoolExecutor(MAX_COPIES, "kvrelay-copy")
         self._thread = threading.Thread(target=self.loop.run_forever, name="kvrelay-pool", daemon=True)
         self._thread.start()
@@ -39,7 +41,7 @@ class Background:
         return future.result()
 
     def call_store(self, call: Callable[[], T]) -> asyncio.Future[T]:
-        return self.loop.run_in_executor(self._store_threads, call)
+        return self._store_threads.call(call)
 
     def copy(self, call: Callable[[], T]) -> asyncio.Future[T]:
         return self.loop.run_in_executor(self._copy_threads, call)
@@ -51,7 +53,7 @@ class Background:
     def stop(self) -> None:
         self.wait(self.start(_cancel_others()))
         self._copy_threads.shutdown()
-        self._store_threads.shutdown(wait=False)
+        self._store_threads.shutdown()
         self.loop.call_soon_threadsafe(self.loop.stop)
         self._thread.join()
         self.loop.close()

@@ -5,6 +5,7 @@ import logging
 from contextlib import suppress
 from functools import lru_cache
 
+from kvrelay.config.sizes import MIB
 from kvrelay.connector import PATIENCE_SECONDS, LoadReport, PageRef, PrefixLoad
 from kvrelay.core.rate import Rate
 from kvrelay.pool.keys import checksum_seed
@@ -16,12 +17,14 @@ from kvrelay.pool.stores.protocol import Read, StoreError
 log = logging.getLogger(__name__)
 
 _MAX_PEERS = 1024
+_FIRST_READ_BYTES = MIB
 
 
 class Loader:
     def __init__(self, route: Route, lanes: int, batch_size: int) -> None:
         self._route, self._client = route, route.client
         self._lanes, self._batch_size = lanes, batch_size
+        self._first_read = max(1, _FIRST_READ_BYTES // route.layout.spec.page_bytes)
         self._link_to = lru_cache(_MAX_PEERS)(lambda peer: Rate())
         self._may_expose = route.layout.num_spare_pages if route.in_place else 0
         """KV pages that reads may be aimed at. A read that fails keeps its pages, so each needs a spare."""
@@ -54,7 +57,9 @@ class Loader:
         try:
             while True:
                 state.skip_if_lost()
-                if pages := state.next_to_read(self._route.pages_per_call):
+                if pages := state.next_to_read(
+                    state.race.pages_for_a_read(self._first_read, self._route.pages_per_call)
+                ):
                     await self._read(pages, state)
                 elif refs := state.next_to_locate():
                     await self._fetch(refs, state)

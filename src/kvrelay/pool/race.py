@@ -13,6 +13,7 @@ WORTH_SECONDS = 0.02
 """A smaller loss is accepted, so that short hits stay whole and predictable."""
 EVIDENCE_SECONDS = 0.25
 """A link's rate counts as known once this much reading has been timed. Less could be one hiccup."""
+_READ_SECONDS = 0.25
 
 
 class Race:
@@ -60,6 +61,11 @@ class Race:
 
     def count_read(self, num_pages: int) -> None:
         self._pages_read += num_pages
+
+    def pages_for_a_read(self, first: int, most: int) -> int:
+        """Reads grow from `first` pages. They stay short enough to show the link's rate, and to beat their deadline."""
+        count, seconds = min(most, max(first, self._pages_read)), self.seconds_per_page()
+        return max(1, min(count, int(_READ_SECONDS / seconds))) if seconds else count
 
     def record(self) -> None:
         """Once all reads have returned. A skipped load only ages the evidence, so that the link is tried again."""

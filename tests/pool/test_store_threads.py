@@ -1,0 +1,27 @@
+import asyncio
+import os
+import threading
+
+import pytest
+
+from kvrelay.pool.store_threads import StoreThreads
+from kvrelay.pool.stores.protocol import StoreError
+from tests.support.engines import wait_until
+
+
+def own_priority():
+    return os.getpriority(os.PRIO_PROCESS, threading.get_native_id())
+
+
+@pytest.mark.skipif(own_priority() == 19, reason="there is no lower priority")
+def test_a_call_that_lasts_gives_way_and_later_calls_do_not():
+    async def main():
+        threads = StoreThreads(asyncio.get_running_loop(), limit=1)
+        lasting = threads.call(lambda: wait_until(lambda: own_priority() == 19))
+        with pytest.raises(StoreError, match="1 calls are stuck"):
+            threads.call(own_priority)
+        await lasting
+        assert await threads.call(own_priority) == own_priority()
+        threads.shutdown()
+
+    asyncio.run(main())
