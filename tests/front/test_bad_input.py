@@ -99,6 +99,8 @@ def test_a_bad_completion_field_is_named(http, field, value):
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages", "image_url parts"),
         ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages", "reads only text"),
         ({"messages": [USER] * 16385}, "messages", "at most 16384"),
+        ({"messages": [{"role": "user", "content": [0] * 4000}] * 9}, "messages", "32768 parts and tool calls"),
+        ({"messages": [{"role": "assistant", "tool_calls": [0] * 1000}] * 33}, "messages", "parts and tool calls"),
         ({"messages": [{"role": "tool", "content": "7"}]}, "messages", "cannot show tool calls"),
         ({"tools": [TOOL]}, "tools", "cannot show tools"),
         ({"tools": [TOOL] * 1025}, "tools", "at most 1024"),

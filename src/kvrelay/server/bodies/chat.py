@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, Field, field_validator
 
 from kvrelay.errors import RequestError
 from kvrelay.llm.chat import Chat
@@ -15,6 +15,8 @@ from kvrelay.server.bodies.unsupported import UNSUPPORTED_IN_CHAT
 MAX_MESSAGES = 16384
 MAX_PARTS = 4096
 """In one message."""
+MAX_PARTS_AND_CALLS = 32768
+"""In all the messages together."""
 
 
 class TextPart(Fields):
@@ -67,6 +69,19 @@ class ConversationFields(ToolFields):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _count_first(cls, messages: object) -> object:
+        """pydantic would make an object of each part before anything counted them, which takes seconds."""
+        if not isinstance(messages, list):
+            return messages
+        if len(messages) > MAX_MESSAGES:
+            raise RequestError("messages", f"there may be at most {MAX_MESSAGES} messages")
+        values = (each.get(key) for each in messages if isinstance(each, dict) for key in ("content", "tool_calls"))
+        if sum(len(value) for value in values if isinstance(value, list)) > MAX_PARTS_AND_CALLS:
+            raise RequestError("messages", f"the messages may have {MAX_PARTS_AND_CALLS} parts and tool calls in all")
+        return messages
 
     def chat(self, dialect: Dialect) -> Chat:
         if self.continue_final_message and self.add_generation_prompt:
