@@ -160,3 +160,12 @@ def test_a_checkpoint_whose_parts_disagree_is_refused(file, changes, words, vlm,
 
 def test_a_text_model_has_no_prompter(llama):
     assert load_image_prompter(llama, ()) is None
+
+
+def test_tiles_that_a_hit_covers_are_not_encoded(vlm):
+    vision, data, tiles_seen = load(vlm).vision, file_of(picture()), []
+    whole = vision.encode(data)
+    vision.tower.register_forward_hook(lambda _, inputs, out: tiles_seen.append(len(out.last_hidden_state)))
+
+    torch.testing.assert_close(vision.encode(data, len(whole) - 5), whole[-5:], atol=1e-4, rtol=1e-4)
+    assert tiles_seen == [1] and len(whole) > 16

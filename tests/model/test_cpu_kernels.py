@@ -8,6 +8,7 @@ from kvrelay.kernels import native
 from kvrelay.kernels.checksum import multipliers, weighted_sums
 from kvrelay.kernels.linear_cpu import linear
 from kvrelay.model.architectures import DENSE, MIXTURES_OF_EXPERTS
+from kvrelay.model.cpu_linear import widen_products_if_emulated
 from kvrelay.model.cpu_norm import fuse_norms
 from tests.support.models import reference_model
 
@@ -150,3 +151,10 @@ class TestBuilding:
     def test_a_processor_without_the_instructions_builds_nothing(self, start, monkeypatch):
         monkeypatch.setattr(native, "processor_features", lambda: frozenset({"sse2", "avx"}))
         assert (start(), self.builds) == (None, [])
+
+
+def test_a_widened_convolution_equals_one_in_float32():
+    convolution, pixels = torch.nn.Conv2d(3, 8, 4, stride=4).half(), torch.randn(2, 3, 8, 8).half()
+    expected = torch.nn.functional.conv2d(pixels.float(), convolution.weight.float(), convolution.bias.float(), 4)
+    widen_products_if_emulated(convolution, torch.float16)
+    torch.testing.assert_close(convolution(pixels), expected.half())

@@ -25,6 +25,7 @@ def mooncake_master(
     stop = threading.Event()
     for signal_number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(signal_number, lambda *_: stop.set())
+    from kvrelay.config.paths import expand_user
     from kvrelay.config.sizes import parse_size
     from kvrelay.pool.mooncake.master import MasterOptions, run_master
 
@@ -35,14 +36,14 @@ def mooncake_master(
     except ValueError as error:
         raise BadParameter(str(error), param_hint="--segment-size") from None
     options = MasterOptions(
-        pool_file=pool_file.expanduser(),
+        pool_file=expand_user(pool_file),
         host=host,
         rpc_port=rpc_port,
         metrics_port=metrics_port,
         protocol="rdma" if protocol.lower() == "rdma" else "tcp",
         namespace=namespace,
         eviction_ratio=eviction_ratio,
-        run_dir=run_dir and run_dir.expanduser(),
+        run_dir=run_dir and expand_user(run_dir),
         segment_size=lent,
     )
     status = 1

@@ -12,10 +12,11 @@ def mooncake_pool_report(
     chart: Annotated[Path | None, Option(metavar="FILE", help="Also draw a chart: .png, .svg or .pdf.")] = None,
 ) -> None:
     """Show the capacity that a Mooncake pool had, and where its pages landed."""
+    from kvrelay.config.paths import expand_user
     from kvrelay.pool.mooncake.report import build_report
     from kvrelay.pool.mooncake.report_table import print_report
 
-    report = build_report(run_dir.expanduser())
+    report = build_report(expand_user(run_dir))
     if as_json:
         echo(report.model_dump_json(indent=2))
     else:
@@ -23,4 +24,4 @@ def mooncake_pool_report(
     if chart:
         from kvrelay.pool.mooncake.report_chart import save_chart
 
-        save_chart(report, chart.expanduser())
+        save_chart(report, expand_user(chart))

@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from kvrelay.config.section import expand_user
+from kvrelay.config.paths import expand_user
 from kvrelay.config.settings import Settings
 from kvrelay.config.sizes import MIB, format_size
 from kvrelay.config.tensorrt import translate

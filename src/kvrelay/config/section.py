@@ -7,15 +7,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, PlainValidator, model_validator
 
+from kvrelay.config.paths import expand_user
 from kvrelay.config.sizes import parse_size
-from kvrelay.errors import ConfigError
-
-
-def expand_user(path: str | Path) -> Path:
-    try:
-        return Path(path).expanduser()
-    except RuntimeError:
-        raise ConfigError(f"cannot find the home folder that {path} starts with") from None
 
 
 def _lower(value: object) -> object:

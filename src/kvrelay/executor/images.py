@@ -20,8 +20,8 @@ _MAX_UNFINISHED = 8
 class ImageRows:
     def __init__(self, vision: Vision | None) -> None:
         self._vision = vision
-        self._unfinished: OrderedDict[tuple[int, int], Tensor] = OrderedDict()
-        """By request and first token: the images that a chunk ended in."""
+        self._unfinished: OrderedDict[tuple[int, int, int], Tensor] = OrderedDict()
+        """The rest of each image that a chunk ended in, by request, the image's start, and the placeholders behind."""
         self._num_encoded = 0
 
     def inserts(
@@ -31,8 +31,10 @@ class ImageRows:
         self._num_encoded, rows, embeddings = 0, [], []
         for chunk, first in zip(chunks, first_rows, strict=False) if self._vision else ():
             for image in chunk.images:
+                if not len(places := self._places(chunk, image)):  # only the markers around it are in the chunk
+                    continue
                 try:
-                    places, values = self._part_in(chunk, image)
+                    values = self._embeddings(chunk, image, len(places))
                 except RequestError as error:
                     failures[chunk.request_id] = str(error)
                     break
@@ -43,26 +45,24 @@ class ImageRows:
         values = torch.cat(embeddings)
         return Inserts(upload(torch.cat(rows), values.device), values), self._num_encoded
 
-    def _part_in(self, chunk: Chunk, image: Image) -> tuple[Tensor, Tensor]:
-        """Where in `chunk` the image has placeholders, and their embeddings."""
+    def _places(self, chunk: Chunk, image: Image) -> Tensor:
+        """Where in `chunk` the image has placeholders."""
         assert self._vision is not None
         start = max(0, image.start - chunk.start)
         tokens = np.frombuffer(chunk.tokens, np.int32)[start : image.end - chunk.start]
-        places = torch.from_numpy(start + np.flatnonzero(tokens == self._vision.image_token))
-        behind = chunk.placeholders_behind if image.start < chunk.start else 0
-        embeddings = self._embeddings(self._vision, chunk, image)[behind:]
-        if len(places) > len(embeddings) or (image.end <= chunk.end and len(places) < len(embeddings)):
-            raise RequestError("prompt", "an image's placeholders are not as many as its embeddings")
-        return places, embeddings[: len(places)]
+        return torch.from_numpy(start + np.flatnonzero(tokens == self._vision.image_token))
 
-    def _embeddings(self, vision: Vision, chunk: Chunk, image: Image) -> Tensor:
-        key = (chunk.request_id, image.start)
-        embeddings = self._unfinished.pop(key, None)
-        if embeddings is None:
-            embeddings = vision.encode(image.data)
+    def _embeddings(self, chunk: Chunk, image: Image, count: int) -> Tensor:
+        assert self._vision is not None
+        behind = chunk.placeholders_behind if image.start < chunk.start else 0
+        rest = self._unfinished.pop((chunk.request_id, image.start, behind), None)
+        if rest is None:
+            rest = self._vision.encode(image.data, behind)
             self._num_encoded += 1
+        if count > len(rest) or (image.end <= chunk.end and count < len(rest)):
+            raise RequestError("prompt", "an image's placeholders are not as many as its embeddings")
         if image.end > chunk.end:
-            self._unfinished[key] = embeddings
+            self._unfinished[chunk.request_id, image.start, behind + count] = rest[count:]
             if len(self._unfinished) > _MAX_UNFINISHED:
                 self._unfinished.popitem(last=False)
-        return embeddings
+        return rest[:count]

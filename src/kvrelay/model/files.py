@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from kvrelay.config.paths import expand_user
 from kvrelay.errors import ConfigError
 
 _TEXT_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
@@ -14,7 +15,7 @@ def resolve_model(model: str, *, weights: bool = True, allow_bin: bool = False) 
 
     With `allow_bin`, a repository that has no safetensors gives its `pytorch_model.bin` instead.
     """
-    folder = Path(model).expanduser()
+    folder = expand_user(model)
     if not folder.is_dir():
         folder = _from_hub(model, weights, allow_bin)
     if not (folder / "config.json").is_file():

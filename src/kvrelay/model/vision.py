@@ -31,14 +31,20 @@ class Vision(nn.Module):
             )
 
     @torch.inference_mode()
-    def encode(self, data: bytes) -> Tensor:
-        """[tokens, width]: the embeddings that stand in for an image's `image_token`s, in their order."""
+    def encode(self, data: bytes, first: int = 0) -> Tensor:
+        """[tokens, width]: the embeddings that stand in for an image's `image_token`s, from the `first` on.
+
+        Tiles are encoded each by itself, so those that a hit covers are left out.
+        """
+        first_tile, behind = divmod(first, self._tiling.tokens_per_tile)
         try:
             pixels = self._tiling.cut(unpack(data))
         except Exception as error:  # Pillow raises many kinds, MemoryError among them, and none should end the engine
             raise RequestError("messages", f"an image cannot be cut into tiles: {error!r}") from None
-        tiles = torch.from_numpy(pixels).to(self.tower.device)
-        return torch.cat([self._encode_tiles(some) for some in tiles.split(_TILES_AT_ONCE)]).flatten(0, 1)
+        if first_tile >= len(pixels):
+            raise RequestError("prompt", "an image has more placeholders than embeddings")
+        tiles = torch.from_numpy(pixels[first_tile:]).to(self.tower.device)
+        return torch.cat([self._encode_tiles(some) for some in tiles.split(_TILES_AT_ONCE)]).flatten(0, 1)[behind:]
 
     @torch.inference_mode()
     def rehearse(self) -> None:

@@ -13,6 +13,7 @@ from typing import Annotated
 
 import msgspec
 
+from kvrelay.config.paths import expand_user
 from kvrelay.core.layout import ceil_div
 from kvrelay.errors import ConfigError
 
@@ -55,7 +56,7 @@ class Excerpt:
 def read_trace(path: Path, limit: int | None = None) -> list[TraceRow]:
     """The first `limit` requests. Later lines are not read."""
     try:
-        with path.expanduser().open("rb") as file, closing(_as_text(file)) as text:
+        with expand_user(path).open("rb") as file, closing(_as_text(file)) as text:
             rows = list(islice(_rows(text, path), limit))
     except (OSError, EOFError, zlib.error) as error:
         raise ConfigError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None

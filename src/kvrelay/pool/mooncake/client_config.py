@@ -13,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 from kvrelay.config.connector import MooncakeStoreConfig, Protocol
 from kvrelay.config.load import explain, is_host_and_port, read_mapping
 from kvrelay.config.memory import available_memory
+from kvrelay.config.paths import expand_user
 from kvrelay.config.section import Size
 from kvrelay.config.sizes import GIB, MIB, format_size
 from kvrelay.errors import ConfigError
@@ -108,7 +109,7 @@ def _inherited() -> dict[str, Any]:
 
 def _current_manifest(pool: str | None, inherited_master: object) -> Manifest | None:
     master = str(inherited_master) if inherited_master else pool if pool and is_host_and_port(pool) else None
-    path = Path(pool.removeprefix("file://")).expanduser() if pool and not is_host_and_port(pool) else None
+    path = expand_user(pool.removeprefix("file://")) if pool and not is_host_and_port(pool) else None
     if path and path.exists():
         manifest = read_manifest(path)
         return manifest.model_copy(update={"master_server_address": master}) if master else manifest
