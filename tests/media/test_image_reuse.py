@@ -116,8 +116,9 @@ def test_requests_that_arrive_together_with_different_images_get_their_own_answe
 
     for each, answer in zip(chats, answers, strict=True):
         each.check(answer)
-    cached = [answer.cached.total for answer in answers]
-    assert cached[0] == 0 and cached[1] <= chats[1].images[0].start and cached[2] == whole_blocks(chats[2].prompt)
+    first, second, last = sorted(answer.cached.total for answer in answers)  # their lookups may end in any order
+    assert first == 0 and second <= chats[1].images[0].start and last == whole_blocks(chats[0].prompt)
+    assert answers[1].cached.total < last
 
 
 def test_an_image_added_later_keeps_the_first_ones_hit(vlm, chat, start_engine, tmp_path):

@@ -75,7 +75,7 @@ class Growth:
 
 
 def store_of(engine):
-    return engine.engine._pool._store
+    return engine.engine._pool._store._store  # inside the one that reads other sizes
 
 
 def member_of(engine):
