@@ -10,7 +10,7 @@ from kvrelay.config.settings import CacheTransceiverConfig
 from kvrelay.errors import ConfigError
 from kvrelay.handoff.tickets import SIGNATURE_BYTES, Endpoint, Signer
 from kvrelay.handoff.wire import Copy, Holder, Staged, WireError
-from kvrelay.pool.mooncake.client_config import rdma_devices
+from kvrelay.pool.mooncake.client_config import devices_for
 from kvrelay.pool.mooncake.library import import_engine, quieten
 
 _MAX_MESSAGE_BYTES = 1 << 16
@@ -32,7 +32,7 @@ class MooncakeWire:
     def __init__(self, config: CacheTransceiverConfig, host: str, signer: Signer) -> None:
         self._host, self._signer = host, signer
         self._num_connections = 0
-        devices = config.device_name or (",".join(rdma_devices()) if config.protocol == "rdma" else "")
+        devices = devices_for(config.protocol, config.device_name)
         self._engine = import_engine().TransferEngine()
         quieten()
         if (code := self._engine.initialize(host, "P2PHANDSHAKE", config.protocol, devices)) != 0:

@@ -15,9 +15,9 @@ from typing import NoReturn
 from kvrelay.config.settings import Settings
 from kvrelay.core.stats import Stats
 from kvrelay.errors import ConfigError, KvRelayError
+from kvrelay.llm.child_process import exit_now, set_up_logging
 from kvrelay.llm.commands import Commandable, obey, take_update
 from kvrelay.llm.messages import Command, Died, Event, Stop, decode_command, encode
-from kvrelay.llm.process_logs import set_up_logging
 
 log = logging.getLogger("kvrelay.engine")
 
@@ -121,12 +121,7 @@ def _die(connection: Connection, error: Exception) -> NoReturn:
     """From any thread."""
     message = str(error) if isinstance(error, KvRelayError) else f"{type(error).__name__}: {error}"
     _send(connection, Died(message, bad_config=isinstance(error, ConfigError)))
-    _exit(1)
-
-
-def _exit(status: int) -> NoReturn:
-    sys.stderr.flush()
-    os._exit(status)  # a thread that is stuck in the store would keep a normal exit waiting
+    exit_now(1)
 
 
 def main() -> None:
@@ -138,7 +133,7 @@ def main() -> None:
         if not isinstance(error, KvRelayError):
             log.exception("the engine failed")
         _die(connection, error)
-    _exit(0)
+    exit_now(0)
 
 
 if __name__ == "__main__":

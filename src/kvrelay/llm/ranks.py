@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import os
 import signal
 import socket
 import sys
@@ -16,7 +15,7 @@ import msgspec
 
 from kvrelay.config.settings import Settings
 from kvrelay.errors import KvRelayError
-from kvrelay.llm.process_logs import set_up_logging
+from kvrelay.llm.child_process import exit_now, set_up_logging
 from kvrelay.llm.rank_link import Dismissed, RankLink
 from kvrelay.llm.torchrun import Launch
 from kvrelay.model.files import resolve_model
@@ -97,7 +96,7 @@ def _live(link: RankLink, work: Callable[[], None]) -> NoReturn:
     link.say_farewell(failure)
     if failure is None:
         link.wait_for_end(_STOPPING_SECONDS)
-    _exit(failure is not None)
+    exit_now(1 if failure else 0)
 
 
 def _wait_for_dismissal(*_: object) -> None:
@@ -108,12 +107,7 @@ def _wait_for_dismissal(*_: object) -> None:
 
 def _leave(reason: object) -> None:
     log.error("a rank exits: %s", reason)
-    _exit(True)
-
-
-def _exit(has_failed: bool) -> NoReturn:
-    sys.stderr.flush()
-    os._exit(has_failed)  # a thread that is stuck in a collective or in the store would keep a normal exit waiting
+    exit_now(1)
 
 
 if __name__ == "__main__":

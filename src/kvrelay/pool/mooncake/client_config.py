@@ -81,7 +81,7 @@ def render(config: MooncakeStoreConfig, manifest: Manifest, *, inherit: bool = T
         master = f"master {client.master_server_address}"
         log.warning("%s wins over the settings: %s", CONFIG_VARIABLE, ", ".join([master, *changes]))
     _check_segment(client.global_segment_size)
-    devices = client.device_name or (",".join(rdma_devices()) if client.protocol == "rdma" else "")
+    devices = devices_for(client.protocol, client.device_name)
     return client.model_copy(update={"device_name": devices, "local_hostname": _unique(client.local_hostname)})
 
 
@@ -91,6 +91,10 @@ def is_listening(address: str) -> bool:
     except OSError:
         return False
     return True
+
+
+def devices_for(protocol: Protocol, named: str | None) -> str:
+    return named or (",".join(rdma_devices()) if protocol == "rdma" else "")
 
 
 def rdma_devices(root: Path = Path("/sys/class/infiniband")) -> list[str]:

@@ -1,8 +1,9 @@
-"""Logging in the processes that a server starts."""
+"""How the processes that a server starts begin and end."""
 
 import logging
 import os
 import sys
+from typing import NoReturn
 
 
 def set_up_logging(at_least: str = "DEBUG") -> None:
@@ -13,3 +14,9 @@ def set_up_logging(at_least: str = "DEBUG") -> None:
     logging.getLogger("kvrelay").setLevel(level if level == logging.DEBUG else max(level, levels[at_least]))
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+def exit_now(status: int) -> NoReturn:
+    """A thread that is stuck in a collective or in the store would keep a normal exit waiting."""
+    sys.stderr.flush()
+    os._exit(status)
