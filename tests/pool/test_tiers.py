@@ -87,7 +87,8 @@ def test_a_pool_replaces_the_tiers_and_partial_reuse_and_says_so(llama, start_en
         "enable_partial_reuse is set to false",
     ):
         assert setting in caplog.text
-    engine.generate_all(PROMPTS[:2])
+    for prompt in PROMPTS[:2]:
+        engine.generate(prompt)
     assert engine.generate(PROMPTS[0]).cached == CachedTokens(pool=8 * BLOCK)
     assert engine.generate(PROMPTS[0][:40]).cached == CachedTokens(device=32)
 
