@@ -13,12 +13,12 @@ from kvrelay.cli.bench_speculation import bench_speculation
 from kvrelay.cli.bench_throughput import bench_throughput
 from kvrelay.cli.bench_trace import bench_trace
 from kvrelay.cli.demo import demo
-from kvrelay.cli.logs import configure_logging
 from kvrelay.cli.mooncake_master import mooncake_master
 from kvrelay.cli.mooncake_pool_report import mooncake_pool_report
 from kvrelay.cli.plan import plan
 from kvrelay.cli.router import router
 from kvrelay.cli.serve import serve
+from kvrelay.config.logs import configure_logging
 from kvrelay.errors import KvRelayError
 
 app = typer.Typer(

@@ -5,13 +5,11 @@ import os
 import sys
 from typing import NoReturn
 
+from kvrelay.config.logs import configure_logging
 
-def set_up_logging(at_least: str = "DEBUG") -> None:
-    """At KVRELAY_LOG_LEVEL. Unless that is DEBUG, nothing below `at_least` is logged."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    levels = logging.getLevelNamesMapping()
-    level = levels.get(os.environ.get("KVRELAY_LOG_LEVEL", "INFO").upper(), logging.INFO)
-    logging.getLogger("kvrelay").setLevel(level if level == logging.DEBUG else max(level, levels[at_least]))
+
+def set_up_output(at_least: int = logging.DEBUG) -> None:
+    configure_logging(at_least)
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 

@@ -15,7 +15,7 @@ from typing import NoReturn
 from kvrelay.config.settings import Settings
 from kvrelay.core.stats import Stats
 from kvrelay.errors import ConfigError, KvRelayError
-from kvrelay.llm.child_process import exit_now, set_up_logging
+from kvrelay.llm.child_process import exit_now, set_up_output
 from kvrelay.llm.commands import Commandable, obey, take_update
 from kvrelay.llm.messages import Command, Died, Event, Stop, decode_command, encode
 
@@ -125,9 +125,9 @@ def _die(connection: Connection, error: Exception) -> NoReturn:
 
 
 def main() -> None:
-    set_up_logging()
     connection = Connection(int(sys.argv[1]))
     try:
+        set_up_output()
         _serve(connection)
     except Exception as error:
         if not isinstance(error, KvRelayError):

@@ -15,7 +15,7 @@ import msgspec
 
 from kvrelay.config.settings import Settings
 from kvrelay.errors import KvRelayError
-from kvrelay.llm.child_process import exit_now, set_up_logging
+from kvrelay.llm.child_process import exit_now, set_up_output
 from kvrelay.llm.rank_link import Dismissed, RankLink
 from kvrelay.llm.torchrun import Launch
 from kvrelay.model.files import resolve_model
@@ -111,6 +111,6 @@ def _leave(reason: object) -> None:
 
 
 if __name__ == "__main__":
-    set_up_logging("WARNING")  # rank 0 says the rest
+    set_up_output(logging.WARNING)  # rank 0 says the rest
     parent = RankLink(socket.socket(fileno=int(sys.argv[1])), "rank 0", _leave)
     _live(parent, lambda: _follow_parent(parent))
