@@ -1,6 +1,6 @@
 """A conversation in OpenAI's format, and the same as chat templates expect it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,13 +35,6 @@ class TemplateMessages:
         content = self.messages[-1]["content"]
         return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
-    def with_users_texts(self, change: Callable[[Sequence[str]], list[str]]) -> list[dict[str, Any]]:
-        """A copy in which the texts of each message but the assistant's have gone through `change`."""
-        return [
-            each if each["role"] == "assistant" else {**each, "content": _changed(each["content"], change)}
-            for each in self.messages
-        ]
-
     def _message(self, message: ChatMessage) -> dict[str, Any]:
         if not (isinstance(message, Mapping) and isinstance(role := message.get("role"), str)):
             raise RequestError("messages", "each message needs a role")
@@ -74,13 +67,6 @@ class TemplateMessages:
                 self.image_sources.append(source)
                 return {"type": "image"}
         raise RequestError("messages", "only content parts with text or an image are supported")
-
-
-def _changed(content: str | list[dict[str, str]], change: Callable[[Sequence[str]], list[str]]) -> object:
-    if isinstance(content, str):
-        return change([content])[0]
-    texts = iter(change([part["text"] for part in content if "text" in part]))
-    return [{**part, "text": next(texts)} if "text" in part else part for part in content]
 
 
 def _call(call: Any) -> dict[str, Any]:

@@ -6,6 +6,8 @@ from typing import Literal
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
 PYTHON_TAG = "<|python_tag|>"
+MARKERS = (THINK_OPEN, THINK_CLOSE, CALL_OPEN, CALL_CLOSE, PYTHON_TAG)
+"""A model writes these within its turn, and none of them begins or ends one."""
 
 CallStyle = Literal["hermes", "llama3"]
 """Hermes (and Qwen) put `{"name", "arguments"}` between tags. Llama 3's whole reply is `{"name", "parameters"}`."""

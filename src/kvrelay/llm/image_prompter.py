@@ -51,7 +51,7 @@ class Idefics3Prompter:
             raise RequestError("messages", f"{count} images are too many; a request may have {MAX_IMAGES}")
         places = [place for place, token in enumerate(token_ids) if token == self._image_token]
         if len(places) > count:
-            raise RequestError("messages", f"an assistant's text may not hold {_PLACEHOLDER}, which places an image")
+            raise RequestError("messages", f"a template's variables may not hold {_PLACEHOLDER}, which places an image")
         if len(places) < count:
             raise RequestError("messages", f"the chat template placed only {len(places)} of the {count} images")
         return places

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvrelay.core.request import Image
 from kvrelay.errors import RequestError
-from kvrelay.llm.chat import Chat, ChatMessage, TemplateMessages
+from kvrelay.llm.chat import Chat, TemplateMessages
 from kvrelay.llm.dialect import Thinking
 from kvrelay.llm.images import ImagePrompter
 from kvrelay.llm.messages import Ready
@@ -48,11 +48,10 @@ class PromptEncoder:
             raise RequestError("messages", "there must be at least one message")
         dialect = self._tokenizer.dialect
         plain = TemplateMessages(chat.messages, dialect, reads_images=self.reads_images)
-        text = self._render(chat, plain.messages)
+        chat = replace(chat, messages=plain.messages, tools=list(chat.tools) if dialect.reads("tools") else [])
+        text = self._render(chat)
         self._check_text("messages", text, must_fit)
-        tokens = self._encode_if_users_spell_tokens(chat, plain) or self._tokenizer.encode(
-            text, add_special_tokens=False
-        )
+        tokens = self._encode_if_users_spell_tokens(chat) or self._tokenizer.encode(text, add_special_tokens=False)
         context = self._context if must_fit else math.inf
         tokens, images = self._images.expand(tokens, plain.image_sources, context) if self._images else (tokens, ())
         thinking = dialect.thinking_after(text, plain.last_text if chat.continue_final_message else "")
@@ -67,21 +66,23 @@ class PromptEncoder:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self._vocab_size:
             raise RequestError(field, f"token ids must be from 0 to {self._vocab_size - 1}")
 
-    def _render(self, chat: Chat, messages: Sequence[ChatMessage]) -> str:
+    def _render(self, chat: Chat) -> str:
         return self._tokenizer.render_chat(
-            messages,
+            chat.messages,
             chat.variables,
-            tools=list(chat.tools) or None,
+            tools=chat.tools or None,
             add_generation_prompt=chat.add_generation_prompt,
             continue_final_message=chat.continue_final_message,
         )
 
-    def _encode_if_users_spell_tokens(self, chat: Chat, plain: TemplateMessages) -> list[int] | None:
+    def _encode_if_users_spell_tokens(self, chat: Chat) -> list[int] | None:
         """Their spellings of special tokens stay text, or a user or a tool could write a turn for the system."""
-        plain_text = self._tokenizer.plain_text
-        if plain_text is None or (marked := plain.with_users_texts(plain_text.mark)) == plain.messages:
+        if (plain_text := self._tokenizer.plain_text) is None:
             return None
-        return plain_text.encode(self._render(chat, marked))
+        marked = replace(
+            chat, messages=plain_text.mark_messages(chat.messages), tools=plain_text.mark.value(chat.tools)
+        )
+        return None if marked == chat else plain_text.encode(self._render(marked))
 
     def _check_text(self, field: str, text: str, must_fit: bool) -> None:
         if len(text) > self._context * MAX_CHARS_PER_TOKEN:
