@@ -9,6 +9,7 @@ import torch
 
 from kvrelay import LLM, SamplingParams
 from kvrelay.errors import ConfigError, EngineError, RequestError
+from tests.front.schemas import chain_of_refs
 from tests.support.models import SMOL, VOCAB, random_prompt, reference_model, reference_tokens
 from tests.support.servers import QUESTION, cached, complete, eventually, token_ids
 
@@ -75,6 +76,18 @@ def test_bad_input_is_named_and_leaves_the_engine_idle(llm, arguments, field):
     assert caught.value.field == field
     assert len(llm.generate([3], GREEDY).token_ids) == 8
     eventually(lambda: llm.metrics()["pages_in_use"] == 0)
+
+
+def test_a_raw_grammar_is_tried_before_the_engine_gets_it(agent_model):
+    too_deep = json.dumps({"grammars": [{"json_schema": chain_of_refs(6000)}]})  # it would end the engine
+    with LLM(agent_model, dtype="float32", device="cpu", kv_cache_config={"max_tokens": 512}) as llm:
+        with pytest.raises(RequestError, match="too deep"):
+            llm.generate("a", SamplingParams(grammar=too_deep))
+        with pytest.raises(RequestError, match="only one structure"):
+            llm.generate("a", SamplingParams(grammar='start: "a"'), json_schema={})
+        grammars = ['start: "lark"', 'root ::= "gbnf"', '{"grammars": [{"json_schema": {"const": 7}}]}']
+        results = llm.generate(["a"] * 3, [SamplingParams(grammar=each) for each in grammars])
+    assert [result.text for result in results] == ["lark", "gbnf", "7"]
 
 
 def test_text_and_chat_and_closing():

@@ -12,6 +12,7 @@ from kvrelay.errors import OverloadedError, RequestError
 from kvrelay.llm import grammar_trial
 from kvrelay.llm.grammars import MAX_GRAMMAR_CHARS, regex_grammar
 from kvrelay.llm.tokenizer import load_tokenizer
+from tests.front.schemas import chain_of_refs
 from tests.support.servers import MODEL_NAME, QUESTION, cached, chat, complete, sdk
 
 
@@ -90,11 +91,6 @@ def test_other_kinds_of_structure(agent, fields, pattern):
     for choice in complete(agent, "a", 30, ignore_eos=False, temperature=1, n=3, seed=1, **fields).choices:
         assert re.fullmatch(pattern, choice.text)
         assert choice.finish_reason == "stop"
-
-
-def chain_of_refs(length):
-    links = {str(index): {"$ref": f"#/$defs/{index + 1}"} for index in range(length)}
-    return {"$ref": "#/$defs/0", "$defs": links | {str(length): {"type": "null"}}}
 
 
 @pytest.mark.parametrize(

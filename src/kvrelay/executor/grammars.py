@@ -2,6 +2,8 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -15,6 +17,65 @@ from kvrelay.core.step import Chunk, Draw
 Mask = NDArray[np.bool_]
 
 _MAX_GRAMMARS = 32
+_MAX_COMPILING = 16
+
+
+class Compiler:
+    """Keeps the latest grammars, and compiles new ones beside the steps. Call it from the engine's thread only."""
+
+    def __init__(self, folder: Path, vocab_size: int, eos_tokens: frozenset[int]) -> None:
+        self._folder, self._vocab_size, self._eos_tokens = folder, vocab_size, eos_tokens
+        self._compiled: OrderedDict[str, Future[LLMatcher]] = OrderedDict()
+        self._thread = ThreadPoolExecutor(1, "kvrelay-grammar")
+
+    def warm_up(self) -> None:
+        """Reading the vocabulary holds the GIL for up to seconds, so no thread could do it unnoticed later."""
+        with suppress(Exception):  # only a request with a grammar has to hear of it; llguidance raises anything
+            _ = self._tokenizer
+
+    def prepare(self, grammar: str) -> bool:
+        """Whether `matcher` would return at once. If not, ask again."""
+        if grammar not in self._compiled:
+            if sum(not each.done() for each in self._compiled.values()) >= _MAX_COMPILING:
+                return False
+            self._keep(grammar, self._thread.submit(self._compile, grammar))
+        self._compiled.move_to_end(grammar)
+        return self._compiled[grammar].done()
+
+    def matcher(self, grammar: str) -> LLMatcher:
+        """A new one. A grammar that was never prepared, or long ago, is compiled on the spot."""
+        if grammar not in self._compiled:
+            done: Future[LLMatcher] = Future()
+            done.set_result(self._compile(grammar))
+            self._keep(grammar, done)
+        return self._compiled[grammar].result().deep_copy()
+
+    def _keep(self, grammar: str, compiled: Future[LLMatcher]) -> None:
+        if len(self._compiled) >= _MAX_GRAMMARS:
+            del self._compiled[next(oldest for oldest, each in self._compiled.items() if each.done())]
+        self._compiled[grammar] = compiled
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
+        matcher.compute_bitmask()  # most of the work is left to the first mask, and copies share its result
+        return matcher
+
+    @cached_property
+    def _tokenizer(self) -> LLTokenizer:
+        if not (self._folder / "tokenizer.json").is_file() or not self._eos_tokens:
+            raise ValueError("the model needs a tokenizer.json and an end-of-text token")
+        from transformers import PreTrainedTokenizerFast
+
+        # Not the file itself, since tokenizer_config.json may add tokens.
+        backend = PreTrainedTokenizerFast.from_pretrained(self._folder).backend_tokenizer
+        backend.no_padding()
+        backend.no_truncation()
+        size = max(self._vocab_size, backend.get_vocab_size())
+        return LLTokenizer(backend.to_str(), n_vocab=size, eos_token=sorted(self._eos_tokens))
+
+
+compiler_of = lru_cache(maxsize=1)(Compiler)
+"""The one that a process's engine and executor share."""
 
 
 @dataclass(slots=True)
@@ -27,10 +88,10 @@ class Grammars:
     """A draw carries the whole reply, so a matcher is only a shortcut, and one that was dropped is made again."""
 
     def __init__(self, folder: Path, vocab_size: int, eos_tokens: frozenset[int], max_matchers: int) -> None:
-        self._folder, self._vocab_size, self._eos_tokens = folder, vocab_size, eos_tokens
+        self._compiler = compiler_of(folder, vocab_size, eos_tokens)
+        self._vocab_size, self._eos_tokens = vocab_size, eos_tokens
         self._max_matchers = max_matchers
         self._progress: OrderedDict[int, _Progress] = OrderedDict()
-        self._unused_matcher = lru_cache(_MAX_GRAMMARS)(self._compile)
 
     def masks(self, chunks: Sequence[Chunk], failures: dict[int, str]) -> dict[int, Mask]:
         """By the place of each draw in the step. A request whose grammar fails is added to `failures`."""
@@ -62,7 +123,7 @@ class Grammars:
     def _matcher(self, request_id: int, draw: Draw) -> LLMatcher:
         assert draw.history is not None and draw.params.grammar
         progress = self._progress.pop(request_id, None)
-        progress = progress or _Progress(self._unused_matcher(draw.params.grammar).deep_copy())
+        progress = progress or _Progress(self._compiler.matcher(draw.params.grammar))
         self._progress[request_id] = progress
         if len(self._progress) > self._max_matchers:
             self._progress.popitem(last=False)
@@ -71,11 +132,6 @@ class Grammars:
             progress.num_tokens = draw.generated
         return progress.matcher
 
-    def _compile(self, grammar: str) -> LLMatcher:
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
-        matcher.compute_bitmask()  # most of the work is left to the first mask, and copies share its result
-        return matcher
-
     def _mask(self, matcher: LLMatcher, draw: Draw) -> Mask:
         """`min_tokens` holds only as long as the grammar leaves another way."""
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
@@ -83,17 +139,3 @@ class Grammars:
         unbanned = allowed.copy()
         unbanned[list(draw.banned)] = False
         return unbanned if unbanned.any() else allowed
-
-    @cached_property
-    def _tokenizer(self) -> LLTokenizer:
-        """Takes up to a second, which a server that never sees a grammar does not pay."""
-        from transformers import PreTrainedTokenizerFast
-
-        if not (self._folder / "tokenizer.json").is_file() or not self._eos_tokens:
-            raise ValueError("the model needs a tokenizer.json and an end-of-text token")
-        # Not the file itself, since tokenizer_config.json may add tokens.
-        backend = PreTrainedTokenizerFast.from_pretrained(self._folder).backend_tokenizer
-        backend.no_padding()
-        backend.no_truncation()
-        size = max(self._vocab_size, backend.get_vocab_size())
-        return LLTokenizer(backend.to_str(), n_vocab=size, eos_token=sorted(self._eos_tokens))

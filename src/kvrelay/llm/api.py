@@ -19,7 +19,7 @@ from kvrelay.llm.chat import Chat, ChatMessage
 from kvrelay.llm.dialect import Thinking
 from kvrelay.llm.frontend import CacheOptions, Extras, Frontend
 from kvrelay.llm.generation import Result
-from kvrelay.llm.grammars import json_lark
+from kvrelay.llm.grammars import json_lark, raw_grammar
 from kvrelay.llm.reply_format import ReplyFormat
 from kvrelay.llm.reply_grammar import reply_grammar
 
@@ -145,7 +145,9 @@ class LLM:
 def _params_for_each(params: Params, count: int, grammar: str | None) -> Iterable[SamplingParams]:
     def prepared(each: SamplingParams) -> SamplingParams:
         checked = _checked("sampling_params", each, SamplingParams)
-        return replace(checked, grammar=grammar) if grammar else checked
+        if grammar and checked.grammar:
+            raise RequestError("json_schema", "a reply can have only one structure, but got json_schema and grammar")
+        return replace(checked, grammar=raw_grammar(checked.grammar) if checked.grammar else grammar)
 
     if not isinstance(params, Sequence):
         return [prepared(params or SamplingParams())] * count

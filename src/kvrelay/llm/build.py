@@ -11,6 +11,7 @@ from kvrelay.engine.engine import Engine, Executor
 from kvrelay.engine.ranks import ExecutorOnAllRanks, Followers
 from kvrelay.executor.lockstep import Lockstep
 from kvrelay.llm.commands import Commandable
+from kvrelay.llm.grammar_gate import GatedEngine
 from kvrelay.llm.messages import Ready
 from kvrelay.llm.owners import Owners
 from kvrelay.llm.parts import Parts, build_parts
@@ -43,7 +44,7 @@ def make_engine(parts: Parts, executor: Executor, on_shutdown: Callable[[], None
     scheduler = Scheduler(settings, parts.traits, cache, connector, time.monotonic, parts.tickets)
     if parts.timing:
         scheduler.pace.record(*parts.timing)
-    return Engine(scheduler, executor, connector, parts.lender, parts.courier, on_shutdown)
+    return GatedEngine(parts.compiler.prepare, scheduler, executor, connector, parts.lender, parts.courier, on_shutdown)
 
 
 def _lead_followers(parts: Parts, team: Team) -> Engine:

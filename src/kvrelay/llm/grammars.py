@@ -42,10 +42,15 @@ def lark_grammar(text: str, **parts: str) -> str:
     """`text` may refer to each of `parts`, which are whole grammars, as `@name`."""
     _check_text(text + "".join(parts.values()), MAX_GRAMMAR_CHARS)
     named = ({"name": name, "lark_grammar": part} for name, part in parts.items())
-    grammar = json.dumps({"grammars": [{"lark_grammar": text}, *named]}, ensure_ascii=False)
-    if complaint := _complaint_about(grammar):
-        raise RequestError("grammar", f"cannot follow this schema or grammar: {complaint}")
-    return grammar
+    return _tried(json.dumps({"grammars": [{"lark_grammar": text}, *named]}, ensure_ascii=False))
+
+
+def raw_grammar(text: str) -> str:
+    """From Lark, GBNF, or llguidance's own JSON."""
+    if not text.lstrip().startswith("{"):
+        return lark_grammar(ebnf_lark(text))
+    _check_text(text, MAX_GRAMMAR_CHARS)
+    return _tried(text)
 
 
 def json_lark(schema: Mapping[str, Any] | None) -> str:
@@ -107,6 +112,12 @@ def _check_text(text: str, limit: int) -> None:
         text.encode()
     except UnicodeEncodeError:
         raise RequestError("grammar", "the grammar holds a lone surrogate, which is not a character") from None
+
+
+def _tried(grammar: str) -> str:
+    if complaint := _complaint_about(grammar):
+        raise RequestError("grammar", f"cannot follow this schema or grammar: {complaint}")
+    return grammar
 
 
 @lru_cache(maxsize=256)

@@ -16,6 +16,7 @@ from kvrelay.core.traits import ModelTraits
 from kvrelay.errors import ConfigError
 from kvrelay.executor.distributed import TorchGroup
 from kvrelay.executor.executor import ModelExecutor
+from kvrelay.executor.grammars import Compiler, compiler_of
 from kvrelay.executor.memory import KvMemory, count_pages
 from kvrelay.executor.startup import Timing, prepare_model
 from kvrelay.handoff.tickets import Endpoint, Signer, TicketOffice
@@ -43,6 +44,7 @@ class Parts:
     """Less what cannot be used together with the rest."""
     traits: ModelTraits
     executor: ModelExecutor
+    compiler: Compiler
     timing: Timing | None
     num_pages: int
     num_spare: int
@@ -68,6 +70,8 @@ def build_parts(settings: Settings, place: Place | None = None) -> Parts:
     executor = ModelExecutor(model, memory, settings.max_batch_size, settings.max_num_tokens)
     # Before the pool starts its threads, since a capture allows no other use of the device.
     executor.capture_graphs(traits.max_seq_len)
+    compiler = compiler_of(model.folder, traits.vocab_size, traits.eos_tokens)
+    compiler.warm_up()
 
     sharers = None if settings.enable_attention_dp else group
     config, layout = settings.kv_connector_config, KvCacheLayout(spec, memory.region(), num_spare)
@@ -93,7 +97,9 @@ def build_parts(settings: Settings, place: Place | None = None) -> Parts:
     if group:
         group.compare_notes(True, bool)  # so that no request finds a rank still waiting for the pool
     ready = _describe(settings, model, spec, traits, num_pages, joined)
-    return Parts(settings, traits, executor, timing, num_pages, num_spare, connector, lender, courier, tickets, ready)
+    return Parts(
+        settings, traits, executor, compiler, timing, num_pages, num_spare, connector, lender, courier, tickets, ready
+    )
 
 
 def _traits(settings: Settings, model: PagedModel) -> ModelTraits:
