@@ -11,7 +11,8 @@ from kvrelay import LLM, SamplingParams
 from kvrelay.errors import ConfigError, EngineError, RequestError
 from tests.front.schemas import chain_of_refs
 from tests.support.models import SMOL, VOCAB, random_prompt, reference_model, reference_tokens
-from tests.support.servers import QUESTION, cached, complete, eventually, token_ids
+from tests.support.servers import QUESTION, cached, complete, token_ids
+from tests.support.waiting import eventually
 
 GREEDY = SamplingParams(max_tokens=8, temperature=0, ignore_eos=True)
 

@@ -15,7 +15,8 @@ from kvrelay.server.bodies.completion import MAX_CHOICES
 from kvrelay.server.body import MAX_BODY_BYTES, MAX_BRACKETS
 from kvrelay.server.body_budget import BodyBudget
 from tests.support.models import VOCAB, random_prompt, reference_tokens
-from tests.support.servers import complete, eventually, sdk, token_ids
+from tests.support.servers import complete, sdk, token_ids
+from tests.support.waiting import eventually
 
 USER = {"role": "user", "content": "hi"}
 TOOL = {"type": "function", "function": {"name": "f"}}

@@ -19,7 +19,7 @@ from kvrelay.errors import ConfigError
 from kvrelay.model.files import resolve_model
 from kvrelay.server.listener import Listener
 from tests.support.models import SMOL, save_tiny_model
-from tests.support.servers import eventually
+from tests.support.waiting import eventually
 
 KVRELAY = [sys.executable, "-m", "kvrelay"]
 

@@ -16,7 +16,7 @@ from kvrelay.llm.generation import Generation
 from kvrelay.llm.tokenizer import NoTokenizer
 from kvrelay.server.delta_stream import MAX_UNREAD_TOKENS, MergedStream
 from tests.support.models import random_prompt
-from tests.support.servers import eventually
+from tests.support.waiting import eventually
 
 
 @pytest.mark.parametrize("stream", [True, False])

@@ -13,7 +13,6 @@ from tests.support.servers import (
     cached,
     complete,
     engine_process,
-    eventually,
     sdk,
     start_server,
     token_ids,
@@ -84,6 +83,6 @@ def test_the_engines_death_fails_requests_and_health_and_the_process(doomed):
 def test_a_signal_during_start_up_is_a_clean_stop(model, number):
     with Cluster() as cluster:
         server = start_server(cluster, model)
-        engine = eventually(lambda: engine_process(server))
+        engine = engine_process(server)
         server.process.popen.send_signal(number)
         assert_exits(server, engine, 0)

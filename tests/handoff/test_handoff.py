@@ -10,8 +10,9 @@ import pytest
 from kvrelay.core.request import CachedTokens
 from kvrelay.errors import ConfigError
 from kvrelay.handoff.tickets import SECRET_VARIABLE, SIGNATURE_BYTES, Claim, Endpoint, Signer, TicketOffice
-from tests.support.engines import BLOCK, wait_until, whole_blocks
+from tests.support.engines import BLOCK, whole_blocks
 from tests.support.models import WINDOW, random_prompt, reference_tokens
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.mooncake
 
@@ -246,7 +247,7 @@ def test_a_context_server_that_is_full_of_held_pages_waits_for_them(llama, start
     assert not second.is_done
 
     context.engine.release_handoff(first.ticket)
-    wait_until(lambda: second.ticket, between=context.step)
+    eventually(lambda: second.ticket, between=context.step)
 
 
 def test_what_is_missing_is_named(llama, start, start_engine, monkeypatch):

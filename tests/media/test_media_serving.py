@@ -18,7 +18,8 @@ from tests.support.images import (
     reference_processor,
     reference_reply,
 )
-from tests.support.servers import MODEL_NAME, cached, eventually, sdk, start_server, token_ids
+from tests.support.servers import MODEL_NAME, cached, sdk, start_server, token_ids
+from tests.support.waiting import eventually
 
 BLOCK = 32
 GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kvrelay.bench.cluster import Cluster
+from kvrelay.bench.cluster import Cluster, free_port
 from kvrelay.config.sizes import MIB
 from kvrelay.errors import ConfigError
 from kvrelay.pool.mooncake.client_config import is_listening
@@ -15,9 +15,9 @@ from kvrelay.pool.mooncake.manifest import Manifest, write_atomically
 from kvrelay.pool.mooncake.master import MasterOptions, run_master
 from kvrelay.pool.mooncake.report import build_report
 from tests.mooncake.helpers import BLOCKS, TOKENS, Prompt, joining
-from tests.support.engines import wait_until
-from tests.support.mooncake import free_port, has_ended
+from tests.support.mooncake import has_ended
 from tests.support.servers import cached, complete, engine_process, start_server, token_ids
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.mooncake
 
@@ -62,7 +62,7 @@ def test_the_masters_memory_outlives_every_server(start_master, start_engine, ll
     settings = joining(tmp_path / "pool.json", run_dir=run_dir)
     with ThreadPoolExecutor() as threads, caplog.at_level(logging.WARNING):
         starting = threads.submit(start_engine, llama, **settings)
-        wait_until(lambda: "waiting for the manifest" in caplog.text or starting.done())
+        eventually(lambda: "waiting for the manifest" in caplog.text or starting.done())
         master = start_master("--segment-size", "8MiB", "--run-dir", run_dir)
     first, address = starting.result(), master.manifest["master_server_address"]
     assert prompt.from_pool(first) == 0

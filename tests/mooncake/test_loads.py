@@ -18,7 +18,8 @@ from tests.mooncake.helpers import (
     segment_of,
     store_of,
 )
-from tests.support.engines import BLOCK, wait_until
+from tests.support.engines import BLOCK
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.mooncake
 
@@ -59,7 +60,7 @@ def maps(owner):
 @pytest.mark.parametrize("name", READERS)
 def test_a_prefix_comes_from_another_engines_segment(readers, llama, name):
     reader, writer, prompt = readers[name], readers["in place" if name == "direct" else "direct"], Prompt(llama)
-    wait_until(lambda: is_mapped(readers["direct"], member_of(writer).segment.endpoint))
+    eventually(lambda: is_mapped(readers["direct"], member_of(writer).segment.endpoint))
     assert prompt.from_pool(writer) == 0
     grown = Growth(reader)
     assert prompt.from_pool(reader) == prompt.whole
@@ -71,7 +72,7 @@ def test_a_prefix_comes_from_another_engines_segment(readers, llama, name):
 def test_a_segment_that_cannot_be_mapped_is_read_by_a_get(readers, llama, monkeypatch):
     reader, writer, prompt = readers["direct"], readers["get"], Prompt(llama)
     monkeypatch.setattr(store_of(reader)._neighbours, "_doors", set)  # as from another host
-    wait_until(lambda: not is_mapped(reader, member_of(writer).segment.endpoint))
+    eventually(lambda: not is_mapped(reader, member_of(writer).segment.endpoint))
     assert prompt.from_pool(writer) == 0
     grown = Growth(reader)
     assert prompt.from_pool(reader) == prompt.whole
@@ -106,7 +107,7 @@ def test_a_page_spoiled_after_the_lookup_is_computed_and_stored_again(
 def test_a_second_replica_survives_its_first_owner(readers, shared, llama):
     reader, prompt = readers["get"], Prompt(llama)
     writer = shared.engine(llama, replica_num=2)
-    wait_until(lambda: len(shared.master.used_bytes()) == len(readers) + 1)  # a killed owner is listed for 10 s
+    eventually(lambda: len(shared.master.used_bytes()) == len(readers) + 1)  # a killed owner is listed for 10 s
     assert prompt.from_pool(writer) == 0
     replicas = member_of(writer).store.batch_get_replica_desc(prompt.keys(writer))
     assert [len(each) for each in replicas.values()] == [2] * BLOCKS
@@ -120,7 +121,7 @@ def test_a_second_replica_survives_its_first_owner(readers, shared, llama):
 def test_an_owner_fails(readers, shared, llama, start_owner, fault):
     """One owner holds the tail of a prompt for each reader."""
     owner, prompts = start_owner(shared.master), {name: Prompt(llama) for name in readers}
-    wait_until(lambda: maps(owner))
+    eventually(lambda: maps(owner))
     for name, prompt in prompts.items():
         assert prompt.from_pool(readers[name]) == 0
         move_tail(readers[name], prompt, owner)
@@ -128,9 +129,9 @@ def test_an_owner_fails(readers, shared, llama, start_owner, fault):
 
     getattr(owner, fault)()
     if fault == "stop":
-        wait_until(lambda: owner.segment_name not in shared.master.used_bytes())
+        eventually(lambda: owner.segment_name not in shared.master.used_bytes())
     if fault != "freeze":
-        wait_until(lambda: not maps(owner))  # or the dead owner's memory would never be freed
+        eventually(lambda: not maps(owner))  # or the dead owner's memory would never be freed
 
     for name, prompt in prompts.items():
         reader, grown = readers[name], Growth(readers[name])
@@ -155,4 +156,4 @@ def test_a_failed_read_in_place_does_not_shrink_the_cache(readers, shared, llama
     owner.thaw()
     assert reader.metric("pages_capacity") == CACHE_TOKENS // BLOCK
     assert Prompt(llama, blocks=CACHE_TOKENS // BLOCK - 1).from_pool(reader) == 0
-    wait_until(lambda: health(reader) == "ok")
+    eventually(lambda: health(reader) == "ok")

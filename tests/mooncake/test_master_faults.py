@@ -3,7 +3,7 @@
 import pytest
 
 from tests.mooncake.helpers import Growth, Prompt, SharedPool, health, once_before, segment_of
-from tests.support.engines import wait_until
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.mooncake
 
@@ -32,7 +32,7 @@ def test_requests_are_right_and_hits_resume(shared, engine, llama, monkeypatch, 
         once_before(monkeypatch, engine, "locate", getattr(master, fault))
     try:
         assert prompt.from_pool(engine) == 0
-        wait_until(lambda: health(engine) == "degraded")
+        eventually(lambda: health(engine) == "degraded")
         grown = Growth(engine)
         assert (prompt.from_pool(engine), later.from_pool(engine)) == (0, 0)
         assert grown["pool_lookups_total"] == grown["pool_lookup_failures_total"] == 0
@@ -40,7 +40,7 @@ def test_requests_are_right_and_hits_resume(shared, engine, llama, monkeypatch, 
     finally:
         master.thaw() if fault == "freeze" else master.start()
 
-    wait_until(lambda: health(engine) == "ok" and segment_of(engine) in master.used_bytes())
+    eventually(lambda: health(engine) == "ok" and segment_of(engine) in master.used_bytes())
     assert prompt.from_pool(engine) == (prompt.whole if fault == "freeze" else 0)  # a new master has no keys
     assert later.from_pool(engine) == 0
     assert later.from_pool(engine) == later.whole

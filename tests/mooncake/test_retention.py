@@ -8,7 +8,7 @@ import pytest
 from kvrelay.config.sizes import MIB
 from kvrelay.pool.mooncake.master import LEASE_MS
 from tests.mooncake.helpers import BLOCKS, Prompt, SharedPool, joining, store_of
-from tests.support.engines import wait_until
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.mooncake
 
@@ -50,7 +50,7 @@ def test_ten_times_the_capacity_passes_through(shared, start_engine, llama):
     for _ in range(10):
         pass_a_poolful()
     # Looking renews pages in our order, so between looks the whole pool is replaced.
-    wait_until(some_prompt_has_lost_only_its_tail, between=pass_a_poolful)
+    eventually(some_prompt_has_lost_only_its_tail, between=pass_a_poolful)
     assert engine.metric("pool_save_failures_total") == 0
     assert shared.master.metric("master_evicted_size_bytes") > 9 * MIB
 
@@ -69,7 +69,7 @@ def test_a_blocks_layer_groups_go_together_and_soft_pins_go_last(shared, start_e
         assert all(prompt.stored(engine, group=0))
     time.sleep(LEASE_MS / 1000)  # a soft pin yields if everything else is leased
     assert [prompt.from_pool(engine) for prompt in newer] == [0] * len(newer)
-    wait_until(lambda: sum(shared.master.used_bytes().values()) < 0.9 * MIB)  # eviction is over
+    eventually(lambda: sum(shared.master.used_bytes().values()) < 0.9 * MIB)  # eviction is over
 
     blocks = [keys for prompt in prompts for keys in zip(*(prompt.keys(engine, g) for g in GROUPS), strict=True)]
     assert {sum(store_of(engine).contains(keys)) for keys in blocks} == {0, len(GROUPS)}

@@ -9,8 +9,9 @@ from kvrelay.config.sizes import MIB
 from kvrelay.pool.mooncake.client_config import CONFIG_VARIABLE
 from kvrelay.pool.mooncake.report import build_report
 from tests.mooncake.helpers import BLOCKS, TOKENS, Growth, Prompt, SharedPool, health, joining, segment_of
-from tests.support.engines import BLOCK, LocalEngine, wait_until
+from tests.support.engines import BLOCK, LocalEngine
 from tests.support.models import reference_tokens
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.mooncake
 
@@ -83,7 +84,7 @@ def test_the_report_agrees_with_the_engines_and_the_live_master(job, llama):
     assert Prompt(llama).from_pool(job.producer) == 0
     assert grown["pool_pages_saved_total"] == BLOCKS
     saved = job.producer.metric("pool_pages_saved_total")
-    wait_until(lambda: build_report(job.run_dir).pages_landed == saved)
+    eventually(lambda: build_report(job.run_dir).pages_landed == saved)
     report = build_report(job.run_dir)
     assert {row.role: (row.capacity_bytes, row.pages_written, row.pages_landed) for row in report.rows} == {
         "capacity": (4 * MIB, 0, saved),

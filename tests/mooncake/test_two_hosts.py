@@ -13,9 +13,10 @@ import pytest
 from kvrelay.bench.cluster import Cluster
 from tests.mooncake.helpers import BLOCKS, TOKENS, Prompt, joining
 from tests.mooncake.hosts import two_hosts
-from tests.support.engines import BLOCK, wait_until
+from tests.support.engines import BLOCK
 from tests.support.mooncake import Master
 from tests.support.servers import cached, complete, engine_process, start_server, token_ids
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.mooncake
 
@@ -107,15 +108,15 @@ def test_a_prefix_crosses_the_link_and_a_cut_costs_only_the_rest_of_it(hosts, ll
         some_pages_in = b.bytes_received() + 20 * metrics["pool_bytes_loaded_total"] / BLOCKS
         with ThreadPoolExecutor() as threads:
             loading = threads.submit(b.from_pool, long)
-            wait_until(lambda: b.bytes_received() > some_pages_in)
+            eventually(lambda: b.bytes_received() > some_pages_in)
             a.host.ip("link", "set", "wire", "down")
         assert 0 < loading.result() < long.whole
-        wait_until(lambda: b.health() == "degraded")
+        eventually(lambda: b.health() == "degraded")
         assert b.metrics()["pages_in_use"] == 0
 
         a.host.limit_sending("1gbit")
         a.host.ip("link", "set", "wire", "up")
-        wait_until(lambda: b.health() == "ok")
-        wait_until(lambda: is_shared(Prompt(llama), a, b))
+        eventually(lambda: b.health() == "ok")
+        eventually(lambda: is_shared(Prompt(llama), a, b))
         for node in (a, b):
             node.kill()  # an orderly stop takes seconds

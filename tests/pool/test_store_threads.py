@@ -6,7 +6,7 @@ import pytest
 
 from kvrelay.pool.store_threads import StoreThreads
 from kvrelay.pool.stores.protocol import StoreError
-from tests.support.engines import wait_until
+from tests.support.waiting import eventually
 
 
 def own_priority():
@@ -17,7 +17,7 @@ def own_priority():
 def test_a_call_that_lasts_gives_way_and_later_calls_do_not():
     async def main():
         threads = StoreThreads(asyncio.get_running_loop(), limit=1)
-        lasting = threads.call(lambda: wait_until(lambda: own_priority() == 19))
+        lasting = threads.call(lambda: eventually(lambda: own_priority() == 19))
         with pytest.raises(StoreError, match="1 calls are stuck"):
             threads.call(own_priority)
         await lasting

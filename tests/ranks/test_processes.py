@@ -13,10 +13,10 @@ from kvrelay.bench.client import ServerClient
 from kvrelay.bench.cluster import Cluster, free_port
 from kvrelay.config.sizes import MIB
 from kvrelay.errors import ConfigError
-from tests.support.engines import wait_until
 from tests.support.models import random_prompt, reference_tokens, save_tiny_model
 from tests.support.mooncake import has_ended
 from tests.support.servers import MODEL_NAME, complete, engine_process, start_server, token_ids
+from tests.support.waiting import eventually
 
 PROMPT = random_prompt(100)
 
@@ -44,7 +44,7 @@ def test_when_a_rank_dies_the_server_says_so_and_exits(enable_attention_dp, vict
         with pytest.raises(openai.APIError, match="rank (1 )?has died" if victim else "ended by signal 9"):
             list(stream)
         assert server.process.popen.wait(60) == 1
-        wait_until(lambda: all(map(has_ended, ranks)))
+        eventually(lambda: all(map(has_ended, ranks)))
         assert "Traceback" not in server.process.log_tail()
 
 
@@ -81,14 +81,14 @@ def test_torchrun_can_start_the_ranks(model, tmp_path):
         command = [sys.executable, "-m", *launcher, "-m", "kvrelay", "serve", model, *flags]
         torchrun = subprocess.Popen(command, stderr=log, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
     try:
-        wait_until(lambda: torchrun.poll() is not None or client.is_healthy(), seconds=200)
+        eventually(lambda: torchrun.poll() is not None or client.is_healthy(), timeout_s=200)
         assert torchrun.poll() is None, (tmp_path / "log").read_text()
         started = psutil.Process(torchrun.pid).children(recursive=True)
         assert token_ids(complete(client, PROMPT)) == reference_tokens(model, PROMPT)
     finally:
         torchrun.terminate()
         torchrun.wait(60)
-    wait_until(lambda: all(map(has_ended, started)))
+    eventually(lambda: all(map(has_ended, started)))
     assert "a rank exits" not in (tmp_path / "log").read_text()
 
 

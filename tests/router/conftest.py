@@ -10,7 +10,7 @@ from kvrelay.router.options import RouterOptions
 from kvrelay.router.router import open_router
 from kvrelay.server.listener import Listener
 from tests.router.mocks import Handler, MockServer, RouterClient
-from tests.support.servers import eventually
+from tests.support.waiting import eventually
 
 
 @pytest.fixture

@@ -11,7 +11,8 @@ from kvrelay.cli.main import app
 from kvrelay.config.sizes import MIB
 from tests.router.mocks import Handler, RouterClient, read_until
 from tests.support.models import random_prompt, reference_tokens
-from tests.support.servers import MODEL_NAME, cached, complete, eventually, sdk, start_server, token_ids
+from tests.support.servers import MODEL_NAME, cached, complete, sdk, start_server, token_ids
+from tests.support.waiting import eventually
 
 
 def test_two_real_servers_that_share_a_pool(llama):

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.router.mocks import Handler, documents, read_until, refusing
-from tests.support.servers import eventually
+from tests.support.waiting import eventually
 
 PARAMS = "disaggregated_params"
 

@@ -16,7 +16,8 @@ from kvrelay.pool.mooncake.report import build_report
 from tests.router.mocks import RouterClient, read_until
 from tests.support.models import random_prompt, reference_tokens
 from tests.support.mooncake import freeze, has_ended
-from tests.support.servers import cached, complete, engine_process, eventually, start_server, token_ids
+from tests.support.servers import cached, complete, engine_process, start_server, token_ids
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.mooncake
 

@@ -8,7 +8,7 @@ from kvrelay.errors import ConfigError
 from kvrelay.router.options import base_urls
 from kvrelay.server.body import MAX_BODY_BYTES
 from tests.router.mocks import Handler, documents, read_until, refusing
-from tests.support.servers import eventually
+from tests.support.waiting import eventually
 
 FAULTS = {
     "500": refusing(500),

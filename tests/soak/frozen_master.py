@@ -12,10 +12,10 @@ from statistics import median
 
 from kvrelay.bench.cluster import Cluster
 from tests.soak.completions import complete, pool_health
-from tests.support.engines import wait_until
 from tests.support.models import random_prompt, reference_tokens, save_tiny_model
 from tests.support.mooncake import Master
 from tests.support.servers import start_server
+from tests.support.waiting import eventually
 
 LOAD_TIMEOUT_MS = 2000
 MAX_GAP_MS = 250
@@ -76,7 +76,7 @@ def measure_round(rig):
         finally:
             enough.set()
             rig.master.thaw()
-    wait_until(lambda: pool_health(rig.reader) == pool_health(rig.writer) == "ok")
+    eventually(lambda: pool_health(rig.reader) == pool_health(rig.writer) == "ok")
     gaps = (1000 * (after - before) for before, after in pairwise(stream.result().arrivals))
     return times | {"longest gap in the stream": [max(gaps)]}
 

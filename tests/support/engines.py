@@ -8,6 +8,7 @@ from kvrelay.config.load import load_settings
 from kvrelay.core.request import CachedTokens, Failure, Request
 from kvrelay.core.sampling import SamplingParams
 from kvrelay.llm.build import build_engine
+from tests.support.waiting import eventually
 
 BLOCK = 16
 
@@ -28,13 +29,6 @@ class Answer:
     @property
     def is_done(self):
         return bool(self.finish_reason or self.failure)
-
-
-def wait_until(condition, seconds=30, between=lambda: time.sleep(0.01)):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "gave up waiting"
-        between()
 
 
 def whole_blocks(prompt, block=BLOCK):
@@ -78,7 +72,7 @@ class Driver:
         time.sleep(0.0005)
 
     def run_until(self, condition, seconds=60):
-        wait_until(condition, seconds, self.step)
+        eventually(condition, seconds, self.step)
 
     def finish(self, *answers):
         self.run_until(lambda: all(answer.is_done for answer in answers))

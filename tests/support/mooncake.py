@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -11,14 +10,10 @@ from pathlib import Path
 import httpx
 import psutil
 
-from tests.support.engines import wait_until
+from kvrelay.bench.cluster import free_port
+from tests.support.waiting import eventually
 
 _OWNER = Path(__file__).parents[1] / "mooncake" / "owner_process.py"
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 class Master:
@@ -42,7 +37,7 @@ class Master:
     def start(self):
         self.pool.unlink(missing_ok=True)
         self.process = subprocess.Popen(self._command)
-        wait_until(lambda: self.pool.exists() or self.process.poll() is not None)
+        eventually(lambda: self.pool.exists() or self.process.poll() is not None)
         assert self.process.poll() is None
         return self
 
@@ -78,7 +73,7 @@ class Master:
         binary = self.binary
         self.process.kill()
         self.process.wait()
-        wait_until(lambda: has_ended(binary))
+        eventually(lambda: has_ended(binary))
 
     def stop(self):
         if self.process and self.process.poll() is None:
@@ -115,7 +110,7 @@ class Owner:
 
 def freeze(process):
     process.suspend()
-    wait_until(lambda: process.status() == psutil.STATUS_STOPPED)
+    eventually(lambda: process.status() == psutil.STATUS_STOPPED)
 
 
 def has_ended(process):

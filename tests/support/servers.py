@@ -1,9 +1,9 @@
 """Real servers for tests. Start them with `kvrelay.bench.cluster.Cluster`, and talk to them with these."""
 
-import time
-
 import openai
 import psutil
+
+from tests.support.waiting import eventually
 
 MODEL_NAME = "test-model"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -47,14 +47,10 @@ def cached(reply):
 
 
 def engine_process(server):
-    children = psutil.Process(server.process.popen.pid).children()
-    return next((child for child in children if "kvrelay.llm.engine_process" in child.cmdline()), None)
+    """Waits until the server has started it."""
 
+    def find():
+        children = psutil.Process(server.process.popen.pid).children()
+        return next((child for child in children if "kvrelay.llm.engine_process" in child.cmdline()), None)
 
-def eventually(condition, timeout_s=60):
-    """The first true value of `condition()`."""
-    deadline = time.monotonic() + timeout_s
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
-    return value
+    return eventually(find)
