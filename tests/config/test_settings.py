@@ -12,6 +12,7 @@ from kvrelay.config.connector import FolderStoreConfig
 from kvrelay.config.load import load_settings
 from kvrelay.config.sizes import format_size, parse_size
 from kvrelay.errors import ConfigError
+from kvrelay.llm.images import load_image_prompter
 
 YAML = "max_batch_size: 7\nkv_cache_config:\n  host_cache_size: 1.5 GiB\n"
 
@@ -63,6 +64,19 @@ def test_a_file_reads_the_same_however_it_was_saved(content, tmp_path):
     ("content", "words"),
     [
         ("kv_cache_config:\n  max_token: 5", "kv_cache_config: unknown key 'max_token'; did you mean 'max_tokens'?"),
+        ("max_tokens: 5", "unknown key 'max_tokens'; 'max_tokens' goes under kv_cache_config"),
+        ("kv_cache_config.max_tokens: 5", "'max_tokens' goes under kv_cache_config"),
+        ("kv_cache_config: {max_seq_len: 5}", "'max_seq_len' goes at the top level"),
+        ("role: both", "under kv_connector_config.mooncake_store or under kv_connector_config.folder_store"),
+        ("tokens_per_blok:", "'tokens_per_block' goes under kv_cache_config"),
+        ("MAX-BATCH-SIZE: 5", "did you mean 'max_batch_size'?"),
+        ("max_num_seqs: 5", "did you mean 'max_batch_size'?"),
+        ("port: 8001", "unknown key 'port'; it is given only as the flag --port"),
+        ("max_batch_size: yes", "max_batch_size is not a switch"),
+        ("kv_cache_config: {max_tokens: true}", "kv_cache_config: max_tokens is not a switch"),
+        ("device: gpu", "device: it must be auto, cpu, cuda or cuda:N, not 'gpu'"),
+        ("kv_cache_config: {disk_cache_path: $HOME/kv}", "variables are not expanded"),
+        ("dtype: auto\n---\ndevice: cpu", "line 2: expected a single document in the stream, but found another"),
         ("kv_cache_config:\n\tmax_tokens: 5", "line 2: YAML takes spaces here, not a tab"),
         ("max_batch_size: 1\nmax_batch_size: 2", "line 2: 'max_batch_size' is set twice"),
         ('{\n\t"max_batch_size": 1, "max_batch_size": 2}', "'max_batch_size' is set twice"),
@@ -93,6 +107,53 @@ def test_a_file_reads_the_same_however_it_was_saved(content, tmp_path):
 def test_a_bad_file_names_the_cause(content, words, tmp_path):
     with pytest.raises(ConfigError, match=re.escape(words)):
         from_file(tmp_path, content)
+
+
+def test_a_key_that_is_near_none_gets_no_guess(tmp_path):
+    with pytest.raises(ConfigError, match=r"^unknown key 'colour'$"):
+        from_file(tmp_path, "colour: red")
+
+
+@pytest.mark.parametrize(("given", "dtype"), [("BF16", "bfloat16"), ("half", "float16"), ("fp32", "float32")])
+def test_a_dtype_by_its_short_name(given, dtype):
+    assert load_settings("model", dtype=given).dtype == dtype
+
+
+@pytest.mark.parametrize(
+    ("idle", "working", "words"),
+    [
+        ({"enable_attention_dp": True}, {"tensor_parallel_size": 2}, "enable_attention_dp has no effect"),
+        ({"pool": "dir://dev/shm/kv"}, {"pool": "dir:///dev/shm/kv"}, "did you mean dir:///dev/shm/kv?"),
+        *(
+            ({"kv_cache_config": idle}, {"kv_cache_config": idle | working}, f"{name} has no effect")
+            for name, idle, working in [
+                ("disk_cache_path", {"disk_cache_path": "/kv"}, {"disk_cache_size": "1GiB"}),
+                (
+                    "max_num_turns",
+                    {"block_reuse_config": {"max_num_turns": 2}},
+                    {"block_reuse_config": {"max_num_turns": 2, "policy": "per_conversation"}},
+                ),
+                (
+                    "block_reuse_config",
+                    {"block_reuse_config": {"policy": "per_request"}, "enable_block_reuse": False},
+                    {"enable_block_reuse": True},
+                ),
+            ]
+        ),
+    ],
+)
+def test_a_setting_that_will_not_do_what_it_seems_to_says_so(idle, working, words, caplog):
+    load_settings("model", **idle | working)
+    assert not caplog.text
+    load_settings("model", **idle)
+    assert words in caplog.text
+
+
+def test_media_hosts_on_a_text_model_say_so(tmp_path, caplog):
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    assert (load_image_prompter(tmp_path, []), caplog.text) == (None, "")
+    load_image_prompter(tmp_path, ["a.example"])
+    assert "allowed_media_hosts has no effect" in caplog.text
 
 
 def test_a_null_leaves_the_default_and_one_host_needs_no_list(tmp_path):
@@ -157,7 +218,10 @@ def test_the_pool_shorthand(pool, is_folder):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ({"pool": "redis://host"}, "is not dir://FOLDER"),
+        *(
+            ({"pool": pool}, "is not dir://FOLDER")
+            for pool in ("redis://host", "dir:/dev/shm/kv", "10.0.0.5", "localhost", ":50051", "host:", "[::1]:50051")
+        ),
         ({"pool": "~no-such-user/x"}, "cannot find the home folder"),
         ({"config": "~no-such-user/x"}, "cannot find the home folder"),
         ({"role": "producer"}, "role needs a pool"),

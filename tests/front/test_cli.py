@@ -12,9 +12,11 @@ from contextlib import closing
 import psutil
 import pytest
 from transformers import AutoTokenizer
+from typer.testing import CliRunner
 
 import kvrelay
 from kvrelay.bench.cluster import free_port
+from kvrelay.cli.main import app
 from kvrelay.errors import ConfigError
 from kvrelay.model.files import resolve_model
 from kvrelay.server.listener import Listener
@@ -39,6 +41,19 @@ def test_help_imports_nothing_heavy():
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"torch", "transformers", "fastapi", "pydantic", "numpy", "httpx"}
+
+
+def test_flags_by_the_names_of_other_servers(tmp_path, monkeypatch):
+    served = []
+    monkeypatch.setattr("kvrelay.cli.main.configure_logging", lambda: None)
+    monkeypatch.setattr("kvrelay.cli.serve.interrupt_on_signals", lambda: None)
+    monkeypatch.setattr("kvrelay.server.run.serve", lambda settings, *_, **__: served.append(settings))
+    (file := tmp_path / "extra.yaml").write_text("kv_cache_config: {max_tokens: 9, free_gpu_memory_fraction: 0.1}")
+    flags = f"--tp_size 2 --max-model-len 7 --kv_cache_free_gpu_memory_fraction 0.4 --extra_llm_api_options {file}"
+    assert CliRunner().invoke(app, ["serve", "any", *flags.split()]).exit_code == 0
+    [settings], cache = served, served[0].kv_cache_config
+    assert (settings.tensor_parallel_size, settings.max_seq_len) == (2, 7)
+    assert (cache.max_tokens, cache.free_gpu_memory_fraction) == (9, 0.4)
 
 
 def test_underscores_work_and_a_bad_setting_is_a_plain_message():

@@ -9,6 +9,7 @@ from typing import Annotated
 from typer import BadParameter, Option
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CONFIG_HELP = "Settings in YAML or JSON. Flags beat the file."
 _KEY_VARIABLE = "KVRELAY_API_KEY"
 
 
@@ -39,7 +40,7 @@ ApiKey = Annotated[
 ]
 Model = Annotated[str, Option(help="A name on the Hugging Face hub, or a folder.")]
 Store = Annotated[StoreKind, Option(case_sensitive=False, help="The kind of pool to start.")]
-Config = Annotated[Path | None, Option(metavar="FILE", help="Settings in YAML or JSON. Flags beat the file.")]
+Config = Annotated[Path | None, Option(metavar="FILE", help=CONFIG_HELP)]
 Dtype = Annotated[str | None, Option(help="auto (the default), float32, bfloat16 or float16.")]
 Device = Annotated[str | None, Option(help="auto (the default), cpu, cuda or cuda:N.")]
 LoadFormat = Annotated[str | None, Option(help="auto (the default), or dummy for seeded random weights.")]

@@ -1,11 +1,12 @@
 """`kvrelay serve`."""
 
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
-from kvrelay.cli.options import ApiKey, Config, Device, Dtype, Host, LoadFormat, Port
+from kvrelay.cli.options import CONFIG_HELP, ApiKey, Device, Dtype, Host, LoadFormat, Port
 from kvrelay.cli.signals import interrupt_on_signals
 from kvrelay.llm.torchrun import launch_of_this_process
 
@@ -15,7 +16,9 @@ def serve(
     host: Host = "127.0.0.1",
     port: Port = 8000,
     grpc: Annotated[bool, Option("--grpc", help="Serve TensorRT-LLM's gRPC service in place of HTTP.")] = False,
-    config: Config = None,
+    config: Annotated[
+        Path | None, Option("--config", "--extra-llm-api-options", metavar="FILE", help=CONFIG_HELP)
+    ] = None,
     pool: Annotated[str | None, Option(help="dir://FOLDER, or Mooncake's file://MANIFEST or HOST:PORT.")] = None,
     role: Annotated[str | None, Option(help="both (the default), producer, consumer or capacity.")] = None,
     segment_size: Annotated[str | None, Option(metavar="SIZE", help="Memory to lend to a Mooncake pool.")] = None,
@@ -25,7 +28,12 @@ def serve(
     served_model_name: Annotated[str | None, Option(help="The name that clients ask for. By default, MODEL.")] = None,
     api_key: ApiKey = None,
     tensor_parallel_size: Annotated[
-        int | None, Option(help="How many ranks to run, one on each GPU. They split every layer between them.")
+        int | None,
+        Option(
+            "--tensor-parallel-size",
+            "--tp-size",
+            help="How many ranks to run, one on each GPU. They split every layer between them.",
+        ),
     ] = None,
     enable_attention_dp: Annotated[
         bool, Option("--enable-attention-dp", help="Give each rank its own requests and its own cache.")
@@ -36,7 +44,17 @@ def serve(
     ] = None,
     max_batch_size: Annotated[int | None, Option(help="The most requests in one step.")] = None,
     max_num_tokens: Annotated[int | None, Option(help="The most tokens in one step.")] = None,
-    max_seq_len: Annotated[int | None, Option(help="The most tokens in a prompt and its reply.")] = None,
+    max_seq_len: Annotated[
+        int | None, Option("--max-seq-len", "--max-model-len", help="The most tokens in a prompt and its reply.")
+    ] = None,
+    free_gpu_memory_fraction: Annotated[
+        float | None,
+        Option(
+            "--free-gpu-memory-fraction",
+            "--kv-cache-free-gpu-memory-fraction",
+            help="The share of free memory that the cache may take.",
+        ),
+    ] = None,
     enforce_eager: Annotated[bool, Option("--enforce-eager", help="Neither compile nor use CUDA graphs.")] = False,
 ) -> None:
     """Serve a model over an OpenAI-compatible API."""
@@ -60,6 +78,7 @@ def serve(
             max_batch_size=max_batch_size,
             max_num_tokens=max_num_tokens,
             max_seq_len=max_seq_len,
+            free_gpu_memory_fraction=free_gpu_memory_fraction,
             enforce_eager=enforce_eager or None,
         )
         launch = launch_of_this_process()

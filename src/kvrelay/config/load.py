@@ -1,6 +1,7 @@
 """Builds `Settings` from a file, flags and the pool shorthand. Every entry point comes through here."""
 
 import json
+import logging
 import os
 import re
 from collections import Counter
@@ -12,14 +13,21 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from kvrelay.config.key_hints import hint
 from kvrelay.config.paths import expand_user
+from kvrelay.config.section import UnknownKey
 from kvrelay.config.settings import Settings
 from kvrelay.config.sizes import MIB, format_size
 from kvrelay.config.tensorrt import translate
+from kvrelay.config.unused import unused_settings
 from kvrelay.errors import ConfigError
+
+log = logging.getLogger(__name__)
 
 MAX_FILE_BYTES = MIB
 _HOST_AND_PORT = re.compile(r"[\w.-]+:\d{1,5}")
+_MISTYPED_POOL = re.compile(r"(dir|file):.*|localhost|(\d+\.){3}\d+|[\w.-]*:\d*/?|\[.*\](:\d+)?")
+"""As a bare path, each would quietly make a folder that no other server shares."""
 _TEXT_KEYS = {
     *("namespace", "model_key", "local_hostname", "device_name", "allowed_media_hosts", "lora_adapters"),
     *("path", "pool", "run_dir", "disk_cache_path", "speculative_model", "speculative_model_dir"),
@@ -49,9 +57,12 @@ def load_settings(
         if value is not None:
             data["kv_connector_config"] = _with_store_setting(_section(data, "kv_connector_config"), key, value)
     try:
-        return Settings.model_validate(data)
+        settings = Settings.model_validate(data)
     except ValidationError as error:
         raise ConfigError(explain(error)) from None
+    for note in unused_settings(settings):
+        log.warning("%s", note)
+    return settings
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
@@ -76,6 +87,8 @@ def explain(error: ValidationError) -> str:
         where, message = ".".join(map(str, fault["loc"])), fault["msg"].removeprefix("Value error, ")
         if fault["type"] not in ("value_error", "missing"):
             message += f", not {fault['input']!r}"
+        if isinstance(cause := fault.get("ctx", {}).get("error"), UnknownKey):
+            message += hint(cause)
         lines.append(f"{where}: {message}" if where else message)
     return "\n".join(lines)
 
@@ -134,7 +147,8 @@ def _parse(raw: bytes, path: Path) -> Any:
         return yaml.load(raw, _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        problem = "YAML takes spaces here, not a tab" if r"'\t'" in str(error.problem) else error.problem
+        problem = ", ".join(filter(None, (error.context, error.problem)))
+        problem = "YAML takes spaces here, not a tab" if r"'\t'" in problem else problem
         raise ConfigError(f"{path}, line {line}: {problem}") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise ConfigError(f"{path} is not UTF-8 or UTF-16 YAML: {error}") from None
@@ -169,12 +183,21 @@ def _with_pool(connector: dict[str, Any], pool: str) -> dict[str, Any]:
 def _folder_of(pool: str) -> str | None:
     """The folder that `pool` names, or None if it names a Mooncake pool."""
     scheme, separator, rest = pool.partition("://")
-    if not pool or (separator and (scheme not in ("dir", "file") or not rest)):
+    is_bare = not separator and not is_host_and_port(pool)
+    is_unknown = separator and (scheme not in ("dir", "file") or not rest)
+    if not pool or is_unknown or (is_bare and _MISTYPED_POOL.fullmatch(pool)):
         raise ConfigError(f"pool {pool!r} is not dir://FOLDER, file://MANIFEST, HOST:PORT or a path")
     if separator:
+        _warn_of_lost_slash(scheme, rest)
         return rest if scheme == "dir" else None
     is_mooncake = is_host_and_port(pool) or pool.endswith(".json") or expand_user(pool).is_file()
     return None if is_mooncake else pool
+
+
+def _warn_of_lost_slash(scheme: str, path: str) -> None:
+    top, slash, _ = path.partition("/")
+    if top and slash and Path("/", top).is_dir() and not Path(top).exists():
+        log.warning("%s://%s is under the working folder; did you mean %s:///%s?", scheme, path, scheme, path)
 
 
 def _with_store_setting(connector: dict[str, Any], key: str, value: object) -> dict[str, Any]:

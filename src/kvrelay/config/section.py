@@ -1,9 +1,8 @@
 """What all sections of the settings share: strict keys, lenient spelling."""
 
-from collections.abc import Mapping
-from difflib import get_close_matches
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, PlainValidator, model_validator
 
@@ -19,10 +18,26 @@ def _size_or_auto(value: object) -> int | str:
     return "auto" if _lower(value) == "auto" else parse_size(value)
 
 
+def _absolute(path: Path) -> Path:
+    if str(path).startswith("$"):  # it would become a folder of that name
+        raise ValueError(f"variables are not expanded, so write {path} in full, or with ~")
+    return expand_user(path).absolute()
+
+
+def _takes_a_switch(annotation: Any) -> bool:
+    return annotation is bool or bool in get_args(annotation)
+
+
 AnyCase = BeforeValidator(_lower)
 Size = Annotated[int, BeforeValidator(parse_size)]
 SizeOrAuto = Annotated[int | Literal["auto"], PlainValidator(_size_or_auto)]
-UserPath = Annotated[Path, AfterValidator(lambda path: expand_user(path).absolute())]
+UserPath = Annotated[Path, AfterValidator(_absolute)]
+
+
+class UnknownKey(ValueError):
+    def __init__(self, key: object, known: Iterable[str]) -> None:
+        self.key, self.known = str(key), list(known)
+        super().__init__(f"unknown key {key!r}")
 
 
 class Section(BaseModel):
@@ -37,8 +52,9 @@ class Section(BaseModel):
             return {}
         if not isinstance(data, Mapping):
             return data
-        for key in data:
+        for key, value in data.items():
             if key not in cls.model_fields:
-                nearest = get_close_matches(str(key), cls.model_fields, n=1, cutoff=0.4)
-                raise ValueError(f"unknown key {key!r}" + (f"; did you mean {nearest[0]!r}?" if nearest else ""))
+                raise UnknownKey(key, cls.model_fields)
+            if isinstance(value, bool) and not _takes_a_switch(cls.model_fields[key].annotation):  # or yes would be 1
+                raise ValueError(f"{key} is not a switch, so it cannot be {str(value).lower()}")
         return {key: value for key, value in data.items() if value is not None}

@@ -1,5 +1,6 @@
 """Everything that can be set on one server."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -10,6 +11,7 @@ from kvrelay.config.section import AnyCase, Section, Size, UserPath
 
 ReusePolicy = Annotated[Literal["all_reusable", "per_request", "per_conversation"], AnyCase]
 CapacityPolicy = Annotated[Literal["max_utilization", "guaranteed_no_evict"], AnyCase]
+_DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
 
 
 def _only(allowed: object, feature: str) -> BeforeValidator:
@@ -21,6 +23,16 @@ def _only(allowed: object, feature: str) -> BeforeValidator:
         return value
 
     return BeforeValidator(check)
+
+
+def _in_full(dtype: object) -> object:
+    return _DTYPE_NAMES.get(dtype, dtype) if isinstance(dtype, str) else dtype
+
+
+def _a_device(name: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
+        raise ValueError(f"it must be auto, cpu, cuda or cuda:N, not {name!r}")
+    return name
 
 
 def _listed(value: object) -> object:
@@ -85,8 +97,8 @@ class CacheTransceiverConfig(Section):
 
 class Settings(Section):
     model: str
-    dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], AnyCase] = "auto"
-    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$"), AnyCase] = "auto"
+    dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(_in_full), AnyCase] = "auto"
+    device: Annotated[str, AfterValidator(_a_device), AnyCase] = "auto"
     load_format: Annotated[Literal["auto", "dummy"], AnyCase] = "auto"
     enforce_eager: bool = False
     max_batch_size: PositiveInt = 256

@@ -1,5 +1,6 @@
 """The front's way in to images. A model that takes only text never imports what they need."""
 
+import logging
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,6 +9,8 @@ from typing import Protocol
 from kvrelay.core.request import Image
 from kvrelay.model.architectures import takes_images
 from kvrelay.model.json_files import read_json
+
+log = logging.getLogger(__name__)
 
 
 class ImagePrompter(Protocol):
@@ -25,6 +28,8 @@ class ImagePrompter(Protocol):
 def load_image_prompter(folder: Path, allowed_hosts: Sequence[str]) -> ImagePrompter | None:
     config = read_json(folder / "config.json")
     if not takes_images(config):
+        if allowed_hosts:
+            log.warning("allowed_media_hosts has no effect, since this model reads only text")
         return None
     from kvrelay.llm.image_prompter import Idefics3Prompter
 
