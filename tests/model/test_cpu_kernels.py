@@ -8,19 +8,12 @@ from kvrelay.kernels import native
 from kvrelay.kernels.checksum import multipliers, weighted_sums
 from kvrelay.kernels.linear_cpu import linear
 from kvrelay.model.architectures import DENSE, MIXTURES_OF_EXPERTS
-from kvrelay.model.cpu_linear import widen_products_if_emulated
+from kvrelay.model.cpu_linear import replace_half_products
 from kvrelay.model.cpu_norm import fuse_norms
+from tests.model.conftest import needs_kernels
 from tests.support.models import reference_model
 
-needs_kernels = pytest.mark.skipif(native.library() is None, reason="needs AVX2 and a C compiler")
 HALF_TYPES = [torch.bfloat16, torch.float16]
-
-
-@pytest.fixture(params=[pytest.param("kernel", marks=needs_kernels), "torch"])
-def either_path(request, monkeypatch):
-    monkeypatch.setattr(native, "max_tokens", lambda: 10_000)
-    if request.param == "torch":
-        monkeypatch.setattr(native, "library", lambda: None)
 
 
 def small_integers(*shape, dtype):
@@ -33,54 +26,53 @@ def exact_product(x, weight, bias=None):
 
 
 @pytest.mark.parametrize("dtype", HALF_TYPES)
-@pytest.mark.parametrize(("rows", "width"), [(8, 16), (104, 176), (13, 32), (16, 20), (2056, 1024)])
+@pytest.mark.parametrize(("rows", "width"), [(16, 32), (112, 160), (13, 32), (16, 48), (2064, 1024)])
 def test_products_are_exact_up_to_their_last_rounding(either_path, dtype, rows, width):
     weight = small_integers(rows, width, dtype=dtype)
-    for tokens in (0, 1, 2, 3, 4, 17, 97):
+    for tokens in (*range(8), 17, 97):
         x = small_integers(1, tokens, width, dtype=dtype)
         assert torch.equal(linear(x, weight, None), exact_product(x, weight))
 
 
 @pytest.mark.parametrize("dtype", HALF_TYPES)
 def test_a_bias_is_added_before_rounding(either_path, dtype):
-    x, weight, bias = (small_integers(*shape, dtype=dtype) for shape in ((9, 48), (40, 48), (40,)))
+    x, weight, bias = (small_integers(*shape, dtype=dtype) for shape in ((9, 64), (48, 64), (48,)))
     assert torch.equal(linear(x, weight, bias), exact_product(x, weight, bias))
 
 
 def test_slices_of_inputs_and_weights_are_read_as_slices(either_path):
     x, weight = (small_integers(*shape, dtype=torch.bfloat16) for shape in ((9, 64), (48, 64)))
-    for inputs, weights in ((x[::2], weight[8:]), (x[:, 32:], weight[:, 32:]), (x[:, 16:32], weight[:, :16].clone())):
+    for inputs, weights in ((x[::2], weight[16:]), (x[:, 32:], weight[:, 32:]), (x[:, 16:48], weight[:, :32].clone())):
         assert torch.equal(linear(inputs, weights, None), exact_product(inputs, weights))
 
 
 @pytest.mark.parametrize("dtype", HALF_TYPES)
 def test_nan_and_infinity_stay_in_their_own_token(either_path, dtype):
-    x = torch.ones(3, 16, dtype=dtype)
+    x = torch.ones(3, 32, dtype=dtype)
     x[0, 5], x[1, 6] = torch.nan, -torch.inf
-    expected = torch.tensor([[torch.nan], [-torch.inf], [16]], dtype=dtype).expand(3, 8)
-    torch.testing.assert_close(linear(x, torch.ones(8, 16, dtype=dtype), None), expected, equal_nan=True)
+    expected = torch.tensor([[torch.nan], [-torch.inf], [32]], dtype=dtype).expand(3, 16)
+    torch.testing.assert_close(linear(x, torch.ones(16, 32, dtype=dtype), None), expected, equal_nan=True)
 
 
 def test_an_input_of_the_wrong_width_is_an_error(either_path):
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
-        linear(torch.ones(2, 32).bfloat16(), torch.ones(8, 16).bfloat16(), None)
+        linear(torch.ones(2, 64).bfloat16(), torch.ones(16, 32).bfloat16(), None)
 
 
-@needs_kernels
-def test_a_token_gets_the_same_bits_in_any_batch_and_on_any_threads(monkeypatch):
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+def test_a_token_gets_the_same_bits_in_any_batch_and_on_any_threads(kernels, dtype, monkeypatch):
     torch.manual_seed(0)
-    x, weight = torch.randn(50, 256).half(), torch.randn(200, 256).half()
+    x, weight = torch.randn(100, 256).to(dtype), torch.randn(208, 256).to(dtype)
     alone = torch.stack([linear(token, weight, None) for token in x])
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     assert torch.equal(linear(x, weight, None), alone)
 
 
-@needs_kernels
 @pytest.mark.parametrize("model_type", DENSE + MIXTURES_OF_EXPERTS)
 @pytest.mark.parametrize(
     ("dtype", "width"), [(torch.float32, 64), (torch.bfloat16, 576), (torch.float16, 64), (torch.bfloat16, 12)]
 )
-def test_norms_round_as_transformers_does(model_type, dtype, width, tiny_model):
+def test_norms_round_as_transformers_does(kernels, model_type, dtype, width, tiny_model):
     torch.manual_seed(0)
     stock, ours = (type(reference_model(tiny_model(model_type)).model.norm)(width, eps=0.01) for _ in range(2))
     stock.weight.data = ours.weight.data = torch.randn(width).to(dtype)
@@ -148,6 +140,12 @@ class TestBuilding:
         assert "the CPU kernels were not built" in caplog.text
         assert words in caplog.text
 
+    def test_a_compiler_that_lacks_the_best_instructions_builds_for_the_next(self, start, monkeypatch, caplog):
+        monkeypatch.setattr(native, "INSTRUCTION_SETS", (("avx2", "newest"), ("avx2",)))
+        monkeypatch.setattr(native, "processor_features", lambda: frozenset({"avx2", "newest"}))
+        assert (start().answer(), len(self.builds)) == (1, 2)
+        assert "not built for newest" in caplog.text
+
     def test_a_processor_without_the_instructions_builds_nothing(self, start, monkeypatch):
         monkeypatch.setattr(native, "processor_features", lambda: frozenset({"sse2", "avx"}))
         assert (start(), self.builds) == (None, [])
@@ -156,5 +154,5 @@ class TestBuilding:
 def test_a_widened_convolution_equals_one_in_float32():
     convolution, pixels = torch.nn.Conv2d(3, 8, 4, stride=4).half(), torch.randn(2, 3, 8, 8).half()
     expected = torch.nn.functional.conv2d(pixels.float(), convolution.weight.float(), convolution.bias.float(), 4)
-    widen_products_if_emulated(convolution, torch.float16)
+    replace_half_products(convolution, torch.float16)
     torch.testing.assert_close(convolution(pixels), expected.half())

@@ -11,6 +11,7 @@ from kvrelay.connector.values import Region
 from kvrelay.core.layout import CacheSpec
 from kvrelay.core.step import Chunk, Draw
 from kvrelay.errors import ConfigError
+from kvrelay.kernels import huge_pages
 from kvrelay.kernels.paged import paged_layers
 
 _DEFAULT_CPU_BYTES = 2 * GIB
@@ -25,8 +26,8 @@ class KvMemory:
         self.spec = spec
         self.num_pages = num_pages
         try:
-            self.pages = torch.empty((num_pages + 1, spec.page_stride_bytes), dtype=torch.uint8, device=device)
-        except RuntimeError as error:
+            self.pages = _allocate(num_pages + 1, spec.page_stride_bytes, device)
+        except (RuntimeError, MemoryError) as error:
             size = format_size(num_pages * spec.page_stride_bytes)
             raise ConfigError(f"no memory for a KV cache of {size}; lower kv_cache_config.max_tokens") from error
         self.pages[num_pages].zero_()
@@ -50,6 +51,12 @@ class KvMemory:
             draws,
             next_token=None if draws else 0,
         )
+
+
+def _allocate(pages: int, stride: int, device: torch.device) -> torch.Tensor:
+    if device.type == "cpu":
+        return huge_pages.empty_bytes(pages * stride).view(pages, stride)
+    return torch.empty((pages, stride), dtype=torch.uint8, device=device)
 
 
 def count_pages(config: KvCacheConfig, spec: CacheSpec, device: torch.device, sharers: int) -> int:

@@ -21,12 +21,17 @@ def sample(logits: Tensor, draws: Sequence[Draw], masks: Mapping[int, Mask] | No
         logits = logits.to(torch.float32, copy=True)
         for row in adjusted:
             _adjust(logits[row], draws[row], masks.get(row) if masks else None)
-    tokens = logits.argmax(-1)
+    tokens = _likeliest(logits)
     random = [row for row, draw in enumerate(draws) if draw.params.temperature >= _GREEDY_BELOW]
     if random:
         rows = upload(torch.tensor(random), logits.device)
         tokens[rows] = _draw_at_random(logits[rows].float(), [draws[row] for row in random])
     return tokens
+
+
+def _likeliest(logits: Tensor) -> Tensor:
+    """On the CPU NumPy is several times faster at this, even with the conversion."""
+    return torch.from_numpy(logits.float().numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
 
 
 def _needs_adjusting(draw: Draw) -> bool:

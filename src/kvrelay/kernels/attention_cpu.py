@@ -3,7 +3,6 @@
 import ctypes
 from array import array
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import chain
 
 import torch
@@ -15,7 +14,7 @@ from kvrelay.kernels.attention_torch import TorchAttention
 from kvrelay.kernels.paged import FlatBatch, PagedLayer, Scoring, Span
 
 _TASK_TOKENS = 64
-"""Of one span, that a thread takes at a time. They share the cost of widening each key."""
+"""Of one span, that a thread takes at a time. They share the cost of fetching each key."""
 _POINTERS = ("out", "memory", "q", "k", "v", "sinks", "spans", "tables")
 _NUMBERS = (
     *("num_spans", "num_groups", "page_stride", "head_stride", "tokens_per_block", "window"),
@@ -36,16 +35,13 @@ class CpuAttention:
         self._library = native.library()
         self._in_torch = TorchAttention(batch)
         self._tables = batch.tables.contiguous()
-        short = [span for span in batch.spans if span.num_tokens <= native.max_tokens()]
-        long = [span for span in batch.spans if span.num_tokens > native.max_tokens()]
-        self._tasks = array("q", chain.from_iterable(_cut(short)))
-        self._long_in_torch = TorchAttention(replace(batch, spans=long)) if long else None
+        self._tasks = array("q", chain.from_iterable(_cut(batch.spans)))
 
     def __call__(self, layer: PagedLayer, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
         _, heads, dim = q.shape
-        if self._library is None or dim % 8 or not q.dtype == k.dtype == v.dtype == layer.memory.dtype:
+        if self._library is None or dim % native.LANES or not q.dtype == k.dtype == v.dtype == layer.memory.dtype:
             return self._in_torch(layer, q, k, v, scoring)
-        out = self._long_in_torch(layer, q, k, v, scoring) if self._long_in_torch else torch.empty_like(q)
+        out = torch.empty_like(q)
         item_bytes = q.itemsize
         sinks = None if scoring.sinks is None else scoring.sinks.float().contiguous()
         call = _Call(

@@ -8,7 +8,6 @@ import logging
 import os
 import shlex
 import subprocess
-import sys
 import tempfile
 from contextlib import suppress
 from functools import cache
@@ -21,10 +20,15 @@ from torch import Tensor
 log = logging.getLogger(__name__)
 
 TYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+LANES = 16
+"""The floats in the widest vector. A kernel takes only rows of whole vectors."""
 
 _SOURCES = Path(__file__).with_name("c")
-_FEATURES = ("avx2", "fma", "f16c")
-_FLAGS = ("-O2", "-shared", "-fPIC", "-fopenmp", "-fno-strict-aliasing", *(f"-m{name}" for name in _FEATURES))
+_AVX2 = ("fma", "f16c", "avx2")
+_AVX512 = (*_AVX2, "avx512dq", "avx512bw", "avx512vl", "avx512f")
+INSTRUCTION_SETS = ((*_AVX512, "avx512_bf16"), _AVX512, _AVX2)
+"""The best first."""
+_FLAGS = ("-O2", "-shared", "-fPIC", "-fopenmp", "-fno-strict-aliasing")
 _BUILD_TIMEOUT_S = 120
 _NO_MEMORY, _NO_SUCH_PAGE = 1, 2
 _POINTER, _NUMBER = ctypes.c_void_p, ctypes.c_int64
@@ -32,6 +36,7 @@ _SIGNATURES = {
     "attend": [_POINTER],
     "linear": [_POINTER] * 4 + [_NUMBER] * 5,
     "rms_norm": [_POINTER] * 3 + [_NUMBER] * 4 + [ctypes.c_float],
+    "rotate": [_POINTER] * 3 + [_NUMBER] * 5,
     "weighted_sums": [_POINTER] * 3 + [_NUMBER] * 2,
 }
 
@@ -45,27 +50,16 @@ def processor_features() -> frozenset[str]:
 
 
 @cache
-def max_tokens() -> int:
-    """The longest chunk for these kernels. With AVX-512, torch's arithmetic is twice as wide as theirs."""
-    return 64 if "avx512f" in processor_features() else sys.maxsize
-
-
-@cache
 def library() -> ctypes.CDLL | None:
     """Its functions release the GIL, trust the addresses and sizes given, and return what `check` takes."""
-    if not processor_features().issuperset(_FEATURES):
-        return None
-    try:
-        loaded = _load([*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS])
-    except (OSError, ValueError, subprocess.SubprocessError) as error:
-        output = getattr(error, "stderr", None) or b""
-        log.warning(
-            "the CPU kernels were not built, so steps are slower: %s %s", error, output[-500:].decode(errors="replace")
-        )
-        return None
-    for name, arguments in _SIGNATURES.items():
-        getattr(loaded, name).argtypes = arguments
-    return loaded
+    compiler = os.environ.get("CC") or "cc"
+    for names in (names for names in INSTRUCTION_SETS if processor_features().issuperset(names)):
+        try:
+            return _load([*shlex.split(compiler), *_FLAGS, *(f"-m{name.replace('_', '')}" for name in names)])
+        except (OSError, ValueError, subprocess.SubprocessError) as error:  # an old compiler may know the next set
+            output = (getattr(error, "stderr", None) or b"")[-500:].decode(errors="replace")
+            log.warning("the CPU kernels were not built for %s, so steps are slower: %s %s", names[-1], error, output)
+    return None
 
 
 def library_for(x: Tensor, weight: Tensor) -> ctypes.CDLL | None:
@@ -88,14 +82,21 @@ def _load(command: list[str]) -> ctypes.CDLL:
     folder = _cache_folder()
     if folder and (folder / name).exists():
         with suppress(OSError):  # damaged, or built against another host's libraries
-            return ctypes.CDLL(str(folder / name))
+            return _open(folder / name)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         built = Path(scratch, name)
         _build(command, built)
-        loaded = ctypes.CDLL(str(built))
+        loaded = _open(built)
         if folder:
             built.replace(folder / name)  # at once, since servers that start together all build it
         return loaded
+
+
+def _open(path: Path) -> ctypes.CDLL:
+    loaded = ctypes.CDLL(str(path))
+    for name, arguments in _SIGNATURES.items():
+        getattr(loaded, name).argtypes = arguments
+    return loaded
 
 
 def _build(command: list[str], target: Path) -> None:

@@ -7,6 +7,7 @@ import torch
 
 from kvrelay.config.settings import Settings
 from kvrelay.model import hook, sharding
+from kvrelay.model.cpu_layers import shorten_layers
 from kvrelay.model.drafts.load import load_draft
 from kvrelay.model.fingerprint import fingerprint, with_draft
 from kvrelay.model.group import Group
@@ -29,6 +30,8 @@ def assemble(settings: Settings, device: torch.device, group: Group | None) -> t
     folder, attention = Path(settings.model), hook.register()
     is_named = bool(group or settings.kv_connector_config or settings.cache_transceiver_config)
     module = read_module(folder, settings.dtype, device, settings.load_format, attention)
+    if device.type == "cpu":
+        shorten_layers(module.model)
     if not group:  # else only once it is cut, as the whole may not fit
         move_module(module, device)
     name = fingerprint(module) if is_named else ""

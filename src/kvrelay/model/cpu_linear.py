@@ -1,15 +1,15 @@
-"""Matrix products for half-precision models on processors that have no instructions for them."""
+"""Gives a half-precision model on an x86 processor the matrix products of `kernels/linear_cpu.py`."""
 
 import platform
 
 import torch
 from torch import Tensor, nn
 
-from kvrelay.kernels.linear_cpu import linear
+from kvrelay.kernels.linear_cpu import is_emulated, linear
 
 
-class WideningLinear(nn.Linear):
-    """The weights stay as they are, and are widened for each product. Nothing derived from them is kept."""
+class HalfLinear(nn.Linear):
+    """The weights stay as they are. Nothing derived from them is kept."""
 
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight, self.bias)
@@ -24,12 +24,11 @@ class WideningConv2d(nn.Conv2d):
         return widened.to(input.dtype)
 
 
-def widen_products_if_emulated(layers: nn.Module, dtype: torch.dtype) -> None:
-    has_instructions = dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
-    if dtype == torch.float32 or has_instructions or platform.machine() != "x86_64":
+def replace_half_products(layers: nn.Module, dtype: torch.dtype) -> None:
+    if dtype == torch.float32 or platform.machine() != "x86_64":
         return
     for module in layers.modules():
         if type(module) is nn.Linear:
-            module.__class__ = WideningLinear
-        elif type(module) is nn.Conv2d:
+            module.__class__ = HalfLinear
+        elif type(module) is nn.Conv2d and is_emulated(dtype):
             module.__class__ = WideningConv2d

@@ -1,12 +1,12 @@
 """RMS norms in one call on the CPU. transformers takes eight, and for a few tokens each costs more than its work."""
 
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from kvrelay.kernels import native
+from kvrelay.model.mixins import mix_in
 
 _LIKE_LLAMA = {
     f"{family}RMSNorm" for family in ("Llama", "Qwen2", "Qwen3", "Mistral", "Phi3", "Mixtral", "Qwen3Moe", "Glm4Moe")
@@ -21,7 +21,7 @@ class _FusedNorm(nn.Module):
     def forward(self, x: Tensor) -> Any:
         weight = self.weight
         library = native.library_for(x, weight)
-        if library is None or x.shape[-1:] != weight.shape or weight.numel() % 8:
+        if library is None or x.shape[-1:] != weight.shape or weight.numel() % native.LANES:
             return super().forward(x)
         x, width = x.contiguous(), weight.numel()
         out = torch.empty_like(x)
@@ -34,11 +34,5 @@ def fuse_norms(model: nn.Module) -> None:
     if native.library() is None:
         return
     for module in model.modules():
-        norm_class: type = type(module)
-        if norm_class.__name__ in _LIKE_LLAMA:
-            module.__class__ = _fused(norm_class)
-
-
-@cache
-def _fused(norm_class: type) -> type[_FusedNorm]:
-    return type(f"Fused{norm_class.__name__}", (_FusedNorm, norm_class), {})
+        if type(module).__name__ in _LIKE_LLAMA:
+            mix_in(module, _FusedNorm)

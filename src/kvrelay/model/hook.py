@@ -36,6 +36,18 @@ def connect(layers: Iterable[nn.Module], receiver: Receiver) -> None:
         layer.get_submodule("self_attn").kvrelay_ticket = torch.tensor([id(receiver), index], device="cpu")
 
 
+def refuse_unknown(arguments: dict[str, Any]) -> None:
+    for name, argument in arguments.items():
+        if argument is not None and name not in _HARMLESS_ARGUMENTS:
+            raise ConfigError(f"the model's attention takes {name!r}, which paged attention does not implement")
+
+
+def attend(module: Any, q: Tensor, k: Tensor, v: Tensor, window: int | None, scoring: Scoring) -> Tensor:
+    """For an attention module that is never compiled, and so can spare the operator."""
+    receiver, layer = module.kvrelay_ticket.tolist()
+    return _receivers[receiver].attend(layer, q, k, v, window, scoring)
+
+
 def _attention(
     module: Any,
     query: Tensor,
@@ -49,9 +61,7 @@ def _attention(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """The flat batch comes as one sequence, [1, heads, tokens, dim]."""
-    for name, argument in {**others, "attention_mask": attention_mask}.items():
-        if argument is not None and name not in _HARMLESS_ARGUMENTS:
-            raise ConfigError(f"the model's attention takes {name!r}, which paged attention does not implement")
+    refuse_unknown({**others, "attention_mask": attention_mask})
     q, k, v = (tensor[0].transpose(0, 1).contiguous() for tensor in (query, key, value))
     return _paged_attention(module.kvrelay_ticket, q, k, v, sliding_window, scaling, softcap, s_aux)[None], None
 

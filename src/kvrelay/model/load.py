@@ -4,12 +4,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from kvrelay.core.layout import ITEM_BYTES
+from kvrelay.core.layout import ITEM_BYTES, ceil_div
 from kvrelay.errors import ConfigError
+from kvrelay.kernels import huge_pages
 from kvrelay.model.architectures import WITH_IMAGES, check_config, check_model_type
-from kvrelay.model.cpu_linear import widen_products_if_emulated
+from kvrelay.model.cpu_linear import replace_half_products
 from kvrelay.model.cpu_norm import fuse_norms
 from kvrelay.model.json_files import read_json
 from kvrelay.model.vision import as_language_model
@@ -51,16 +53,25 @@ def read_module(folder: Path, dtype: str, device: torch.device, load_format: str
     if has_vision:
         module = as_language_model(module, folder)
     if device.type == "cpu":
-        widen_products_if_emulated(module, module.dtype)
+        replace_half_products(module, module.dtype)
         fuse_norms(module)
     return module.eval().requires_grad_(False)
 
 
 def move_module(module: Any, device: torch.device) -> Any:
-    for tensor in (*module.parameters(), *module.buffers()):
-        # A copy even on the CPU: weights left mapped from the file could change after their fingerprint is taken.
-        tensor.data = tensor.data.to(device, copy=device.type == "cpu")
+    tensors = [*module.parameters(), *module.buffers()]
+    if device.type == "cpu":
+        _copy_to_one_buffer(tensors)
+    for tensor in tensors:
+        tensor.data = tensor.data.to(device)
     return module
+
+
+def _copy_to_one_buffer(tensors: list[Tensor]) -> None:
+    """Weights left mapped from their file could change after their fingerprint is taken."""
+    sizes = [ceil_div(tensor.nbytes, huge_pages.ALIGNMENT) * huge_pages.ALIGNMENT for tensor in tensors]
+    for tensor, room in zip(tensors, huge_pages.empty_bytes(sum(sizes)).split(sizes), strict=True):
+        tensor.data = room[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor.data)
 
 
 def load_module(folder: Path, dtype: str, device: torch.device, load_format: str, attention: str) -> Any:

@@ -4,15 +4,15 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from kvrelay.errors import ConfigError
 from kvrelay.model.lora_files import Update, adapter_digest, read_adapter
+from kvrelay.model.mixins import mix_in
 
 MAX_ADAPTERS = 64
 
@@ -73,12 +73,6 @@ class _LoraLinear(nn.Linear):
         return super().forward(input) + nn.functional.linear(low_rank, self.lora_b)
 
 
-@cache
-def _with_lora(linear_class: type) -> type[_LoraLinear]:
-    """A class and not a hook: the compiler checks classes, but may reuse a graph that was traced with no hooks."""
-    return type(f"Lora{linear_class.__name__}", (_LoraLinear, linear_class), {})
-
-
 def _linear_at(layer: nn.Module, projection: str) -> nn.Linear | None:
     found = dict(layer.named_modules()).get(projection)
     return found if isinstance(found, nn.Linear) else None
@@ -120,4 +114,4 @@ def _adapt(linear: nn.Linear, updates: Sequence[Update | None], ranks: list[int]
     linear.register_buffer("lora_b", b.to(linear.weight), persistent=False)
     linear.register_buffer("lora_owners", owners.to(linear.weight.device), persistent=False)
     vars(linear)["lora_selection"] = selection
-    linear.__class__ = _with_lora(cast(type, type(linear)))
+    mix_in(linear, _LoraLinear)

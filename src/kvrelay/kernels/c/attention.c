@@ -3,6 +3,7 @@
 // A *row* is one query head of one token. Rows that share a KV head lie side by side in a vector's lanes, so a key is
 // read once for all of them and nothing is ever summed across lanes. Keys are taken in runs that start at multiples of
 // RUN, and a hidden key adds exactly nothing, so a token's result does not depend on how its prompt was chunked.
+// Where cells are pairs, the softmax's weights are rounded to bfloat16 before they meet the values, as on a GPU.
 #include "vectors.h"
 
 enum { RUN = 32, PANEL_VECS = 3, PANEL_ROWS = PANEL_VECS * LANES };
@@ -29,13 +30,15 @@ typedef struct {
 typedef struct {
     vec best[PANEL_VECS], total[PANEL_VECS];
     ints positions[PANEL_VECS];
-    vec *queries, *sums;  // [dim][PANEL_VECS]
+    vec *queries;  // [cells of dim][PANEL_VECS]
+    vec *sums;  // [dim][PANEL_VECS]
     int64_t first_row, rows, first_position, last_position;
 } Panel;
 
 typedef struct {
     int64_t start;
-    float *keys, *values;  // [RUN][dim]
+    float *keys;  // [RUN][cells of dim]
+    float *values;  // [cells of RUN][dim]
     const char *upcoming[RUN];  // the keys of the next run, in their pages, or null
 } Run;
 
@@ -58,16 +61,6 @@ INLINE int64_t row_index(const Call *c, const Span *span, int64_t head, int64_t 
     return (span->first_token + row / sharing) * c->heads + head * sharing + row % sharing;
 }
 
-// e^x for x <= 0, to a relative error of about 1e-7 times (2 - x). It is 0 below -60, as subnormal products are slow.
-INLINE vec exponential(vec x) {
-    vec power = x * 1.44269504f, whole = _mm256_round_ps(power, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
-    vec f = power - whole;
-    vec y = (((((1.5403530e-4f * f + 1.3400432e-3f) * f + 9.6181291e-3f) * f + 5.5503272e-2f) * f + 0.24022651f) * f +
-             0.69314718f) * f + 1;
-    vec scale = (vec)(((words)_mm256_cvtps_epi32(whole) + 127) << 23);
-    return (vec)((ints)(y * scale) & ~(x < -60));
-}
-
 INLINE vec soft_cap(vec x, float cap) {
     words sign = (words)x & 1u << 31;
     vec e = exponential((vec)((words)x ^ sign) * (-2 / cap));
@@ -76,34 +69,35 @@ INLINE vec soft_cap(vec x, float cap) {
 
 // sums[i] += a[i * across + j * along] * b[j], over j < depth and for i < count.
 INLINE void multiply(vec sums[][PANEL_VECS], const float *a, int64_t across, int64_t along, const vec *b,
-                     int64_t depth, int count, int vecs) {
-    _Pragma("GCC unroll 2") for (int64_t j = 0; j < depth; j++, a += along, b += PANEL_VECS) {
+                     int64_t depth, int count, int vecs, int cell) {
+    for (int64_t j = 0; j < depth; j++, a += along, b += PANEL_VECS) {
         vec lanes[PANEL_VECS];
         UNROLLED for (int v = 0; v < vecs; v++) lanes[v] = b[v];
         UNROLLED for (int i = 0; i < count; i++) {
             vec each = splat(a[i * across]);
-            UNROLLED for (int v = 0; v < vecs; v++) sums[i][v] = add_product(sums[i][v], each, lanes[v]);
+            UNROLLED for (int v = 0; v < vecs; v++) sums[i][v] = add_product(sums[i][v], each, lanes[v], cell);
         }
     }
 }
 
 // Enough independent sums to hide the latency of each, and few enough to stay in registers.
-INLINE int sums_at_once(int vecs) { return vecs == 1 ? 8 : 4; }
+INLINE int sums_at_once(int vecs) { return 9 * vecs < REGISTERS ? 8 : 4; }
 
 INLINE void prefetch(const Call *c, const Run *run, int64_t from, int64_t to, int64_t offset) {
     for (int64_t key = from; key < to && run->upcoming[key]; key++)
         for (int64_t at = 0; at < row_bytes(c); at += CACHE_LINE) __builtin_prefetch(run->upcoming[key] + offset + at);
 }
 
-INLINE void score(vec scores[][PANEL_VECS], const Call *c, const Panel *p, const Run *run, int vecs) {
+INLINE void score(vec scores[][PANEL_VECS], const Call *c, const Panel *p, const Run *run, int vecs, int cell) {
     int count = sums_at_once(vecs);
+    int64_t depth = c->dim / cell;
     for (int key = 0; key < RUN; key += count) {
         vec sums[8][PANEL_VECS];
         UNROLLED for (int i = 0; i < count; i++) UNROLLED for (int v = 0; v < vecs; v++) sums[i][v] = splat(0);
         if (p->first_row == 0) prefetch(c, run, key, key + count, 0);
-        multiply(sums, run->keys + key * c->dim, c->dim, 1, p->queries, c->dim, count, vecs);
+        multiply(sums, run->keys + key * depth, depth, 1, p->queries, depth, count, vecs, cell);
         UNROLLED for (int i = 0; i < count; i++)
-            UNROLLED for (int v = 0; v < vecs; v++) scores[key + i][v] = sums[i][v];
+            UNROLLED for (int v = 0; v < vecs; v++) scores[key + i][v] = sums[i][v] * c->scale;
     }
 }
 
@@ -116,7 +110,7 @@ static void cap_and_mask(vec scores[][PANEL_VECS], const Call *c, const Panel *p
     for (int key = 0; key < RUN; key++)
         for (int v = 0; v < vecs; v++) {
             ints behind = p->positions[v] - (int32_t)(start + key);
-            scores[key][v] = _mm256_blendv_ps(scores[key][v], splat(HIDDEN), (vec)((behind < 0) | (behind >= window)));
+            scores[key][v] = choose((behind < 0) | (behind >= window), splat(HIDDEN), scores[key][v]);
         }
 }
 
@@ -125,35 +119,46 @@ INLINE void weigh(vec scores[][PANEL_VECS], vec *shrink, Panel *p, int vecs) {
     vec best[PANEL_VECS], total[PANEL_VECS];
     UNROLLED for (int v = 0; v < vecs; v++) best[v] = p->best[v], total[v] = splat(0);
     for (int key = 0; key < RUN; key++)
-        UNROLLED for (int v = 0; v < vecs; v++) best[v] = _mm256_max_ps(best[v], scores[key][v]);
+        UNROLLED for (int v = 0; v < vecs; v++) best[v] = larger(best[v], scores[key][v]);
     for (int key = 0; key < RUN; key++)
         UNROLLED for (int v = 0; v < vecs; v++) total[v] += scores[key][v] = exponential(scores[key][v] - best[v]);
     UNROLLED for (int v = 0; v < vecs; v++) {
         shrink[v] = exponential(p->best[v] - best[v]);
-        p->total[v] = add_product(total[v], p->total[v], shrink[v]);
+        p->total[v] = add_product(total[v], p->total[v], shrink[v], 1);
         p->best[v] = best[v];
     }
 }
 
-INLINE void add_values(vec weights[][PANEL_VECS], vec *shrink, const Call *c, Panel *p, const Run *run, int vecs) {
+// Into cells of two keys each. Weights are neither negative nor too large to round.
+INLINE void pair_weights(vec weights[][PANEL_VECS], int vecs) {
+    for (int key = 0; key < RUN; key += 2)
+        UNROLLED for (int v = 0; v < vecs; v++) {
+            words even = (words)weights[key][v] + 0x8000, odd = (words)weights[key + 1][v] + 0x8000;
+            weights[key / 2][v] = (vec)(even >> 16 | (odd & ~0xFFFF));
+        }
+}
+
+INLINE void add_values(vec weights[][PANEL_VECS], vec *shrink, const Call *c, Panel *p, const Run *run, int vecs,
+                       int cell) {
     int count = sums_at_once(vecs);
     for (int64_t d = 0; d < c->dim; d += count) {
         vec sums[8][PANEL_VECS], *kept = p->sums + d * PANEL_VECS;
         UNROLLED for (int i = 0; i < count; i++)
             UNROLLED for (int v = 0; v < vecs; v++) sums[i][v] = kept[i * PANEL_VECS + v] * shrink[v];
         if (p->first_row == 0) prefetch(c, run, d * RUN / c->dim, (d + count) * RUN / c->dim, key_to_value(c));
-        multiply(sums, run->values + d, 1, c->dim, weights[0], RUN, count, vecs);
+        multiply(sums, run->values + d, 1, c->dim, weights[0], RUN / cell, count, vecs, cell);
         UNROLLED for (int i = 0; i < count; i++)
             UNROLLED for (int v = 0; v < vecs; v++) kept[i * PANEL_VECS + v] = sums[i][v];
     }
 }
 
-INLINE void attend_run(const Call *c, Panel *p, const Run *run, int vecs) {
+INLINE void attend_run(const Call *c, Panel *p, const Run *run, int vecs, int cell) {
     vec scores[RUN][PANEL_VECS], shrink[PANEL_VECS];
-    score(scores, c, p, run, vecs);
+    score(scores, c, p, run, vecs, cell);
     cap_and_mask(scores, c, p, run->start, vecs);
     weigh(scores, shrink, p, vecs);
-    add_values(scores, shrink, c, p, run, vecs);
+    if (cell == 2) pair_weights(scores, vecs);
+    add_values(scores, shrink, c, p, run, vecs, cell);
 }
 
 // Keys that the span does not see are left out, since their slots, or even their pages, may hold anything.
@@ -167,8 +172,9 @@ static void locate_upcoming(const Call *c, const Span *span, int64_t head, Run *
     }
 }
 
-INLINE void widen(float *to, const char *from, int64_t dim, int64_t type) {
-    for (int64_t d = 0; d < dim; d += LANES) store(to, d, load(from, d, type), FLOAT32);
+INLINE void to_cells(float *to, const char *from, int64_t dim, int64_t type) {
+    if (per_cell(type) == 2) memcpy(to, from, dim * item_bytes(type));
+    else for (int64_t d = 0; d < dim; d += LANES) store(to, d, load(from, d, type), FLOAT32);
 }
 
 INLINE void widen_upcoming_as(const Call *c, Run *run, int64_t type) {
@@ -183,8 +189,25 @@ INLINE void widen_upcoming_as(const Call *c, Run *run, int64_t type) {
     }
 }
 
-static void widen_upcoming(const Call *c, Run *run) {
-    if (c->type == BFLOAT16) widen_upcoming_as(c, run, BFLOAT16);
+// Keys stay as they are. Values are summed over keys, so a cell takes one from each of two neighbours.
+static void pair_upcoming(const Call *c, Run *run) {
+    int64_t dim = c->dim, to_value = key_to_value(c);
+    for (int i = 0; i < RUN; i += 2) {
+        const char *even = run->upcoming[i], *odd = run->upcoming[i + 1];
+        half_vec *keys = (half_vec *)(run->keys + i * dim / 2);
+        for (int64_t d = 0, at = 0; d < dim; d += LANES, at += sizeof(half_vec), keys++) {
+            keys[0] = even ? load_half(even + at) : (half_vec){0};
+            keys[dim / LANES] = odd ? load_half(odd + at) : (half_vec){0};
+            words low = even ? load_shorts(even + to_value + at) : (words){0};
+            words high = odd ? load_shorts(odd + to_value + at) : (words){0};
+            store(run->values, i / 2 * dim + d, (vec)(low | high << 16), FLOAT32);
+        }
+    }
+}
+
+static void take_upcoming(const Call *c, Run *run) {
+    if (per_cell(c->type) == 2) pair_upcoming(c, run);
+    else if (c->type == BFLOAT16) widen_upcoming_as(c, run, BFLOAT16);
     else if (c->type == FLOAT16) widen_upcoming_as(c, run, FLOAT16);
     else widen_upcoming_as(c, run, FLOAT32);
 }
@@ -198,8 +221,8 @@ static void begin_panel(const Call *c, const Span *span, int64_t head, Panel *p,
     for (int64_t row = 0; row < rows; row++) {
         int64_t index = row_index(c, span, head, first_row + row), v = row / LANES, lane = row % LANES;
         float query[c->dim];
-        widen(query, c->q + index * row_bytes(c), c->dim, c->type);
-        for (int64_t d = 0; d < c->dim; d++) p->queries[d * PANEL_VECS + v][lane] = query[d] * c->scale;
+        to_cells(query, c->q + index * row_bytes(c), c->dim, c->type);
+        for (int64_t d = 0; d < c->dim / per_cell(c->type); d++) p->queries[d * PANEL_VECS + v][lane] = query[d];
         p->positions[v][lane] = span->position + (first_row + row) / sharing;
         p->best[v][lane] = c->sinks ? c->sinks[index % c->heads] : LOWEST;
         p->total[v][lane] = c->sinks ? 1 : 0;
@@ -218,9 +241,11 @@ static void end_panel(const Call *c, const Span *span, int64_t head, const Panel
 
 static void attend_panel(const Call *c, Panel *p, const Run *run) {
     if (run->start > p->last_position || run->start + RUN <= first_visible(c, p->first_position)) return;
-    if (p->rows > 2 * LANES) attend_run(c, p, run, 3);
-    else if (p->rows > LANES) attend_run(c, p, run, 2);
-    else attend_run(c, p, run, 1);
+    UNROLLED for (int vecs = 1; vecs <= PANEL_VECS; vecs++) {
+        if (vecs != ceil_div(p->rows, LANES)) continue;
+        if (per_cell(c->type) == 2) attend_run(c, p, run, vecs, 2);
+        else attend_run(c, p, run, vecs, 1);
+    }
 }
 
 static int attend_span(const Call *c, const Span *span, int64_t head) {
@@ -234,7 +259,7 @@ static int attend_span(const Call *c, const Span *span, int64_t head) {
     for (int64_t i = 0; i < count; i++)
         begin_panel(c, span, head, &panels[i], i * PANEL_ROWS, room + 2 * run_vecs + i * panel_vecs);
     for (; run.start < span->position + span->num_tokens; run.start += RUN) {
-        widen_upcoming(c, &run);
+        take_upcoming(c, &run);
         locate_upcoming(c, span, head, &run, run.start + RUN);
         for (int64_t i = 0; i < count; i++) attend_panel(c, &panels[i], &run);
     }
@@ -261,7 +286,7 @@ static int has_pages(const Call *c, const Span *span) {
     return 1;
 }
 
-// `dim` is a multiple of 8. A span and a KV head are one thread's task, so the caller cuts long spans up.
+// `dim` is a multiple of LANES. A span and a KV head are one thread's task, so the caller cuts long spans up.
 int attend(const Call *c) {
     int64_t tasks = c->num_spans * c->kv_heads, products = 0;
     for (const Span *span = c->spans; span < c->spans + c->num_spans; span++) {

@@ -6,14 +6,12 @@ static void normalize_row(void *out, const void *x, const void *weight, int64_t 
     for (int64_t i = 0; i < width; i += LANES) squares += load(x, i, type) * load(x, i, type);
     float sum = 0;
     for (int lane = 0; lane < LANES; lane++) sum += squares[lane];
-    vec scale = 1 / _mm256_sqrt_ps(splat(sum / width + epsilon));
-    for (int64_t i = 0; i < width; i += LANES) {
-        store(out, i, load(x, i, type) * scale, type);
-        store(out, i, load(out, i, type) * load(weight, i, type), type);
-    }
+    vec scale = 1 / WIDE(sqrt_ps)(splat(sum / width + epsilon));
+    for (int64_t i = 0; i < width; i += LANES)
+        store(out, i, rounded(load(x, i, type) * scale, type) * load(weight, i, type), type);
 }
 
-// `width` is a multiple of 8.
+// `width` is a multiple of LANES.
 int rms_norm(char *out, const char *x, const void *weight, int64_t rows, int64_t width, int64_t type, int64_t threads,
              float epsilon) {
     int64_t stride = width * item_bytes(type);

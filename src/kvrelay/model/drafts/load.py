@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvrelay.config.settings import SpeculativeConfig
 from kvrelay.errors import ConfigError
-from kvrelay.model.cpu_linear import widen_products_if_emulated
+from kvrelay.model.cpu_linear import replace_half_products
 from kvrelay.model.drafts.checkpoint import read_head, read_safetensors
 from kvrelay.model.drafts.eagle3 import Eagle3Head, eagle3_tensors
 from kvrelay.model.drafts.eagle3_config import layer_section, read_eagle3_config
@@ -39,7 +39,7 @@ def load_draft(config: SpeculativeConfig, target_folder: Path, target: Any, atte
     else:
         raise ConfigError(f"decoding_type {config.decoding_type!r} is not supported; use Eagle3 or MTP")
     if target.device.type == "cpu":
-        widen_products_if_emulated(head, target.dtype)
+        replace_half_products(head, target.dtype)
     return head.eval().requires_grad_(False)
 
 

@@ -1,0 +1,16 @@
+"""Changes how a module computes, and leaves its weights and their names alone."""
+
+from functools import cache
+
+from torch import nn
+
+
+def mix_in(module: nn.Module, mixin: type) -> None:
+    """By a class and not a hook: the compiler checks classes, but may reuse a graph that was traced with no hooks."""
+    stock: type = type(module)
+    module.__class__ = _mixed(mixin, stock)
+
+
+@cache
+def _mixed(mixin: type, stock: type) -> type:
+    return type(f"{mixin.__name__.strip('_')}{stock.__name__}", (mixin, stock), {})
