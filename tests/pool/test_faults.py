@@ -128,7 +128,14 @@ def test_a_request_that_shares_only_a_head_does_not_wait_out_a_frozen_load(world
     prompt = pooled(world)
     server = world.add_server(connector="pool", pool={"load_timeout_ms": 20_000})
     freeze_during_a_load(server, prompt)
-    assert timed(server, [*prompt[:4], (prompt[4] + 1) % 5, *prompt[5:]])[1] < 0.6
+    assert timed(server, [*prompt[:4], (prompt[4] + 1) % 5, *prompt[5:]])[1] < 1.1, "one wait, and its own lookup"
+
+
+def test_a_request_that_shares_all_of_a_frozen_load_does_not_try_it_again(world):
+    prompt = pooled(world)
+    server = world.add_server(connector="pool", pool={"load_timeout_ms": 20_000})
+    freeze_during_a_load(server, prompt)
+    assert timed(server, prompt)[1] < 0.6
 
 
 def test_a_timeout_longer_than_the_engines_patience_still_ends_in_an_answer(world):

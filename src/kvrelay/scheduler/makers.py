@@ -14,6 +14,8 @@ class _Wait(NamedTuple):
     shared_tokens: int
     load_overdue_at: float
     """By then the waiting request could have computed the shared tokens itself."""
+    is_same_load: bool
+    """Whether most of the maker's load is what the waiting request would load, from the same place."""
 
 
 class Makers:
@@ -22,15 +24,16 @@ class Makers:
         self._by_block: dict[bytes, Sequence] = {}
         self._blocks: dict[int, list[bytes]] = {}
         self._waits: dict[int, _Wait] = {}
+        self._out_of_patience: set[int] = set()
 
     def add(self, seq: Sequence, start: int) -> None:
         """`seq` is admitted, and will make its blocks from token `start` on."""
-        self._waits.pop(seq.id, None)
+        self._stop_waiting(seq)
         blocks = self._blocks[seq.id] = seq.content.hashes.whole[start // self._size :]
         self._by_block.update(dict.fromkeys(blocks, seq))
 
     def remove(self, seq: Sequence) -> None:
-        self._waits.pop(seq.id, None)
+        self._stop_waiting(seq)
         for block in self._blocks.pop(seq.id, ()):
             if self._by_block.get(block) is seq:
                 del self._by_block[block]
@@ -40,7 +43,8 @@ class Makers:
         if wait is None or wait.maker.id not in self._blocks:
             return False
         if wait.maker.is_loading and self._clock() > wait.load_overdue_at:
-            seq.may_load = False  # its own load would begin with the same slow pages
+            self._out_of_patience.add(seq.id)
+            seq.may_load &= not wait.is_same_load  # it would be as slow again
             return False
         return wait.maker.is_loading or wait.maker.num_settled < wait.shared_tokens
 
@@ -51,10 +55,17 @@ class Makers:
             return False  # it was made and not kept, so waiting for the next maker would gain nothing either
         hashes, block = seq.content.prefix.hashes, start // self._size
         maker = self._by_block.get(hashes[block]) if block < len(hashes) else None
-        if maker is None or (maker.is_loading and not seq.may_load):
+        if maker is None or (maker.is_loading and (seq.id in self._out_of_patience or not seq.may_load)):
             return False
         while block < len(hashes) and self._by_block.get(hashes[block]) is maker:
             block += 1
-        patience = max(_LEAST_PATIENCE_SECONDS, self._pace.seconds_for(block * self._size - start))
-        self._waits[seq.id] = _Wait(maker, block * self._size, self._clock() + patience)
+        assert maker.table is not None
+        shared, makers_tokens = block * self._size - start, maker.table.num_blocks * self._size - start
+        overdue_at = self._clock() + max(_LEAST_PATIENCE_SECONDS, self._pace.seconds_for(shared))
+        is_same_load = seq.ticket == maker.ticket and 2 * shared >= makers_tokens
+        self._waits[seq.id] = _Wait(maker, start + shared, overdue_at, is_same_load)
         return self.is_waiting(seq)
+
+    def _stop_waiting(self, seq: Sequence) -> None:
+        self._waits.pop(seq.id, None)
+        self._out_of_patience.discard(seq.id)
