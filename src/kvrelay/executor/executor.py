@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -54,9 +55,8 @@ class ModelExecutor:
 
     def _compute(self, chunks: Sequence[Chunk], step: RunningStep) -> None:
         packed = self._runner.pack(chunks)
-        self._inserts, num_encoded = self._images.inserts(chunks, packed.first_rows, step.known.failures)
-        if num_encoded:
-            step.known = replace(step.known, images_encoded=num_encoded)
+        if any(chunk.images for chunk in chunks):
+            self._insert_images(chunks, packed.first_rows, step)
         hidden, features = self.model.split_features(self._runner.run(packed))
         self._inserts = None
         draw_rows: list[int] = []
@@ -69,7 +69,16 @@ class ModelExecutor:
         if self._drafter:
             # What is drafted depends on what was accepted, so here the host waits for the device.
             drawn = [] if tokens is None else tokens.tolist()
+            self._grammars.check_drafts(drawn, step.known.failures)
             step.known.drafts.update(self._drafter.propose(chunks, drawn, features, packed.first_rows))
+
+    def _insert_images(self, chunks: Sequence[Chunk], first_rows: Sequence[int], step: RunningStep) -> None:
+        """Each rank decodes the images itself. One that fails computes on placeholders, which spoils all ranks' KV."""
+        failures = step.known.failures
+        self._inserts, num_encoded = self._images.inserts(chunks, first_rows, failures)
+        step.known = replace(step.known, images_encoded=num_encoded)
+        for chunk in compress(chunks, self.model.on_any_rank([chunk.request_id in failures for chunk in chunks])):
+            failures.setdefault(chunk.request_id, "another rank could not encode an image; it may be short of memory")
 
     def _forward(self, tokens: Tensor, inputs: StepInputs, attend: Attend) -> Tensor:
         return self.model.forward(tokens, inputs.batch.positions, attend, inputs.adapters, self._inserts)

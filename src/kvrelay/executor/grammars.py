@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
@@ -84,6 +85,15 @@ class _Progress:
     num_tokens: int = 0
 
 
+class _DeadEnd(NamedTuple):
+    """Drafts behind which the grammar fails. That counts only if the model draws them too."""
+
+    request_id: int
+    first_draw: int
+    drafts: list[int]
+    reason: str
+
+
 class Grammars:
     """A draw carries the whole reply, so a matcher is only a shortcut, and one that was dropped is made again."""
 
@@ -92,6 +102,7 @@ class Grammars:
         self._vocab_size, self._eos_tokens = vocab_size, eos_tokens
         self._max_matchers = max_matchers
         self._progress: OrderedDict[int, _Progress] = OrderedDict()
+        self._dead_ends: list[_DeadEnd] = []
 
     def masks(self, chunks: Sequence[Chunk], failures: dict[int, str]) -> dict[int, Mask]:
         """By the place of each draw in the step. A request whose grammar fails is added to `failures`."""
@@ -100,24 +111,34 @@ class Grammars:
         for chunk in chunks:
             if chunk.draws and chunk.draws[0].params.grammar:
                 try:
-                    masks.update(enumerate(self._masks_of(chunk), first))
+                    masks.update(enumerate(self._masks_of(chunk, first), first))
                 except (OSError, ValueError) as error:
-                    reason = str(error).partition("\n")[0][:300]  # the rest quotes the reply
-                    failures[chunk.request_id] = f"the grammar cannot be followed: {reason}"
+                    failures[chunk.request_id] = _complaint(str(error))
             first += len(chunk.draws)
         return masks
 
-    def _masks_of(self, chunk: Chunk) -> list[Mask]:
+    def check_drafts(self, drawn: list[int], failures: dict[int, str]) -> None:
+        """Call it with the tokens of each step that has drafts."""
+        dead_ends, self._dead_ends = self._dead_ends, []
+        for request_id, first, drafts, reason in dead_ends:
+            if drawn[first : first + len(drafts)] == drafts:
+                failures[request_id] = _complaint(reason)
+
+    def _masks_of(self, chunk: Chunk, first_draw: int) -> list[Mask]:
         matcher = self._matcher(chunk.request_id, chunk.draws[0])
         masks = [self._mask(matcher, chunk.draws[0])]
         if matcher.is_error():
             raise ValueError(matcher.get_error())
         ahead = matcher.deep_copy() if chunk.num_drafts else matcher
-        for draft, draw in zip(chunk.tokens[len(chunk.tokens) - chunk.num_drafts :], chunk.draws[1:], strict=True):
-            if draft in self._eos_tokens or not masks[-1][draft]:
+        drafts = chunk.tokens[len(chunk.tokens) - chunk.num_drafts :].tolist()
+        for count, (draft, draw) in enumerate(zip(drafts, chunk.draws[1:], strict=True), 1):
+            if draft in self._eos_tokens or draft in draw.params.stop_token_ids or not masks[-1][draft]:
                 break  # the reply cannot go on this way, so the draws behind it will not count
             ahead.consume_token(draft)
             masks.append(self._mask(ahead, draw))
+            if ahead.is_error():
+                self._dead_ends.append(_DeadEnd(chunk.request_id, first_draw, drafts[:count], ahead.get_error()))
+                break
         return masks
 
     def _matcher(self, request_id: int, draw: Draw) -> LLMatcher:
@@ -139,3 +160,8 @@ class Grammars:
         unbanned = allowed.copy()
         unbanned[list(draw.banned)] = False
         return unbanned if unbanned.any() else allowed
+
+
+def _complaint(error: str) -> str:
+    reason = error.partition("\n")[0][:300]  # the rest quotes the reply
+    return f"the grammar cannot be followed: {reason}"

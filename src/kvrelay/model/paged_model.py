@@ -128,6 +128,11 @@ class PagedModel:
         """Ranks that went on with different tokens, were it only for a last bit, would write wrong KV."""
         return self.attached.tensor_group.first(tokens) if self.attached.tensor_group else tokens
 
+    def on_any_rank(self, flags: list[bool]) -> list[bool]:
+        if not (group := self.attached.tensor_group):
+            return flags
+        return [count > 0 for count in group.sum(torch.tensor(flags, dtype=torch.int32, device=self.device)).tolist()]
+
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None, scoring: Scoring) -> Tensor:
         if self._attend is not None:
             return self._attend(layer, q, k, v, scoring)
