@@ -16,17 +16,20 @@ T = TypeVar("T")
 
 _START_TIMEOUT = timedelta(hours=1)
 """Ranks may load a large model at very different speeds."""
-_STEP_TIMEOUT = timedelta(minutes=5)
+_GPU_STEP_TIMEOUT = timedelta(minutes=5)
 """For a rank that is frozen. One that has died is noticed at once."""
+_CPU_STEP_TIMEOUT = timedelta(hours=1)
+"""An idle owner waits out another's whole step, and on a few cores one that is full of images takes many minutes."""
 
 
 class TorchGroup:
     def __init__(self, rendezvous: str, rank: int, size: int, *, nccl: bool) -> None:
         self.rank, self.size = rank, size
+        timeout = _GPU_STEP_TIMEOUT if nccl else _CPU_STEP_TIMEOUT
         with _blaming_a_rank():
             dist.init_process_group("gloo", rendezvous, _START_TIMEOUT, size, rank)
-            self._host = dist.new_group(backend="gloo", timeout=_STEP_TIMEOUT)
-            self._device = dist.new_group(backend="nccl", timeout=_STEP_TIMEOUT) if nccl else self._host
+            self._host = dist.new_group(backend="gloo", timeout=timeout)
+            self._device = dist.new_group(backend="nccl", timeout=timeout) if nccl else self._host
 
     def sum(self, tensor: Tensor) -> Tensor:
         tensor = tensor.contiguous()
