@@ -17,6 +17,7 @@ from tests.support.servers import (
     start_server,
     token_ids,
 )
+from tests.support.waiting import eventually
 
 ENDLESS = {"prompt": [3, 4, 5], "max_tokens": 130_000, "stream": True, "extra_body": {"ignore_eos": True}}
 
@@ -24,7 +25,7 @@ ENDLESS = {"prompt": [3, 4, 5], "max_tokens": 130_000, "stream": True, "extra_bo
 @pytest.fixture(scope="module")
 def doomed(model, settings):
     """Servers that one test each may end. They load together."""
-    flags = {signal.SIGTERM: (), signal.SIGINT: (), "guarded": ("--api-key", "secret")}
+    flags = {signal.SIGTERM: (), signal.SIGINT: (), signal.SIGHUP: (), "guarded": ("--api-key", "secret")}
     with Cluster() as cluster:
         yield {name: start_server(cluster, model, *each, **settings) for name, each in flags.items()}
 
@@ -55,6 +56,19 @@ def test_ctrl_c_ends_an_open_stream_and_stores_its_prompt(doomed, tiny):
         list(stream)
     assert_exits(server, engine, 0)
     assert cached(complete(tiny, prompt)) == {"pool": 256}
+
+
+@pytest.mark.skipif(signal.getsignal(signal.SIGHUP) == signal.SIG_IGN, reason="the server would inherit nohup")
+def test_a_hang_up_and_then_ctrl_c_is_a_clean_stop(doomed):
+    server = doomed[signal.SIGHUP].wait_ready()
+    engine = engine_process(server)
+    stream = sdk(server).completions.create(model=MODEL_NAME, **ENDLESS)
+    server.process.popen.send_signal(signal.SIGHUP)
+    eventually(lambda: "INFO stopping" in server.process.log_tail())
+    server.process.popen.send_signal(signal.SIGINT)
+    with pytest.raises(openai.APIError, match="shutting down"):
+        list(stream)
+    assert_exits(server, engine, 0)
 
 
 def test_the_api_key_guards_all_but_health(doomed):

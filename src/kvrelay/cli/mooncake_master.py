@@ -2,12 +2,13 @@
 
 import atexit
 import os
-import signal
 import threading
 from pathlib import Path
 from typing import Annotated
 
 from typer import BadParameter, Option
+
+from kvrelay.server.signals import handle_stop_signals
 
 
 def mooncake_master(
@@ -23,8 +24,7 @@ def mooncake_master(
 ) -> None:
     """Run the master of a Mooncake pool."""
     stop = threading.Event()
-    for signal_number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(signal_number, lambda *_: stop.set())
+    handle_stop_signals(lambda *_: stop.set())
     from kvrelay.config.paths import expand_user
     from kvrelay.config.sizes import parse_size
     from kvrelay.pool.mooncake.master import MasterOptions, run_master

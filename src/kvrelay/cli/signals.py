@@ -1,6 +1,6 @@
 """Lets a command clean up, however it is asked to stop."""
 
-import signal
+from kvrelay.server.signals import handle_stop_signals
 
 
 def interrupt_on_signals() -> None:
@@ -13,7 +13,4 @@ def interrupt_on_signals() -> None:
             interrupted = True
             raise KeyboardInterrupt
 
-    signal.signal(signal.SIGINT, interrupt)
-    signal.signal(signal.SIGTERM, interrupt)
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
-        signal.signal(signal.SIGHUP, interrupt)
+    handle_stop_signals(interrupt)

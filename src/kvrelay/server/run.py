@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def serve(settings: Settings, host: str, port: int, model_name: str, api_key: str | None, *, grpc: bool) -> None:
-    """Returns after SIGTERM or SIGINT, whose handlers it takes over for good. Raises if the engine dies."""
+    """Returns after a signal to stop, whose handlers it takes over for good. Raises if the engine dies."""
     if model_name in settings.lora_adapters:
         raise ConfigError(f"the adapter {model_name!r} has the served model's name, so no client could choose it")
     server_class = _import_grpc_server() if grpc else HttpServer

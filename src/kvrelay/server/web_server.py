@@ -5,13 +5,14 @@ import logging
 import signal
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from kvrelay.server import lifetime
+from kvrelay.server.signals import handle_stop_signals
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +21,7 @@ KEEP_ALIVE_S = 75
 
 
 class WebServer(uvicorn.Server):
-    """Runs until SIGTERM or SIGINT, and calls `end_requests` if any outlast the grace."""
+    """Runs until a signal comes. It calls `end_requests` when the grace is over, or at a second Ctrl-C."""
 
     def __init__(self, app: ASGIApp, end_requests: Callable[[], None], *, connections: int, files_each: int) -> None:
         # One more file for each is left over for all other uses.
@@ -43,9 +44,15 @@ class WebServer(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         # uvicorn would raise the signal again on its way out, and cut short the last saves and releases.
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, self.handle_exit)
+        handle_stop_signals(self.handle_exit)
         yield
+
+    def handle_exit(self, sig: int, frame: object) -> None:
+        # At a second Ctrl-C uvicorn would drop the connections, with a traceback for each.
+        if self.should_exit and sig == signal.SIGINT:
+            with suppress(RuntimeError):  # the loop has ended, and the requests with it
+                asyncio.get_running_loop().call_soon_threadsafe(self._end_requests)
+        self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         log.info("stopping")

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import signal
 from collections.abc import Callable
 from functools import partial
 
@@ -17,6 +16,7 @@ from kvrelay.server import lifetime
 from kvrelay.server.grpc.auth import RequireApiKey
 from kvrelay.server.grpc.service import Service
 from kvrelay.server.listener import Listener
+from kvrelay.server.signals import handle_stop_signals
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +43,7 @@ class GrpcServer:
 
     def run(self, listener: Listener, announce: Callable[[], None]) -> str | None:
         """Returns why the engine died, if it did."""
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, self._on_signal)
+        handle_stop_signals(self._on_signal)
         return asyncio.run(self._serve(listener, announce))
 
     def _on_signal(self, *_: object) -> None:
