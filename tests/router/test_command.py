@@ -2,13 +2,15 @@
 
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 from typer.testing import CliRunner
 
-from kvrelay.bench.cluster import Cluster
+from kvrelay.bench.cluster import Cluster, free_port
 from kvrelay.cli.main import app
 from kvrelay.config.sizes import MIB
+from kvrelay.server.listener import Listener
 from tests.router.mocks import Handler, RouterClient, read_until
 from tests.support.models import random_prompt, reference_tokens
 from tests.support.servers import MODEL_NAME, cached, complete, sdk, start_server, token_ids
@@ -55,6 +57,20 @@ def test_one_shape_must_be_given_whole(flags, monkeypatch):
     monkeypatch.setattr("kvrelay.cli.main.configure_logging", lambda: None)
     result = CliRunner().invoke(app, ["router", *flags.split()])
     assert (result.exit_code, "give either --server" in result.output) == (2, True)
+
+
+def test_it_will_not_route_to_itself():
+    port = free_port()
+    command = [sys.executable, "-m", "kvrelay", "router", f"--server=localhost:{port}", f"--port={port}"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (result.returncode, "is the router's own address" in result.stderr) == (1, True)
+
+
+def test_another_address_or_port_is_not_its_own():
+    with closing(Listener("127.0.0.1", 0)) as listener:
+        port = int(listener.address.rpartition(":")[2])
+        places = [("127.0.0.1", port), ("127.0.0.2", port), ("127.0.0.1", port - 1), ("::1", port)]
+        assert [listener.is_at(*place) for place in places] == [True, False, False, False]
 
 
 def test_it_imports_no_model_library():

@@ -4,7 +4,9 @@ import asyncio
 import gc
 import logging
 from contextlib import closing
+from urllib.parse import urlsplit
 
+from kvrelay.errors import ConfigError
 from kvrelay.router.app import create_app
 from kvrelay.router.options import RouterOptions
 from kvrelay.router.router import open_router
@@ -17,10 +19,19 @@ MAX_CONNECTIONS = 16384
 
 
 def run_router(options: RouterOptions, host: str, port: int) -> None:
-    """Returns after SIGTERM or SIGINT, whose handlers it takes over for good."""
+    """Returns after a signal to stop, whose handlers it takes over for good."""
     with closing(Listener(host, port)) as listener:
+        _refuse_own_address(options, listener)
         listener.warn_if_unguarded(options.api_key)
         asyncio.run(_serve(options, listener))
+
+
+def _refuse_own_address(options: RouterOptions, listener: Listener) -> None:
+    """Servers and the router have the same default port, and one request would go round until no file is left."""
+    for url in (*options.servers, *options.context_servers):
+        parts = urlsplit(url)
+        if listener.is_at(parts.hostname or "", parts.port or 80):
+            raise ConfigError(f"{url} is the router's own address; give the router another --port")
 
 
 async def _serve(options: RouterOptions, listener: Listener) -> None:

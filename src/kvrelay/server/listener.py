@@ -29,6 +29,16 @@ class Listener:
         if not api_key and not ipaddress.ip_address(self._socket.getsockname()[0]).is_loopback:
             log.warning("listening on %s with no API key: anyone who can reach it can use it", self.address)
 
+    def is_at(self, host: str, port: int) -> bool:
+        """Whether a connection to there would surely come here."""
+        own_host, own_port = self._socket.getsockname()[:2]
+        try:
+            found = socket.getaddrinfo(host, port, self._socket.family) if port == own_port else []
+        except OSError:
+            return False
+        own, addresses = ipaddress.ip_address(own_host), (ipaddress.ip_address(each[4][0]) for each in found)
+        return any(address == own or (own.is_unspecified and address.is_loopback) for address in addresses)
+
     def open(self) -> socket.socket:
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # connections inherit it, for a restart
         try:
