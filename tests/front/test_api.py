@@ -27,7 +27,7 @@ def test_a_batch_larger_than_the_queue_comes_back_in_order(llm, model):
     prompts = [random_prompt(10 + 7 * index, seed=500 + index) for index in range(9)]
     params = [SamplingParams(max_tokens=9 - index, temperature=0, ignore_eos=True) for index in range(9)]
     expected = [reference_tokens(model, prompt, each.max_tokens) for prompt, each in zip(prompts, params, strict=True)]
-    assert [result.token_ids for result in llm.generate(prompts, params)] == expected
+    assert [result.token_ids for result in llm.generate(iter(prompts), params)] == expected
     assert llm.generate([]) == []
 
 
@@ -62,7 +62,10 @@ def test_prompt_logprobs(llm, model):
     [
         ({"prompts": [[3], [VOCAB]]}, "prompt"),
         ({"prompts": [[3], []]}, "prompt"),
-        ({"prompts": [3, 4.5]}, "prompt"),
+        *(({"prompts": bad}, "prompt") for bad in ([3, 4.5], None, b"ab", [b"ab"], {"prompt": [3]}, QUESTION)),
+        ({"prompts": [3], "sampling_params": {"max_token": 2}}, "sampling_params"),
+        ({"prompts": [3], "kv_cache_retention": {"priority": 5}}, "kv_cache_retention"),
+        ({"prompts": [3], "kv_cache_retention": {"token_range_retention_configs": [{"end": 5}]}}, "kv_cache_retention"),
         ({"prompts": [3], "adapter": "none"}, "adapter"),
         ({"prompts": [3], "json_schema": {"type": "thing"}}, "json_schema"),
         ({"prompts": "text"}, "prompt"),

@@ -3,8 +3,9 @@
 import operator
 import os
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import is_dataclass, replace
 from numbers import Integral
 from typing import Any, Self, TypeVar, overload
 
@@ -27,6 +28,7 @@ T = TypeVar("T")
 Prompt = str | Sequence[int]
 Params = SamplingParams | Sequence[SamplingParams] | None
 RetentionLike = Retention | Mapping[str, Any] | None
+_NO_LISTS = (str, bytes, bytearray, Mapping)
 
 
 class LLM:
@@ -81,8 +83,7 @@ class LLM:
         kv_cache_retention: RetentionLike = None,
     ) -> Result | list[Result]:
         """Continue one prompt, as text or token ids, or a list of them, which gives a list in the same order."""
-        is_single = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], Integral))
-        batch = [prompts] if is_single else prompts
+        batch, is_single = _as_batch(prompts)
         grammar = self._grammar(json_schema, "no")
         jobs = zip(map(self._token_ids, batch), _params_for_each(sampling_params, len(batch), grammar), strict=True)
         cache = _cache_options(cache_salt, conversation_id, kv_cache_retention)
@@ -136,10 +137,18 @@ class LLM:
     def _token_ids(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
             return self._frontend.encode(prompt)
-        try:
-            return list(map(operator.index, prompt))
-        except TypeError:
-            raise RequestError("prompt", "a prompt must be a string or a list of token ids") from None
+        with suppress(TypeError):
+            if not isinstance(prompt, _NO_LISTS):
+                return list(map(operator.index, prompt))
+        raise RequestError("prompt", "a prompt must be a string or a list of token ids; `chat` takes messages")
+
+
+def _as_batch(prompts: Any) -> tuple[list[Any], bool]:
+    """The prompts, and whether one was given alone."""
+    if isinstance(prompts, _NO_LISTS) or not isinstance(prompts, Iterable):
+        return [prompts], True
+    items = list(prompts)
+    return ([items], True) if items and isinstance(items[0], Integral) else (items, False)
 
 
 def _params_for_each(params: Params, count: int, grammar: str | None) -> Iterable[SamplingParams]:
@@ -165,6 +174,19 @@ def _checked(field: str, value: object, kind: type[T]) -> T:
     """Rebuild `value` from exactly the types that `kind` declares, as the engine can read no others."""
     try:
         plain = msgspec.msgpack.encode(value, enc_hook=lambda numpy_scalar: numpy_scalar.item())
-        return msgspec.msgpack.decode(plain, type=kind)
+        checked = msgspec.msgpack.decode(plain, type=kind)
     except (ValueError, AttributeError, OverflowError, msgspec.MsgspecError) as error:
         raise RequestError(field, f"{field}: {error}") from None
+    if unknown := next(_dropped_keys(value, checked), None):
+        raise RequestError(field, f"{field}: unknown key {unknown!r}")
+    return checked
+
+
+def _dropped_keys(given: object, checked: object) -> Iterator[object]:
+    """msgspec passes over a misspelt key of a dict that stands for a dataclass."""
+    if isinstance(given, Mapping) and is_dataclass(checked):
+        for key, value in given.items():
+            yield from _dropped_keys(value, getattr(checked, key)) if hasattr(checked, key) else [key]
+    elif isinstance(given, list | tuple) and isinstance(checked, tuple):
+        for pair in zip(given, checked, strict=True):
+            yield from _dropped_keys(*pair)
