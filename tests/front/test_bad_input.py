@@ -103,6 +103,9 @@ def test_a_bad_completion_field_is_named(http, field, value):
         ({"messages": [{"role": "user", "content": [0] * 4000}] * 9}, "messages", "32768 parts and tool calls"),
         ({"messages": [{"role": "assistant", "tool_calls": [0] * 1000}] * 33}, "messages", "parts and tool calls"),
         ({"messages": [{"role": "tool", "content": "7"}]}, "messages", "cannot show tool calls"),
+        ({"messages": [{"role": "user", "text": "hi"}]}, "messages", "a user message needs content"),
+        ({"messages": [{"role": "user", "content": None}]}, "messages", "no tokenizer"),
+        ({"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "messages", "older form"),
         ({"tools": [TOOL]}, "tools", "cannot show tools"),
         ({"tools": [TOOL] * 1025}, "tools", "at most 1024"),
         ({"tools": [{"function": {"name": 'a"b'}}]}, "tools", "tools.0.function.name"),
@@ -177,6 +180,7 @@ def test_a_body_over_the_limits(http):
         ),
         ({"prompt": [3] * 1000, "n": 100, "echo": True, "logprobs": 20}, "logprobs"),
         ({"prompt": [-1], "echo": True}, "prompt"),
+        ({"prompt": [[3], [3] * 100_000], "max_tokens": 100_000, "stream": True}, "max_tokens"),
         ({"prompt": [3], "guided_regex": "a", "guided_choice": ["a"]}, "guided_choice"),
     ],
 )
@@ -221,6 +225,20 @@ def test_what_does_not_exist(tiny, http):
     assert (caught.value.param, caught.value.code) == ("model", "model_not_found")
     assert refusal(http.get("/v1/nothing")) == (404, None)
     assert refusal(http.get("/v1/completions")) == (405, None)
+
+
+@pytest.mark.parametrize("base", ["", "/v1/v1"])
+def test_a_wrong_base_url_is_pointed_out(tiny, base):
+    client = openai.OpenAI(base_url=tiny.url + base, api_key="none")
+    with pytest.raises(openai.NotFoundError, match=f"no route {base}/chat/completions; did you mean /v1/chat/compl"):
+        client.chat.completions.create(model="any", messages=[USER])
+
+
+def test_what_is_odd_but_legal(tiny, http, model):
+    prompt = random_prompt(5, seed=201)
+    reply = complete(tiny, prompt, 3.0, n=2.0, top_k=1.0, temperature=1.0, length_penalty=1.0)
+    assert [choice.token_ids for choice in reply.choices] == [reference_tokens(model, prompt, 3)] * 2
+    assert http.head("/health").status_code == 200
 
 
 def test_a_stream_that_the_engine_refuses_is_a_400_and_disturbs_no_other(tiny, model):

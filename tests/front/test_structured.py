@@ -2,11 +2,11 @@
 
 import json
 import re
-from typing import Literal
+from typing import Annotated, Literal
 
 import openai
 import pytest
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, create_model
 
 from kvrelay.errors import OverloadedError, RequestError
 from kvrelay.llm import grammar_trial
@@ -54,6 +54,14 @@ def test_random_weights_follow_a_nested_schema_in_every_choice(agent):
     assert len({each.model_dump_json() for each in lamps}) > 1
 
 
+def test_a_tagged_union_as_pydantic_writes_it(agent):
+    kinds = [create_model(tag, tag=Literal[tag], __config__=ConfigDict(extra="forbid")) for tag in "ab"]
+    union = TypeAdapter(Annotated[kinds[0] | kinds[1], Field(discriminator="tag")])
+    assert "oneOf" in union.json_schema()
+    reply = complete(agent, "a", 200, temperature=1, n=16, seed=1, guided_json=union.json_schema())
+    assert {union.validate_json(choice.text).tag for choice in reply.choices} == {"a", "b"}
+
+
 def test_a_required_call_comes_after_free_thought(agent, agent_model):
     closing = load_tokenizer(agent_model).added_token("</think>")
     reply = sdk(agent).chat.completions.parse(
@@ -83,6 +91,10 @@ def test_a_required_call_comes_after_free_thought(agent, agent_model):
         ({"guided_grammar": 'root ::= "a" digit\ndigit ::= [0-9]'}, "a[0-9]"),
         ({"structured_outputs": {"grammar": 'start: "(" ("x" | "y") ")"'}}, r"\([xy]\)"),
         ({"structured_outputs": {"json": {"enum": [1, 2]}}}, "1|2"),
+        ({"response_format": {"type": "json", "schema": {"const": 3}}}, "3"),
+        ({"response_format": {"type": "json_object", "schema": {"const": 4}}}, "4"),
+        ({"response_format": {"type": "regex", "regex": "[xy]z"}}, "[xy]z"),
+        ({"response_format": {"type": "ebnf", "ebnf": 'root ::= "b" [0-9]'}}, "b[0-9]"),
         ({"response_format": {"type": "json_object"}, "logit_bias": {109: 100}}, r"\{\}"),
     ],
     ids=lambda value: ascii(value)[:30],
@@ -97,6 +109,9 @@ def test_other_kinds_of_structure(agent, fields, pattern):
     ("field", "value", "words"),
     [
         ("response_format", {"type": "json_schema"}, "needs json_schema"),
+        ("response_format", {"type": "json"}, "needs schema"),
+        ("guided_json", {"oneOf": [{"type": "integer"}, {"type": "number"}]}, "may overlap cannot be enforced; use"),
+        ("guided_json", {"type": "string", "format": "binary"}, "grammar: Unknown format: binary$"),
         ("response_format", {"type": "json_schema", "json_schema": {"schema": {"type": "thing"}}}, "Invalid type"),
         ("guided_json", {"description": "x" * MAX_GRAMMAR_CHARS}, "more than 262144 characters"),
         ("guided_json", chain_of_refs(6000), "too deep"),  # it overflows the stack of whatever compiles it

@@ -21,6 +21,12 @@ class Chat:
     continue_final_message: bool = False
 
 
+def require_content(message: ChatMessage) -> None:
+    """Or a misspelt key would have the model answer an empty question."""
+    if "content" not in message and message.get("role") in ("system", "developer", "user"):
+        raise RequestError("messages", f"a {message['role']} message needs content")
+
+
 class TemplateMessages:
     """A template takes content as a string, or as parts if the model reads images, and arguments as an object."""
 
@@ -37,7 +43,8 @@ class TemplateMessages:
 
     def _message(self, message: ChatMessage) -> dict[str, Any]:
         if not (isinstance(message, Mapping) and isinstance(role := message.get("role"), str)):
-            raise RequestError("messages", "each message needs a role")
+            raise RequestError("messages", "messages must be a list of dicts, each with a role")
+        require_content(message)
         role = "system" if role == "developer" else role  # OpenAI's newer name, which templates lack
         plain = {**message, "role": role, "content": self._content(message.get("content"))}
         calls = plain.pop("tool_calls", None)  # some templates ask only whether the key is there

@@ -5,6 +5,7 @@ engine. Checking a new grammar takes about 0.1 s. Every error is a `RequestError
 """
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -93,8 +94,9 @@ def parse_schema(text: str) -> Any:
 
 def json_rule(schema: Mapping[str, Any] | None, *, lenient: bool = False) -> str:
     """A keyword that llguidance cannot enforce is an error, or if `lenient`, ignored."""
-    options = {"whitespace_pattern": _WHITESPACE, "coerce_one_of": lenient, "lenient": lenient}
     try:
+        as_any_of = lenient or _unions_are_tagged(schema)
+        options = {"whitespace_pattern": _WHITESPACE, "coerce_one_of": as_any_of, "lenient": lenient}
         whole = {**({"type": "object"} if schema is None else schema), "x-guidance": options}
         return f"%json {json.dumps(whole, allow_nan=False, ensure_ascii=False)}"
     except (TypeError, ValueError, RecursionError) as error:
@@ -103,6 +105,21 @@ def json_rule(schema: Mapping[str, Any] | None, *, lenient: bool = False) -> str
 
 def text_rule(text: str) -> str:
     return json.dumps(text)
+
+
+def _unions_are_tagged(schema: object) -> bool:
+    """Whether each `oneOf` has a `discriminator`, as pydantic's do. No value then fits two, so it is an `anyOf`."""
+    unseen = [schema]
+    for _ in range(MAX_GRAMMAR_CHARS):  # a schema with more values is about to be refused
+        if not unseen:
+            return True
+        if isinstance(value := unseen.pop(), Mapping):
+            if isinstance(value.get("oneOf"), list) and "discriminator" not in value:
+                return False
+            unseen += value.values()
+        elif isinstance(value, list):
+            unseen += value
+    return False
 
 
 def _check_text(text: str, limit: int) -> None:
@@ -133,4 +150,14 @@ def _complaint_about(grammar: str) -> str:
         return "it is too deep or too large to compile"
     if trial.returncode < 0:
         raise OverloadedError(f"the check of the grammar was ended by signal {-trial.returncode}; try again later")
-    return trial.stdout.decode()[:MAX_COMPLAINT_CHARS]
+    return _in_clients_terms(trial.stdout.decode())[:MAX_COMPLAINT_CHARS]
+
+
+def _in_clients_terms(complaint: str) -> str:
+    """Of a schema, llguidance quotes the Lark that we made, and may advise an option that no client can set."""
+    _, is_of_schema, reason = complaint.partition("failed to compile JSON schema: ")
+    if not is_of_schema:
+        return complaint
+    if reason.startswith("oneOf"):
+        return "a oneOf whose cases may overlap cannot be enforced; use anyOf"
+    return re.split(r"\n +\d+ \| ", reason)[0]

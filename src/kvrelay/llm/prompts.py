@@ -62,6 +62,11 @@ class PromptEncoder:
         if len(prompt) > self._context:
             raise self._too_long("prompt", f"{len(prompt)} prompt tokens")
 
+    def check_room(self, prompt: Sequence[int], max_tokens: int) -> None:
+        if len(prompt) + max_tokens > self._context:
+            field = "max_tokens" if len(prompt) < self._context else "prompt"
+            raise self._too_long(field, f"{len(prompt)} prompt tokens and {max_tokens} to generate")
+
     def check_ids(self, field: str, tokens: Sequence[int]) -> None:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self._vocab_size:
             raise RequestError(field, f"token ids must be from 0 to {self._vocab_size - 1}")

@@ -42,6 +42,7 @@ def _add_operator_routes(app: FastAPI, router: Router) -> None:
     registry.register(RouterCollector(router))
 
     @app.get("/health")
+    @app.head("/health")
     async def health() -> Response:
         status, code = ("ok", 200) if router.can_serve else ("unavailable", 503)
         up = sum(bool(backend.is_up) for backend in router.backends)

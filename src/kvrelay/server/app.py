@@ -74,6 +74,7 @@ def _operator_routes(frontend: Frontend) -> APIRouter:
     registry.register(EngineCollector(engine))
 
     @routes.get("/health")
+    @routes.head("/health", include_in_schema=False)
     async def health() -> Response:
         """200 while the engine can serve, else 503."""
         status, code = ("unavailable", 503) if engine.stop_reason else ("ok", 200)

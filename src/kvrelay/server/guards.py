@@ -10,15 +10,26 @@ from starlette.responses import Response
 from kvrelay.errors import KvRelayError
 from kvrelay.server.auth import RequireApiKey
 from kvrelay.server.body_budget import BodyBudget
-from kvrelay.server.errors import error_response
+from kvrelay.server.errors import HttpError, error_response
+
+_OPENAI_ROUTES = ("/chat/completions", "/completions", "/models")
 
 
 def add_guards(app: FastAPI, api_key: str | None) -> None:
     for kind in (KvRelayError, HTTPException, Exception):
         app.add_exception_handler(kind, _handle_error)
+    app.add_exception_handler(404, _handle_unknown_route)
     app.add_middleware(BodyBudget)
     if api_key:
         app.add_middleware(RequireApiKey, api_key=api_key)
+
+
+async def _handle_unknown_route(request: Request, error: Exception) -> Response:
+    """Most often the client's base URL lacks its `/v1`, or has it twice."""
+    path = request.scope["path"]
+    meant = next((route for route in _OPENAI_ROUTES if path.endswith(route)), None)
+    advice = f"; did you mean /v1{meant}? A client's base URL ends in /v1" if meant else ""
+    return error_response(HttpError(404, f"there is no route {path[:200]}{advice}"))
 
 
 async def _handle_error(request: Request, error: Exception) -> Response:

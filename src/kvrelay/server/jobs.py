@@ -58,6 +58,8 @@ def completion_jobs(body: CompletionBody, frontend: Frontend, extras: Extras) ->
     jobs = _Jobs(body.n)
     for prompt in prompts:
         tokens = _token_ids(prompt, body, frontend)
+        if len(prompts) > 1:  # the engine would refuse it only once the others' stream had begun
+            frontend.prompts.check_room(tokens, params.max_tokens or 1)
         echo = echo_of(prompt, tokens, frontend.tokenizer, is_all=body.only_echoes) if body.echo else None
         jobs.add(tokens, params, extras, partial(CompletionChoice, frontend.tokenizer, echo))
     return jobs.all

@@ -2,10 +2,10 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Field, field_validator
+from pydantic import AliasChoices, Field, field_validator, model_validator
 
 from kvrelay.errors import RequestError
-from kvrelay.llm.chat import Chat
+from kvrelay.llm.chat import Chat, require_content
 from kvrelay.llm.dialect import Dialect
 from kvrelay.server.bodies.fields import Fields, JsonObject, or_else
 from kvrelay.server.bodies.generation import GenerationBody
@@ -59,6 +59,15 @@ class Message(Fields):
     )
     tool_calls: Annotated[list[ToolCall], ToolList] | None = None
     tool_call_id: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _loses_nothing(cls, data: object) -> object:
+        if isinstance(data, dict):
+            require_content(data)
+            if data.get("function_call") is not None:
+                raise RequestError("messages", "function_call: the older form of tool_calls is not supported")
+        return data
 
 
 class ConversationFields(ToolFields):

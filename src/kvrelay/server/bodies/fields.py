@@ -21,8 +21,15 @@ class Fields(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, data: object) -> object:
-        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+    def _tidy(cls, data: object) -> object:
+        if not isinstance(data, dict):
+            return data
+        return {key: _whole_if_it_is(value) for key, value in data.items() if value is not None}
+
+
+def _whole_if_it_is(value: object) -> object:
+    """To JSON Schema 64.0 is an integer, and clients that have only floats write it so."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
 def or_else(field: str, expected: str, *, subject: str | None = None) -> WrapValidator:

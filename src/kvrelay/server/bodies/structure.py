@@ -26,8 +26,13 @@ class JsonSchemaFormat(Fields):
 
 
 class ResponseFormat(Fields):
-    type: Literal["text", "json_object", "json_schema"]
+    """OpenAI's, and TensorRT-LLM's, whose types `json`, `regex` and `ebnf` each have a field beside them."""
+
+    type: Literal["text", "json_object", "json_schema", "json", "regex", "ebnf"]
     json_schema: JsonSchemaFormat | None = None
+    bare_schema: Annotated[JsonObject | None, Field(alias="schema")] = None
+    regex: str | None = None
+    ebnf: str | None = None
 
 
 class StructuredOutputs(Fields):
@@ -87,11 +92,17 @@ def _refuse_kind(given: StructuredOutputs) -> str:
 
 
 def _format_lark(form: ResponseFormat) -> str:
-    if form.type == "json_object":
-        return json_lark(None)
-    if form.json_schema is None:
-        raise RequestError("response_format", "a response_format of type json_schema needs json_schema")
-    return json_lark(form.json_schema.json_schema)
+    match form:
+        case ResponseFormat(type="json_schema", json_schema=JsonSchemaFormat(json_schema=schema)):
+            return json_lark(schema)
+        case ResponseFormat(type="json_object") | ResponseFormat(type="json", bare_schema=dict()):
+            return json_lark(form.bare_schema)
+        case ResponseFormat(type="regex", regex=str(pattern)):
+            return regex_lark(pattern)
+        case ResponseFormat(type="ebnf", ebnf=str(text)):
+            return ebnf_lark(text)
+    needed = "schema" if form.type == "json" else form.type
+    raise RequestError("response_format", f"a response_format of type {form.type} needs {needed}")
 
 
 def _schema_lark(schema: JsonObject | str) -> str:
