@@ -11,11 +11,11 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from itertools import pairwise
 from multiprocessing import Pipe
 from pathlib import Path
 from random import Random
-from statistics import median
+
+import numpy as np
 
 from kvrelay.core.request import CachedTokens, Request
 from kvrelay.core.sampling import SamplingParams
@@ -40,6 +40,11 @@ _DEVICE_STAGES = ("copying", "the last block's step")
 _ANSWER_SECONDS = 600
 
 
+def now():
+    """By the clock, and by the processor time of all our threads, which a busy machine disturbs less."""
+    return time.perf_counter(), time.process_time()
+
+
 class Calls(list):
     """(began, ended) for each call of a method, or each whose result is wanted."""
 
@@ -47,9 +52,9 @@ class Calls(list):
         method = getattr(owner, name)
 
         def timed(*arguments):
-            began, result = time.perf_counter(), method(*arguments)
+            began, result = now(), method(*arguments)
             if is_wanted(result):
-                self.append((began, time.perf_counter()))
+                self.append((began, now()))
             return result
 
         setattr(owner, name, timed)
@@ -79,9 +84,9 @@ class Rig:
         time.sleep(0.1)  # for the last request's pages to be renewed
         for calls in self._watched:
             calls.clear()
-        sent = time.perf_counter()
+        sent = now()
         self._send(Submit(request))
-        token, answered = self._token(), time.perf_counter()
+        token, answered = self._token(), now()
         assert token.cached == CachedTokens(pool=whole_blocks(request.prompt, BLOCK)), token.cached
         [submit], [offer], [load, *_], copies, [launch], [settle] = self._watched
         return sent, *submit, offer[1], load[0], min(copies)[0], copies[-1][1], launch[0], settle[0], answered
@@ -97,6 +102,7 @@ class Rig:
 
 
 def measure(options, stack):
+    """Milliseconds, as [stage, hit, clock or processor]."""
     master = Master(Path(stack.enter_context(tempfile.TemporaryDirectory())))
     stack.callback(master.stop)
     store = {"pool": str(master.start().pool), "segment_size": options.segment_size}
@@ -112,7 +118,7 @@ def measure(options, stack):
     local.run_until(lambda: answer.is_done and local.engine.is_idle, _ANSWER_SECONDS)
     rig, params = Rig(local, stack), SamplingParams(max_tokens=1, temperature=0)
     hits = [rig.hit(Request(number, prompt, params)) for number in range(1, options.repeats + 2)]
-    return [dict(zip(STAGES, (b - a for a, b in pairwise(moments)), strict=True)) for moments in hits[1:]]
+    return 1000 * np.diff(hits[1:], axis=1).swapaxes(0, 1)
 
 
 def main():
@@ -125,13 +131,12 @@ def main():
     options = parser.parse_args()
     options.segment_size = options.segment_size or ("256MiB" if options.device == "cpu" else "8GiB")
     with ExitStack() as stack:
-        hits = measure(options, stack)
-    rows = {stage: [hit[stage] for hit in hits] for stage in STAGES}
-    rows["all but copying and the step"] = [sum(hit[s] for s in STAGES if s not in _DEVICE_STAGES) for hit in hits]
-    rows["all"] = [sum(hit.values()) for hit in hits]
-    print(f"{f'ms, of {len(hits)} hits':30} {'least':>7} {'median':>7} {'worst':>7}")
-    for name, seconds in rows.items():
-        print(f"{name:30}", *(f"{1000 * pick(seconds):7.2f}" for pick in (min, median, max)))
+        rows = dict(zip(STAGES, measure(options, stack), strict=True))
+    rows["all but copying and the step"] = sum(rows[stage] for stage in STAGES if stage not in _DEVICE_STAGES)
+    rows["all"] = sum(rows[stage] for stage in STAGES)
+    print(f"{f'ms, of {options.repeats} hits':30} {'least':>9} {'median':>9} {'CPU least':>9} {'median':>9}")
+    for name, ms in rows.items():
+        print(f"{name:30}", *(f"{pick(clock):9.2f}" for clock in ms.T for pick in (np.min, np.median)))
 
 
 if __name__ == "__main__":
