@@ -12,6 +12,9 @@ from kvrelay.core.hashing import digest
 from kvrelay.core.layout import CacheSpec, HasPage, PageRef
 from kvrelay.core.step import NO_PAGE
 
+Hole = tuple[int, int]
+"""The (block, layer group) of a page that a table needs and the cache lacks."""
+
 
 class CacheManager:
     def __init__(self, spec: CacheSpec, pool: PagePool, config: KvCacheConfig, clock: Clock) -> None:
@@ -32,39 +35,40 @@ class CacheManager:
         """The longest cached prefix, in tokens."""
         return self.spec.longest_prefix(max_tokens, self.has_page(content))
 
-    def attach(self, content: Content, num_tokens: int) -> tuple[PageTable, list[PageRef]]:
+    def attach(self, content: Content, num_tokens: int) -> tuple[PageTable, list[Hole]]:
         """A table that holds the cached pages needed to resume at `num_tokens`, and the holes left in it."""
         spec = self.spec
         table = PageTable(content, len(spec.groups), spec.blocks_for(num_tokens), num_tokens // spec.tokens_per_block)
-        holes = []
-        for group in self._groups:
+        hashes, holes = content.prefix.hashes, []
+        for group, pages in enumerate(table.pages):
             for block in spec.needed_blocks(group, num_tokens):
-                block_hash = content.prefix.hashes[block]
-                page = self.pool.find((group, block_hash))
+                page = self.pool.find((group, hashes[block]))
                 if page is None:
-                    holes.append(PageRef(group, block, block_hash, NO_PAGE))
+                    holes.append((block, group))
                 else:
                     self.pool.hold(page)
-                    table.pages[group][block] = page
+                    pages[block] = page
         return table, holes
 
-    def fill(self, table: PageTable, holes: list[PageRef]) -> tuple[PageRef, ...]:
+    def fill(self, table: PageTable, holes: list[Hole]) -> tuple[PageRef, ...]:
         """Allocate pages for a load to write, heads first."""
-        refs = tuple([PageRef(*hole[:3], self.pool.allocate()) for hole in sorted(holes, key=attrgetter("block"))])
-        for ref in refs:
-            table.pages[ref.group][ref.block] = ref.page
-        return refs
+        hashes, refs = table.content.prefix.hashes, []
+        for block, group in sorted(holes):
+            page = table.pages[group][block] = self.pool.allocate()
+            refs.append(PageRef(group, block, hashes[block], page))
+        return tuple(refs)
 
     def reused(self, table: PageTable) -> list[PageRef]:
         """Count the hit of a table that has just been attached for good, and give its pages."""
+        hashes = table.content.prefix.hashes
         refs = [
-            PageRef(group, block, table.content.prefix.hashes[block], page)
-            for block in range(table.num_blocks)
-            for group in self._groups
-            if (page := table.pages[group][block]) != NO_PAGE
+            PageRef(group, block, hashes[block], page)
+            for group, pages in enumerate(table.pages)
+            for block, page in enumerate(pages)
+            if page != NO_PAGE
         ]
-        for ref in refs:
-            self.retention.reuse(table.content, ref)
+        refs.sort(key=attrgetter("block"))
+        self.retention.reuse(table.content, refs)
         return refs
 
     def reuse_partial(self, table: PageTable) -> tuple[int, list[tuple[int, int]]]:

@@ -1,6 +1,7 @@
 """Decides what a page is worth once its request has let go of it."""
 
 import math
+from collections.abc import Sequence
 
 from kvrelay.cache.conversations import Conversations, Plan
 from kvrelay.cache.pages import PagePool
@@ -38,13 +39,16 @@ class RetentionPolicy:
             self._pool.set_priority(ref.page, PROBATION)
         self._apply_rule(table.content, ref)
 
-    def reuse(self, content: Content, ref: PageRef) -> None:
-        """A page that served a hit has proved its worth."""
-        if self._reuses:
+    def publish_loaded(self, content: Content, refs: Sequence[PageRef]) -> None:
+        """They serve a hit at once, so none is passing."""
+        for group, _, block_hash, page in refs:
+            self._pool.publish(page, (group, block_hash), transient=not self._reuses)
+        self._reward(content, refs)
+
+    def reuse(self, content: Content, refs: Sequence[PageRef]) -> None:
+        for ref in refs if self._reuses else ():
             self._pool.keep(ref.page)
-        if self._pool.priority(ref.page) == PROBATION:
-            self._pool.set_priority(ref.page, NORMAL)
-        self._apply_rule(content, ref)
+        self._reward(content, refs)
 
     def keep_last_window(self, table: PageTable) -> None:
         if self._reuses and self._policy != "all_reusable":
@@ -66,6 +70,14 @@ class RetentionPolicy:
             return False
         in_reply = ref.block >= content.prompt_length // spec.tokens_per_block
         return in_reply or ref.block in spec.skipped_blocks(ref.group, content.prompt_length - 1)
+
+    def _reward(self, content: Content, refs: Sequence[PageRef]) -> None:
+        """Pages that serve a hit have proved their worth."""
+        for ref in refs if self._spec.sliding_groups else ():
+            if self._pool.priority(ref.page) == PROBATION:
+                self._pool.set_priority(ref.page, NORMAL)
+        for ref in refs if content.request.retention else ():
+            self._apply_rule(content, ref)
 
     def _apply_rule(self, content: Content, ref: PageRef) -> None:
         retention, size = content.request.retention, self._spec.tokens_per_block

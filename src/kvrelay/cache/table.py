@@ -2,8 +2,8 @@
 
 import secrets
 from array import array
-from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 from kvrelay.core.hashing import BlockHashes, digest
 from kvrelay.core.request import Request
@@ -24,7 +24,7 @@ class Content:
 
     def __init__(self, request: Request, tokens_per_block: int, traits: ModelTraits) -> None:
         self.request, self.traits = request, traits
-        self.tokens = array("i", request.prompt)
+        self.tokens = array("i", array("I", request.prompt).tobytes())  # unsigned converts thrice as fast
         self.prompt_length = len(request.prompt)
         adapter = None if request.adapter is None else traits.adapters[request.adapter]
         images = [(image.start, image.digest or secrets.token_bytes(32)) for image in request.images]
@@ -76,7 +76,7 @@ class PageTable:
     def num_blocks(self) -> int:
         return len(self.pages[0])
 
-    def tails_first(self) -> Iterator[int]:
+    def tails_first(self) -> list[int]:
         """A head is worth more than its tail: it is shared more widely, and the tail is useless without it."""
-        for pages in zip(*map(reversed, self.pages), strict=True):
-            yield from (page for page in pages if page != NO_PAGE)
+        by_block = zip(*map(reversed, self.pages), strict=True)
+        return [page for page in chain.from_iterable(by_block) if page != NO_PAGE]

@@ -1,5 +1,6 @@
 """The values that pass between the engine and a connector."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple
@@ -50,7 +51,9 @@ class ConnectorRequest:
     def longest_prefix(self, is_stored: HasPage) -> int:
         """The tokens that the store and the device cache can serve between them, in every layer group."""
         is_local = self.is_local
-        return self.spec.longest_prefix(self.max_tokens, lambda *page: is_stored(*page) or is_local(*page))
+        return self.spec.longest_prefix(
+            self.max_tokens, lambda group, block: is_stored(group, block) or is_local(group, block)
+        )
 
 
 class Offer(NamedTuple):
@@ -97,10 +100,10 @@ class PrefixLoad:
     """The model can compute the start while the end loads. See `trim_prefix_load`."""
 
     def report(self, arrived: Collection[PageRef], **details: Any) -> LoadReport:
-        blocks: dict[int, set[int]] = {}
+        blocks: defaultdict[int, set[int]] = defaultdict(set)
         for ref in arrived:
-            blocks.setdefault(ref.group, set()).add(ref.block)
-        return LoadReport(self.reservation_id, blocks, **details)
+            blocks[ref.group].add(ref.block)
+        return LoadReport(self.reservation_id, dict(blocks), **details)
 
 
 @dataclass(frozen=True, slots=True)

@@ -200,7 +200,7 @@ class PoolScheduler(KvCacheConnectorScheduler):
         if stored is None:
             is_worth_waiting = self._worker.client.index_lag < max(self.slow_lookup_seconds, request.recompute_seconds)
             return ASK_AGAIN if is_worth_waiting else NO_OFFER
-        end = request.longest_prefix(lambda *page: page in stored) if stored else 0
+        end = request.longest_prefix(lambda group, block: (group, block) in stored) if stored else 0
         return Offer(max(0, end - num_computed_tokens), self._config.async_load)
 
     def release_prefix_reservation(self, request: ConnectorRequest, reservation_id: int, start: int, end: int) -> None:

@@ -3,7 +3,6 @@
 import asyncio
 from collections import deque
 from dataclasses import dataclass
-from itertools import pairwise
 
 from kvrelay.connector import LoadReport, PageRef, PrefixLoad
 from kvrelay.core.request import Source
@@ -11,7 +10,7 @@ from kvrelay.pool.race import WORTH_SECONDS, Race
 from kvrelay.pool.stores.protocol import Location
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class StoredPage:
     ref: PageRef
     key: str
@@ -19,9 +18,12 @@ class StoredPage:
 
 
 def _batches(pages: tuple[PageRef, ...], size: int) -> list[tuple[PageRef, ...]]:
-    """Two small ones get the link going. The rest are doubled, so that copying one outlasts locating the next."""
-    starts = [*range(0, min(2 * size, len(pages)), size), *range(2 * size, len(pages), 2 * size), len(pages)]
-    return [pages[start:end] for start, end in pairwise(starts)]
+    """A small one gets the link going. They double up to twice `size`: copying one outlasts locating the next."""
+    batches, start, count = [], 0, max(1, size // 4)
+    while start < len(pages):
+        batches.append(pages[start : start + count])
+        start, count = start + count, min(2 * count, 2 * size)
+    return batches
 
 
 class LoadState:

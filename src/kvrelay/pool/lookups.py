@@ -2,6 +2,7 @@
 
 from concurrent.futures import Future
 from dataclasses import dataclass
+from itertools import compress
 
 from kvrelay.connector import ConnectorRequest
 from kvrelay.pool.background import Background
@@ -55,22 +56,23 @@ class Lookups:
         self._lookups.pop(request.request_id, None)
 
     async def _ask(self, request: ConnectorRequest, start: int, *, counted: bool) -> Stored:
-        spec, figures = request.spec, self._client.figures
+        spec, figures, groups = request.spec, self._client.figures, range(len(request.spec.groups))
         blocks = range(start // spec.tokens_per_block, spec.blocks_for(request.max_tokens))
-        pages = [(group, block) for block in blocks for group in range(len(spec.groups))]
+        pages = [(group, block) for block in blocks for group in groups]
+        keys = self._keys.on_all_ranks([(group, request.block_hashes[block]) for group, block in pages])
         try:
             with figures.timing("lookup"):
-                found = await self._client.contains(
-                    self._keys.on_all_ranks((g, request.block_hashes[b]) for g, b in pages)
-                )
+                found = await self._client.contains(keys)
         except StoreError:
             figures.add("lookup_failures")
             return frozenset()
         if (size := self._keys.size) > 1:
             found = [all(found[first : first + size]) for first in range(0, len(found), size)]
-        stored = frozenset(page for page, is_found in zip(pages, found, strict=True) if is_found)
+        stored = frozenset(compress(pages, found))
         if counted:
-            end = spec.longest_prefix(request.max_tokens, lambda *page: page[1] < blocks.start or page in stored)
+            end = request.max_tokens
+            if not all(found):
+                end = spec.longest_prefix(end, lambda group, block: block < blocks.start or (group, block) in stored)
             figures.add("lookups")
             figures.add("hits", end > start)
             figures.add("holes", _has_hole(found, len(spec.groups), spec.blocks_for(end) - blocks.start))

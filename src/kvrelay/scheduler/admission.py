@@ -3,10 +3,9 @@
 from collections.abc import Collection
 from enum import Enum, auto
 
-from kvrelay.cache.manager import CacheManager
+from kvrelay.cache.manager import CacheManager, Hole
 from kvrelay.cache.table import PageTable
 from kvrelay.config.settings import Settings
-from kvrelay.core.layout import PageRef
 from kvrelay.core.request import CachedTokens
 from kvrelay.scheduler.batch import Batch
 from kvrelay.scheduler.chunking import add_chunk
@@ -106,7 +105,7 @@ class Admission:
         return self._cache.pages_to_reach(table, length, self._chunk_tokens + seq.max_drafts)
 
     def _admit(
-        self, seq: Sequence, reservation: Reservation, table: PageTable, holes: list[PageRef], batch: Batch
+        self, seq: Sequence, reservation: Reservation, table: PageTable, holes: list[Hole], batch: Batch
     ) -> None:
         self._saves.offer(seq.content, self._cache.reused(table), reused=True)
         seq.resume(table, reservation.end)

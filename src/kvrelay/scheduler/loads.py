@@ -1,10 +1,12 @@
 """Reservations, from the connector's offer to the end of the load. Each reserved token is released once."""
 
-from collections import Counter
+from bisect import bisect_left
+from collections import defaultdict
 from dataclasses import dataclass
 from itertools import count
+from operator import attrgetter
 
-from kvrelay.cache.manager import CacheManager
+from kvrelay.cache.manager import CacheManager, Hole
 from kvrelay.cache.table import PageTable
 from kvrelay.connector.halves import KvCacheConnectorScheduler
 from kvrelay.connector.handoff import Take
@@ -49,9 +51,9 @@ class Load:
     def was_trimmed(self) -> bool:
         return self.trimmed_to > self.reservation.start
 
-    def owed(self) -> list[PageRef]:
+    def owed(self) -> tuple[PageRef, ...]:
         first = self.trimmed_to // self.reservation.request.spec.tokens_per_block if self.was_trimmed else 0
-        return [ref for ref in self.pages if ref.block >= first]
+        return self.pages[bisect_left(self.pages, first, key=attrgetter("block")) :]
 
     def arrived(self, report: LoadReport) -> list[PageRef]:
         return [
@@ -67,17 +69,19 @@ class Load:
             return CachedTokens(device=min(self.reservation.start, resumed_at))
         size, loaded = spec.tokens_per_block, {ref.block for ref in arrived}
         first_read = min(spec.skipped_blocks(group, resumed_at).stop for group in range(len(spec.groups)))
-        tokens: Counter[str] = Counter()
+        tokens: defaultdict[str, int] = defaultdict(int)
         source: Source = "device"
+        start, end = self.reservation.start, resumed_at
         for block in reversed(range(spec.blocks_for(resumed_at))):
-            if self.reservation.start <= block * size < self.trimmed_to:
-                continue
-            if block in loaded:
-                source = report.sources.get(block, "pool")
-            elif block >= first_read or block * size < self.reservation.start:
-                source = "device"
-            # Otherwise no group reads the block, and it is owed to the window that made it needless.
-            tokens[source] += min(size, resumed_at - block * size)
+            position = block * size
+            if not start <= position < self.trimmed_to:
+                if block in loaded:
+                    source = report.sources.get(block, "pool")
+                elif block >= first_read or position < start:
+                    source = "device"
+                # Otherwise no group reads the block, and it is owed to the window that made it needless.
+                tokens[source] += end - position
+            end = position
         return CachedTokens(**tokens)
 
 
@@ -120,7 +124,7 @@ class Loads:
                 reservation.request, reservation.id, reservation.start, reservation.end
             )
 
-    def accept(self, reservation: Reservation, seq: Sequence, table: PageTable, holes: list[PageRef]) -> None:
+    def accept(self, reservation: Reservation, seq: Sequence, table: PageTable, holes: list[Hole]) -> None:
         pages = self._cache.fill(table, holes)
         for ref in pages:
             self._cache.pool.hold(ref.page)
@@ -172,16 +176,14 @@ class Loads:
 
     def publish(self, load: Load, arrived: list[PageRef], report: LoadReport) -> None:
         """What arrived is cached like any other page, even if its request is gone."""
-        for ref in arrived:
-            self._cache.retention.publish(load.table, ref)
-            self._cache.retention.reuse(load.table.content, ref)
-        for ref in load.pages:
+        self._cache.retention.publish_loaded(load.table.content, arrived)
+        for ref in load.pages if report.unsafe_pages else ():
             if ref.page in report.unsafe_pages:
                 self._cache.pool.quarantine(ref.page)
 
     def close(self, load: Load) -> None:
         del self._open[load.reservation.id]
-        self._cache.pool.release(ref.page for ref in reversed(load.pages))
+        self._cache.pool.release([ref.page for ref in reversed(load.pages)])
         self.release(load.reservation)
 
     def overdue(self) -> list[Load]:
