@@ -5,6 +5,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from kvrelay.connector import LoadReport, PageRef, PrefixLoad
+from kvrelay.core.layout import ceil_div
 from kvrelay.core.request import Source
 from kvrelay.pool.race import WORTH_SECONDS, Race
 from kvrelay.pool.stores.protocol import Location
@@ -18,8 +19,8 @@ class StoredPage:
 
 
 def _batches(pages: tuple[PageRef, ...], size: int) -> list[tuple[PageRef, ...]]:
-    """A small one gets the link going. They double up to twice `size`: copying one outlasts locating the next."""
-    batches, start, count = [], 0, max(1, size // 4)
+    """A small one gets a long load going. They double up to twice `size`: copying one outlasts locating the next."""
+    batches, start, count = [], 0, ceil_div(size, 4) if len(pages) > 2 * size else size
     while start < len(pages):
         batches.append(pages[start : start + count])
         start, count = start + count, min(2 * count, 2 * size)

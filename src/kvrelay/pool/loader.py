@@ -35,7 +35,7 @@ class Loader:
         return self._num_lost_pages + self._route.staging.num_set_aside
 
     def prepare(self, load: PrefixLoad) -> LoadState:
-        race = Race(load, self._route.layout.spec.tokens_per_block, self._client.now)
+        race = Race(load, self._route.layout.spec, self._client.now)
         seconds = min(self._client.timeout, PATIENCE_SECONDS / 2) + load.recompute_seconds
         return LoadState(load, race, self._batch_size, self._client.now() + seconds)
 

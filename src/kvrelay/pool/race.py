@@ -4,30 +4,48 @@ import math
 import threading
 from collections.abc import Iterable
 
-from kvrelay.connector import PageRef, PrefixLoad
+from kvrelay.config.sizes import MIB
+from kvrelay.connector import CacheSpec, PageRef, PrefixLoad
 from kvrelay.core.eviction import Clock
 from kvrelay.core.layout import ceil_div
 from kvrelay.core.rate import Rate
 
 WORTH_SECONDS = 0.02
 """A smaller loss is accepted, so that short hits stay whole and predictable."""
-EVIDENCE_SECONDS = 0.25
+_EVIDENCE_SECONDS = 0.25
 """A link's rate counts as known once this much reading has been timed. Less could be one hiccup."""
+_LARGE_BYTES = 64 * MIB
+_LEAST_EVIDENCE_SECONDS = 0.01
+_EVIDENCE_SHARE = 0.02
+_STAKE = 8
+"""The model is given work for at most this many times as long as the link has been timed, in case it recovers."""
 _READ_SECONDS = 0.25
+
+
+def _evidence_seconds(load: PrefixLoad, spec: CacheSpec) -> float:
+    """A large load that the model can share is judged within a small part of the time that computing would take.
+
+    Bytes tell it from a small one, since an estimate in seconds grows on a busy machine just when hiccups do.
+    """
+    if not load.may_trim or len(load.pages) * spec.page_bytes < _LARGE_BYTES:
+        return _EVIDENCE_SECONDS
+    return min(_EVIDENCE_SECONDS, max(_LEAST_EVIDENCE_SECONDS, _EVIDENCE_SHARE * load.recompute_seconds))
 
 
 class Race:
     """Each block is written by whoever claims it first. The engine's thread calls `trim`, the loop all else."""
 
-    def __init__(self, load: PrefixLoad, tokens_per_block: int, clock: Clock) -> None:
-        self._clock, self._size = clock, tokens_per_block
+    def __init__(self, load: PrefixLoad, spec: CacheSpec, clock: Clock) -> None:
+        self._clock, self._size = clock, spec.tokens_per_block
+        self._evidence_seconds = _evidence_seconds(load, spec)
         self._link = Rate()
         self._lock = threading.Lock()
-        self._start = self._floor = load.start // tokens_per_block
-        self._front = end = ceil_div(load.end, tokens_per_block)
+        self._start = self._floor = load.start // self._size
+        self._front = end = ceil_div(load.end, self._size)
         self._pages_per_block = len(load.pages) / (end - self._start)
         self._compute_seconds_per_block = load.recompute_seconds / (end - self._start)
         self._reading_since: float | None = None
+        self._silent_since = math.inf
         self._pages_read = 0
 
     @property
@@ -48,19 +66,21 @@ class Race:
         """Give the model the share of the gap that it would finish as the load finishes the rest. Gives its end."""
         with self._lock:
             gap = self._front - self._floor
-            load_seconds = gap * self._pages_per_block * self.seconds_per_page()
+            load_seconds = self._seconds_to_load(gap)
             share = load_seconds / (load_seconds + gap * self._compute_seconds_per_block) if load_seconds else 0
             if share * load_seconds > WORTH_SECONDS:
-                self._floor += min(max_tokens // self._size, math.ceil(share * gap))
+                self._floor += min(self._models_blocks(gap, share), max_tokens // self._size)
             return self._floor * self._size
 
     def begin_reading(self, link: Rate) -> None:
         """Pages that are read in place outrun any model, so only reads through the store are timed."""
         if self._reading_since is None:
-            self._link, self._reading_since = link, self._clock()
+            self._link = link
+            self._reading_since = self._silent_since = self._clock()
 
     def count_read(self, num_pages: int) -> None:
         self._pages_read += num_pages
+        self._silent_since = self._clock()
 
     def pages_for_a_read(self, first: int, most: int) -> int:
         """Reads grow from `first` pages. They stay short enough to show the link's rate, and to beat their deadline."""
@@ -70,12 +90,26 @@ class Race:
     def record(self) -> None:
         """Once all reads have returned. A skipped load only ages the evidence, so that the link is tried again."""
         if self._reading_since is not None:
-            self._link.record(self._pages_read, self._clock() - self._reading_since)
+            self._link.record(self._pages_read, self._elapsed)
 
     def seconds_per_page(self) -> float:
         """0 if unknown."""
-        if self._reading_since is None:
-            return 0
-        if (elapsed := self._clock() - self._reading_since) >= EVIDENCE_SECONDS:
-            return elapsed / max(1, self._pages_read)
-        return self._link.seconds / max(1, self._link.units) if self._link.seconds >= EVIDENCE_SECONDS else 0
+        if self._elapsed >= self._evidence_seconds:
+            return self._elapsed / max(1, self._pages_read)
+        return self._link.seconds / max(1, self._link.units) if self._link.seconds >= self._evidence_seconds else 0
+
+    @property
+    def _elapsed(self) -> float:
+        return 0 if self._reading_since is None else self._clock() - self._reading_since
+
+    def _seconds_to_load(self, blocks: int) -> float:
+        """A link that has gone silent is expected to stay so for as long again, however fast it was before."""
+        silence = self._clock() - self._silent_since
+        at_least = silence if blocks and silence >= self._evidence_seconds else 0
+        return max(at_least, blocks * self._pages_per_block * self.seconds_per_page())
+
+    def _models_blocks(self, gap: int, share: float) -> int:
+        if not self._pages_read and self._elapsed >= self._evidence_seconds:
+            share = 1  # there is no telling how slow a link is that has brought nothing
+        stake, seconds = _STAKE * max(self._elapsed, self._link.seconds), gap * self._compute_seconds_per_block
+        return math.ceil(gap * (share if share * seconds <= stake else stake / seconds))

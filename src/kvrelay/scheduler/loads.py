@@ -45,7 +45,7 @@ class Load:
     @property
     def is_awaited(self) -> bool:
         """False once the request has ended or moved on."""
-        return self.seq.table is self.table
+        return self.seq.table is self.table and self.seq.is_loading
 
     @property
     def was_trimmed(self) -> bool:
@@ -158,6 +158,9 @@ class Loads:
             if self._connector and load.may_trim and load.is_awaited and seq.num_settled == load.trimmed_to:
                 given = self._connector.trim_prefix_load(load.reservation.id, max(size, budget))
                 seq.load_start = load.trimmed_to = max(load.trimmed_to, min(given // size * size, load.reservation.end))
+                if load.trimmed_to == load.reservation.end:  # the rest of the prompt needs no step of its own
+                    seq.is_loading = False
+                    seq.count_cached(CachedTokens(device=load.reservation.start), is_final=True)
                 budget -= seq.num_runnable
             if budget <= 0:
                 return

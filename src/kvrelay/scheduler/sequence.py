@@ -41,7 +41,7 @@ class Sequence:
         """Whether anything was scheduled since the table was attached."""
         self.is_loading = False
         self.load_start = 0
-        """While loading: the tokens before this are the model's to compute, not the load's to bring."""
+        """The tokens before this are the model's to compute, not a load's to bring."""
         self.may_load = True
         self.ticket = content.request.ticket
         """Until the hand-off is over."""

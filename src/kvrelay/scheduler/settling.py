@@ -43,10 +43,12 @@ class Settling:
 
     def _publish(self, seq: Sequence, table: PageTable, outputs: list[Token]) -> None:
         """Saves and hand-offs take hold of their pages first, before those can leave the window."""
-        has_new_blocks = seq.num_settled // self._cache.spec.tokens_per_block > table.num_published
+        size = self._cache.spec.tokens_per_block
+        has_new_blocks = seq.num_settled // size > table.num_published
         if has_new_blocks:
             # What the model takes over from a load is in the store already, like a page that is reused.
-            self._saves.offer(seq.content, self._cache.publish(table, seq.num_settled), reused=seq.is_loading)
+            is_taken_over = table.num_published < seq.load_start // size
+            self._saves.offer(seq.content, self._cache.publish(table, seq.num_settled), reused=is_taken_over)
         if outputs and seq.content.request.hands_off:
             outputs[0] = replace(outputs[0], ticket=self._handoffs.hold(seq))
         if has_new_blocks:

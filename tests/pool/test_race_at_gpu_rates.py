@@ -1,0 +1,128 @@
+"""The race at the rates of an 8B model on an H100, on the simulator's clock."""
+
+import asyncio
+import math
+from itertools import product
+
+import pytest
+
+from kvrelay.connector import CacheSpec, LayerGroup
+from kvrelay.core.request import CachedTokens
+from kvrelay.pool.stores.protocol import Location
+from tests.sim.world import World, make_spec
+
+SPEC = CacheSpec((LayerGroup(tuple(range(36))),), 32, num_kv_heads=8, head_dim=128, dtype="bfloat16")
+TOKENS_PER_SECOND = 24_000
+STEP_TOKENS = 8192
+GB = 1e9
+
+
+def step_seconds(num_tokens):
+    """No step is shorter than reading the weights, and the host takes its time between two."""
+    return 0.002 + max(0.007, num_tokens / TOKENS_PER_SECOND)
+
+
+class Rig:
+    """A server that has timed a prefill, and reads a stored prompt over one link that its lanes share."""
+
+    def __init__(self, world, length, bytes_per_second):
+        self._world, self._loop, self._prompt = world, world.loop, world.prompt(length)
+        self._page_seconds = world.spec.page_bytes / bytes_per_second
+        self._link, self._pages_read = asyncio.Lock(), 0
+        self.stall = (0, 0)
+        """(after so many pages, for so many seconds)"""
+        options = {"pages": length // 32 + 8, "connector": "pool", "max_num_tokens": STEP_TOKENS}
+        self._run(world.add_server(**options), until_idle=True)
+        self.reader = world.add_server(**options, pool={"role": "consumer"})
+        self.reader.scheduler.pace.record(STEP_TOKENS, -step_seconds(STEP_TOKENS), 0)
+        self.cold = math.ceil(length / STEP_TOKENS) * step_seconds(min(length, STEP_TOKENS))
+        client = self.reader.connector.worker.client
+        self._read, client.read = client.read, self._read_slowly
+        self._launch, self.reader.executor.launch = self.reader.executor.launch, self._launch_slowly
+
+    def hit(self):
+        """(cached tokens, seconds)"""
+        self.reader.engine.reset_cache()
+        began, answer = self._loop.time(), self._run(self.reader)
+        seconds = self._loop.time() - began
+        assert self.reader.is_right(answer)
+        self._loop.sleep(30)  # for reads that were overtaken to return, and be timed
+        self.reader.tick()
+        assert self.reader.metric("pages_in_use") == 0
+        return answer.cached, seconds
+
+    def _run(self, server, until_idle=False):
+        answer = server.submit(self._prompt, max_tokens=1)
+        server.step()
+        while not answer.is_done or (until_idle and not server.engine.is_idle):
+            self._loop.sleep(0.001)
+            server.step()
+        return answer
+
+    def _launch_slowly(self, plan):
+        self._loop.sleep(step_seconds(sum(len(chunk.tokens) for chunk in plan.chunks)))
+        return self._launch(plan)
+
+    async def _read_slowly(self, peer, keys, *rest):
+        async with self._link:
+            stalls = self._pages_read <= self.stall[0] < self._pages_read + len(keys)
+            self._pages_read += len(keys)
+            await asyncio.sleep(len(keys) * self._page_seconds + stalls * self.stall[1])
+        return await self._read(peer, keys, *rest)
+
+
+@pytest.mark.parametrize(
+    ("length", "gb_per_second"),
+    [*product((2048, 8192), (50, 10, 3.4, 1, 0.3, 0.1, 0.01, 0.001)), (32768, 3.4), (32768, 0.01)],
+)
+def test_no_link_makes_a_first_or_a_later_hit_much_slower_than_computing(length, gb_per_second):
+    with World(SPEC) as world:
+        rig = Rig(world, length, gb_per_second * GB)
+        link_seconds = length // 32 * SPEC.page_bytes / (gb_per_second * GB)
+        side_by_side = 1 / (1 / link_seconds + 1 / rig.cold)
+        for _ in range(2):
+            before = rig.reader.metric("prompt_tokens_computed_total")
+            cached, seconds = rig.hit()
+            assert seconds <= rig.cold + max(0.02, 0.04 * rig.cold)
+            assert seconds <= 1.05 * side_by_side + 0.035, "both must do their share"
+            assert cached == CachedTokens(pool=length - (rig.reader.metric("prompt_tokens_computed_total") - before))
+
+
+def test_a_fast_link_brings_every_page():
+    with World(SPEC) as world:
+        rig = Rig(world, 8192, 50 * GB)
+        assert [rig.hit()[0] for _ in range(2)] == [CachedTokens(pool=8192 - 32)] * 2
+
+
+def test_a_hiccup_of_a_fast_link_does_not_start_a_long_prefill():
+    with World(SPEC) as world:
+        rig = Rig(world, 8192, 50 * GB)
+        rig.stall = (0, 0.03)
+        assert rig.hit()[1] < 0.35 * rig.cold
+
+
+@pytest.mark.parametrize("pages_read", [128, 254])
+def test_a_fast_link_that_stalls_on_the_way_is_overtaken(pages_read):
+    with World(SPEC) as world:
+        rig = Rig(world, 8192, 50 * GB)
+        rig.stall = (pages_read, 1.9)
+        cached, seconds = rig.hit()
+        assert seconds < 0.8 * rig.cold
+        assert pages_read - 8 <= cached.pool // 32 <= pages_read
+
+
+def test_pages_that_are_read_in_place_are_waited_for():
+    with World(SPEC) as world:
+        rig, addresses = Rig(world, 8192, 50 * GB), {key: -n for n, key in enumerate(world.store.objects, 1)}
+        world.memory.update({address: list(world.store.objects[key]) for key, address in addresses.items()})
+        world.store.locate = lambda keys: [Location(SPEC.page_bytes, address=addresses[key]) for key in keys]
+        world.store.latency = 0.05
+        assert rig.hit()[0] == CachedTokens(pool=8192 - 32)
+
+
+@pytest.mark.parametrize("pages_read", [0, 100])
+def test_a_small_load_stays_whole_through_a_hiccup_at_the_same_rates(pages_read):
+    with World(make_spec(block=32)) as world:
+        rig = Rig(world, 8192, GB)
+        rig.stall = (pages_read, 0.2)
+        assert rig.hit()[0] == CachedTokens(pool=8192 - 32)
