@@ -2,8 +2,6 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Coroutine
-from typing import Any
 
 from kvrelay.config.sizes import MIB
 from kvrelay.connector import ConnectorContext, KvCacheConnectorWorker, KvCacheLayout, LoadReport
@@ -68,7 +66,7 @@ class Courier(KvCacheConnectorWorker):
         for take in meta.takes:
             self._background.start(self._take(take))
         for ticket in meta.releases if self.context.rank == 0 else ():  # one rank speaks for all
-            self._background.start(self._before_parting(self._receiver.release(ticket)))
+            self._background.start(self._release(ticket))
 
     def get_finished_prefix_loads(self) -> list[LoadReport]:
         return drain(self._reports)
@@ -86,8 +84,8 @@ class Courier(KvCacheConnectorWorker):
     async def _take(self, take: Take) -> None:
         self._reports.append(await self._receiver.take(take))
 
-    async def _before_parting(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
+    async def _release(self, ticket: str) -> None:
+        task = asyncio.create_task(self._receiver.release(ticket))
         self._releases.add(task)
         task.add_done_callback(self._releases.discard)
         await task

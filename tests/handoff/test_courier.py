@@ -1,0 +1,20 @@
+"""The courier's own life, on the simulator's clock."""
+
+import gc
+import warnings
+
+from kvrelay.handoff.tickets import TicketOffice
+from tests.sim.links import fake_signer
+from tests.sim.world import World, make_spec
+
+
+def test_a_release_that_is_cancelled_before_it_begins_leaves_no_coroutine_behind():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with World(make_spec()) as world:
+            server = world.add_server(cache_transceiver_config={})
+            server.engine.release_handoff(TicketOffice(fake_signer(), [], 60).issue())
+            server.step()
+        del world, server
+        gc.collect()
+    assert [each.message for each in caught if "Receiver.release" in str(each.message)] == []
