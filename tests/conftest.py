@@ -1,6 +1,9 @@
+import gc
 import os
 from functools import cache
+from pathlib import Path
 
+import hypothesis
 import pytest
 import torch
 
@@ -9,8 +12,18 @@ from kvrelay.pool.mooncake.library import import_store
 from tests.support.engines import LocalEngine
 from tests.support.models import save_tiny_model
 from tests.support.mooncake import Master
+from tests.support.patience import be_patient
 
 torch.set_num_threads(1)  # tiny models gain nothing from more, and servers under test need the other cores
+
+hypothesis.settings.register_profile(
+    "repeatable", derandomize=True, deadline=None, suppress_health_check=[hypothesis.HealthCheck.too_slow]
+)
+hypothesis.settings.load_profile("repeatable")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # a full collection over torch's and transformers' objects would stop every thread for a moment
 
 
 def pytest_runtest_setup(item):
@@ -21,6 +34,25 @@ def pytest_runtest_setup(item):
             import_store()
         except ConfigError as error:
             (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(str(error))
+
+
+@pytest.fixture(autouse=True)
+def seeded_torch():
+    torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture
+def patience(monkeypatch):
+    be_patient(monkeypatch.setattr)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def patience_in_other_processes():
+    tests = Path(__file__).parent
+    with pytest.MonkeyPatch.context() as patch:
+        for folder in (tests.parent, tests / "support/startup"):
+            patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -59,7 +91,7 @@ def start_master(tmp_path):
 
 
 @pytest.fixture
-def start_engine(start_master):
+def start_engine(start_master, patience):
     """Depends on `start_master` only so that engines leave a pool before its master stops."""
     engines = []
 

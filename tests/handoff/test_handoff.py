@@ -3,6 +3,7 @@
 import base64
 import ctypes
 import socket
+from itertools import count
 
 import msgspec
 import pytest
@@ -12,7 +13,6 @@ from kvrelay.errors import ConfigError
 from kvrelay.handoff.tickets import SECRET_VARIABLE, SIGNATURE_BYTES, Claim, Endpoint, Signer, TicketOffice
 from tests.support.engines import BLOCK, whole_blocks
 from tests.support.models import WINDOW, random_prompt, reference_tokens
-from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.mooncake
 
@@ -140,17 +140,18 @@ def test_cancelling_at_any_stage_leaves_no_page_held(stage, llama, start):
 
 
 @pytest.mark.parametrize("fault", ["other salt", "other model", "damage", "gone midway"])
-def test_a_hand_off_that_fails_costs_only_time(fault, llama, tiny_model, start):
+def test_a_hand_off_that_fails_costs_only_time(fault, llama, tiny_model, start, monkeypatch):
     context, prompt = start(tiny_model("qwen2") if fault == "other model" else llama), random_prompt(200 * BLOCK)
     generation = start(llama)
     ticket, wire = prefill(context, prompt).ticket, generation.engine._courier._wire
-    read, calls = wire.read, []
+    read, calls = wire.read, count(1)
 
     def faulty_read(peer, copies):
-        calls.append(result := read(peer, copies))
-        if fault == "damage" and len(calls) == 3:
+        result, call = read(peer, copies), next(calls)
+        if fault == "damage" and call == 3:
             ctypes.memset(copies[0].local, 1, 4)
-        if fault == "gone midway" and len(calls) == 1:
+        if fault == "gone midway" and call == 1:
+            monkeypatch.setattr("kvrelay.handoff.receiver.BATCH_SECONDS", 0.3)  # its port stays open, and silent
             context.close()
         return result
 
@@ -190,8 +191,7 @@ def test_a_client_cannot_ask_for_pages_with_its_ticket(llama, start):
     assert context.metric("handoffs_held") == 1
 
 
-def test_a_context_server_that_is_frozen_delays_no_other(llama, start, monkeypatch):
-    monkeypatch.setattr("kvrelay.handoff.receiver.BATCH_SECONDS", 30)
+def test_a_context_server_that_is_frozen_delays_no_other(llama, start):
     context, generation, prompt = start(llama), start(llama), random_prompt(100)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         office = TicketOffice(Signer(), [Endpoint(*silent.getsockname())], 60)
@@ -231,7 +231,7 @@ def test_a_request_is_admitted_only_if_all_can_finish(llama, start):
     context, generation = start(llama), start(llama, cache={"max_tokens": 256})
     prompts = [random_prompt(50, seed) for seed in range(4)]
     answers = [generation.submit(each, max_tokens=70, ticket=prefill(context, each).ticket) for each in prompts]
-    generation.run_until(lambda: answers[0].tokens)
+    generation.run_until(lambda: any(answer.tokens for answer in answers))
     assert (generation.metric("requests_running"), generation.metric("requests_waiting")) == (2, 2)
 
     generation.finish(*answers)
@@ -247,7 +247,7 @@ def test_a_context_server_that_is_full_of_held_pages_waits_for_them(llama, start
     assert not second.is_done
 
     context.engine.release_handoff(first.ticket)
-    eventually(lambda: second.ticket, between=context.step)
+    context.run_until(lambda: second.ticket)
 
 
 def test_what_is_missing_is_named(llama, start, start_engine, monkeypatch):

@@ -116,9 +116,8 @@ def test_requests_that_arrive_together_with_different_images_get_their_own_answe
 
     for each, answer in zip(chats, answers, strict=True):
         each.check(answer)
-    first, second, last = sorted(answer.cached.total for answer in answers)  # their lookups may end in any order
-    assert first == 0 and second <= chats[1].images[0].start and last == whole_blocks(chats[0].prompt)
-    assert answers[1].cached.total < last
+    shared = (0, block_floor(chats[1].images[0].start), whole_blocks(chats[0].prompt))
+    assert [answer.cached for answer in answers] == [CachedTokens(device=count) for count in shared]
 
 
 def test_an_image_added_later_keeps_the_first_ones_hit(vlm, chat, start_engine, tmp_path):

@@ -1,8 +1,11 @@
+from itertools import count
+
 import pytest
 
 from kvrelay.pool.mooncake.client_config import CONFIG_VARIABLE
-from kvrelay.scheduler.pace import Pace
+from tests.mooncake.helpers import Prompt
 from tests.support.mooncake import Owner
+from tests.support.patience import be_patient
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -12,10 +15,17 @@ def no_inherited_config():
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def patience():
+    """For a whole module, since its tests share engines."""
+    with pytest.MonkeyPatch.context() as patch:
+        be_patient(patch.setattr)
+        yield
+
+
 @pytest.fixture(autouse=True)
-def loading_beats_computing(monkeypatch):
-    """A tiny model can outrun a load, and then the cached count would depend on timing."""
-    monkeypatch.setattr(Pace, "seconds_for", lambda self, num_tokens: 1e6)
+def own_prompts(request):
+    Prompt.seeds = (f"{request.node.name} {number}" for number in count())
 
 
 @pytest.fixture

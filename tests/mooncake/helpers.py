@@ -3,7 +3,6 @@
 import ctypes
 from array import array
 from contextlib import ExitStack
-from itertools import count
 
 from kvrelay.core.hashing import BlockHashes
 from tests.support.engines import BLOCK, LocalEngine
@@ -13,7 +12,8 @@ from tests.support.mooncake import Master
 BLOCKS = 6
 TOKENS = 4
 """Few enough that the answer completes no further block."""
-_seeds = count(1000)
+SHORT_SECONDS = 0.3
+"""A timeout only for calls that will never be answered, since a busy machine can make any other as late."""
 
 
 def joining(pool, segment_size="4MiB", **store):
@@ -41,8 +41,11 @@ class SharedPool(ExitStack):
 class Prompt:
     """One that no other test uses."""
 
+    seeds = None
+    """Set for each test, so that its prompts do not depend on which tests ran before it."""
+
     def __init__(self, model, blocks=BLOCKS):
-        self.tokens = random_prompt(blocks * BLOCK + 3, next(_seeds))
+        self.tokens = random_prompt(blocks * BLOCK + 3, next(self.seeds))
         self.expected = reference_tokens(model, self.tokens, TOKENS)
         self.whole = blocks * BLOCK
         self._hashes = BlockHashes(BLOCK, None)

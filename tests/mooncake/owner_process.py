@@ -14,7 +14,7 @@ def main(pool, size):
     config = MooncakeStoreConfig(pool=pool, segment_size=size)
     member = Member(render(config, wait_for_master(config), inherit=False))
     memory = Path(f"/proc/self/fd/{member.segment.file}").readlink().name.split()[0]
-    print(member.config.local_hostname, memory, flush=True)
+    print(member.config.local_hostname, member.segment.endpoint, memory, flush=True)
     signal.sigwait([signal.SIGTERM])
     member.close(in_use=False)
 

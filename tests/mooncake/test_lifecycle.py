@@ -86,9 +86,10 @@ def test_a_server_stops_by_itself_while_the_master_is_frozen(start_master, llama
         settings = joining(master.pool, load_timeout_ms=500) | {"kv_cache_config": {"max_tokens": 4096}}
         server = start_server(cluster, llama, **settings).wait_ready()
         assert token_ids(complete(server, before.tokens, TOKENS)) == before.expected
+        server.client.wait_for_saves()
         master.freeze()
         reply, engine = complete(server, after.tokens, TOKENS), engine_process(server)
         assert (token_ids(reply), cached(reply)) == (after.expected, {})
         assert server.process.stop() == 0  # it would be killed if it overstayed
         assert has_ended(engine)
-        assert "pages unsaved" not in server.process.log_tail()
+        assert "has not taken" not in server.process.log_tail()

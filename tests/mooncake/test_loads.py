@@ -7,6 +7,7 @@ import pytest
 
 from tests.mooncake.helpers import (
     BLOCKS,
+    SHORT_SECONDS,
     Growth,
     Prompt,
     SharedPool,
@@ -39,7 +40,7 @@ def shared(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def readers(shared, tiny_model):
-    start = partial(shared.engine, tiny_model("llama"), {"max_tokens": CACHE_TOKENS}, load_timeout_ms=700)
+    start = partial(shared.engine, tiny_model("llama"), {"max_tokens": CACHE_TOKENS})
     return {name: start(**settings) for name, settings in READERS.items()}
 
 
@@ -51,6 +52,16 @@ def move_tail(engine, prompt, owner):
     """Leaves the first two blocks where they are."""
     for key in prompt.keys(engine)[2:]:
         replace_page(engine, key, read_page(engine, key), [owner.segment_name])
+
+
+def give_up_soon_on(owner, engine, monkeypatch):
+    client = engine.worker.client
+    read = client.read
+
+    def read_impatiently(peer, keys, addresses, timeout):
+        return read(peer, keys, addresses, SHORT_SECONDS if peer == owner.endpoint else timeout)
+
+    monkeypatch.setattr(client, "read", read_impatiently)
 
 
 def maps(owner):
@@ -118,10 +129,11 @@ def test_a_second_replica_survives_its_first_owner(readers, shared, llama):
 
 
 @pytest.mark.parametrize("fault", ["stop", "kill", "freeze"])
-def test_an_owner_fails(readers, shared, llama, start_owner, fault):
+def test_an_owner_fails(readers, shared, llama, start_owner, monkeypatch, fault):
     """One owner holds the tail of a prompt for each reader."""
     owner, prompts = start_owner(shared.master), {name: Prompt(llama) for name in readers}
-    eventually(lambda: maps(owner))
+    eventually(lambda: is_mapped(readers["direct"], owner.endpoint))
+    assert maps(owner)
     for name, prompt in prompts.items():
         assert prompt.from_pool(readers[name]) == 0
         move_tail(readers[name], prompt, owner)
@@ -135,6 +147,7 @@ def test_an_owner_fails(readers, shared, llama, start_owner, fault):
 
     for name, prompt in prompts.items():
         reader, grown = readers[name], Growth(readers[name])
+        give_up_soon_on(owner, reader, monkeypatch)
         needs_no_owner = (name, fault) == ("direct", "freeze")
         assert prompt.from_pool(reader) == (prompt.whole if needs_no_owner else 2 * BLOCK)
         get_failed = fault != "stop" and not needs_no_owner
@@ -145,11 +158,12 @@ def test_an_owner_fails(readers, shared, llama, start_owner, fault):
         assert prompt.from_pool(readers[name]) == prompt.whole
 
 
-def test_a_failed_read_in_place_does_not_shrink_the_cache(readers, shared, llama, start_owner):
+def test_a_failed_read_in_place_does_not_shrink_the_cache(readers, shared, llama, start_owner, monkeypatch):
     reader, owner, prompt = readers["in place"], start_owner(shared.master), Prompt(llama)
     assert prompt.from_pool(reader) == 0
     move_tail(reader, prompt, owner)
     owner.freeze()
+    give_up_soon_on(owner, reader, monkeypatch)
     grown = Growth(reader)
     assert prompt.from_pool(reader) == 2 * BLOCK
     assert grown["quarantined_bytes"] == (BLOCKS - 2) * reader.worker.context.spec.page_bytes

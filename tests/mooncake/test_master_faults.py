@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.mooncake.helpers import Growth, Prompt, SharedPool, health, once_before, segment_of
+from tests.mooncake.helpers import SHORT_SECONDS, Growth, Prompt, SharedPool, health, segment_of
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.mooncake
@@ -16,7 +16,7 @@ def shared(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def engine(shared, tiny_model):
-    return shared.engine(tiny_model("llama"), load_timeout_ms=500)
+    return shared.engine(tiny_model("llama"))
 
 
 @pytest.mark.parametrize("when", ["before", "during"])
@@ -26,10 +26,17 @@ def test_requests_are_right_and_hits_resume(shared, engine, llama, monkeypatch, 
     assert prompt.from_pool(engine) == 0
     assert prompt.from_pool(engine) == prompt.whole
 
-    if when == "before":
+    client, locate = engine.worker.client, engine.worker.client.locate
+
+    def fail():
         getattr(master, fault)()
-    else:
-        once_before(monkeypatch, engine, "locate", getattr(master, fault))
+        monkeypatch.setattr(client, "timeout", SHORT_SECONDS)
+
+    def fail_then_locate(keys, timeout):
+        fail()
+        return locate(keys, SHORT_SECONDS)
+
+    fail() if when == "before" else monkeypatch.setattr(client, "locate", fail_then_locate)
     try:
         assert prompt.from_pool(engine) == 0
         eventually(lambda: health(engine) == "degraded")
@@ -38,6 +45,7 @@ def test_requests_are_right_and_hits_resume(shared, engine, llama, monkeypatch, 
         assert grown["pool_lookups_total"] == grown["pool_lookup_failures_total"] == 0
         assert grown["pool_lookup_seconds_total"] == 0
     finally:
+        monkeypatch.undo()
         master.thaw() if fault == "freeze" else master.start()
 
     eventually(lambda: health(engine) == "ok" and segment_of(engine) in master.used_bytes())

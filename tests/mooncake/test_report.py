@@ -99,7 +99,8 @@ def test_record_text_stays_text(tmp_path, record):
     assert "[/b]$\\x$, both (1)" in (tmp_path / "chart.svg").read_text()
 
 
-def test_a_master_that_never_answers_is_left_out(tmp_path, record):
+def test_a_master_that_never_answers_is_left_out(tmp_path, record, monkeypatch):
+    monkeypatch.setattr("kvrelay.pool.mooncake.report_sources.MASTER_SECONDS", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         record("a", "both", 1, metrics_port=silent.getsockname()[1])
         assert "Live master: none" in run(tmp_path)

@@ -12,7 +12,6 @@ from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.mooncake
 
-SMALL = {"segment_size": MIB, "load_timeout_ms": 5000}
 GROUPS = range(3)
 
 
@@ -28,7 +27,7 @@ def prompts_to_fill(engine, times, blocks):
 
 
 def test_ten_times_the_capacity_passes_through(shared, start_engine, llama):
-    engine, prompts = start_engine(llama, **joining(shared.master.pool, **SMALL)), []
+    engine, prompts = start_engine(llama, **joining(shared.master.pool, MIB)), []
 
     def pass_one():
         prompts.append(Prompt(llama, blocks=16))
@@ -56,7 +55,7 @@ def test_ten_times_the_capacity_passes_through(shared, start_engine, llama):
 
 
 def test_a_blocks_layer_groups_go_together_and_soft_pins_go_last(shared, start_engine, gemma):
-    engine = start_engine(gemma, **joining(shared.master.pool, **SMALL))
+    engine = start_engine(gemma, **joining(shared.master.pool, MIB))
     pinner = start_engine(gemma, **joining(shared.master.pool, 0, soft_pin_ttl_ms=600_000))
     pinned, prompts = Prompt(gemma), [Prompt(gemma) for _ in range(prompts_to_fill(engine, 1, blocks=BLOCKS))]
     older, newer = prompts[: 2 * len(prompts) // 3], prompts[2 * len(prompts) // 3 :]

@@ -41,7 +41,8 @@ class Node:
     """A server, and the host from which it can be reached."""
 
     def __init__(self, host, cluster, model, pool):
-        settings = joining(pool, "8MiB", transfer_batch_size=4, load_timeout_ms=1000)
+        settings = joining(pool, "8MiB", transfer_batch_size=4, load_timeout_ms=3000)
+        settings["enable_chunked_prefill"] = False  # so a load starts at the head, which the model cannot take over
         self.host = host
         with host.inside():
             self.server = start_server(
@@ -104,8 +105,8 @@ def test_a_prefix_crosses_the_link_and_a_cut_costs_only_the_rest_of_it(hosts, ll
         assert (metrics["pool_pages_loaded_total"], metrics["pool_pages_read_directly_total"]) == (BLOCKS, 0)
         assert len(b.segments_mapped()) == 1 and b.segments_mapped().isdisjoint(a.segments_mapped())
 
-        a.host.limit_sending("4mbit")
-        some_pages_in = b.bytes_received() + 20 * metrics["pool_bytes_loaded_total"] / BLOCKS
+        a.host.limit_sending("2mbit")
+        some_pages_in = b.bytes_received() + 40 * metrics["pool_bytes_loaded_total"] / BLOCKS
         with ThreadPoolExecutor() as threads:
             loading = threads.submit(b.from_pool, long)
             eventually(lambda: b.bytes_received() > some_pages_in)

@@ -98,7 +98,7 @@ def test_ten_times_the_capacity_passes_through_and_heads_outlive_tails(llama, st
     assert any(0 < blocks < 10 for blocks in hits)
 
 
-def test_writers_that_start_together_keep_to_one_limit(tmp_path):
+def test_writers_that_start_together_keep_to_one_limit(tmp_path, patience):
     data = np.arange(1000, dtype=np.uint8)
 
     def write(name):

@@ -14,13 +14,21 @@ def own_priority():
 
 
 @pytest.mark.skipif(own_priority() == 19, reason="there is no lower priority")
-def test_a_call_that_lasts_gives_way_and_later_calls_do_not():
+def test_a_call_that_lasts_gives_way_and_later_calls_do_not(monkeypatch):
+    began = threading.Event()
+
+    def last_until_demoted():
+        began.set()
+        eventually(lambda: own_priority() == 19)
+
     async def main():
         threads = StoreThreads(asyncio.get_running_loop(), limit=1)
-        lasting = threads.call(lambda: eventually(lambda: own_priority() == 19))
+        lasting = threads.call(last_until_demoted)
+        assert began.wait(60)  # on the loop, so that its timer finds the call running
         with pytest.raises(StoreError, match="1 calls are stuck"):
             threads.call(own_priority)
         await lasting
+        monkeypatch.setattr("kvrelay.pool.store_threads._PROMPT_SECONDS", 60)
         assert await threads.call(own_priority) == own_priority()
         threads.shutdown()
 

@@ -67,7 +67,7 @@ class Master:
         self.binary.resume()
 
     def _get(self, path):
-        return httpx.get(f"http://127.0.0.1:{self.manifest['metrics_port']}/{path}", trust_env=False)
+        return httpx.get(f"http://127.0.0.1:{self.manifest['metrics_port']}/{path}", trust_env=False, timeout=60)
 
     def kill(self):
         binary = self.binary
@@ -79,7 +79,7 @@ class Master:
         if self.process and self.process.poll() is None:
             self.binary.resume()
             self.process.terminate()
-            self.process.wait(15)
+            self.process.wait(60)
 
 
 class Owner:
@@ -87,11 +87,11 @@ class Owner:
 
     def __init__(self, pool, size="4MiB"):
         self.process = subprocess.Popen([sys.executable, _OWNER, pool, size], stdout=subprocess.PIPE, text=True)
-        self.segment_name = self.memory_name = None
+        self.segment_name = self.endpoint = self.memory_name = None
 
     def wait_ready(self):
         with self.process.stdout as output:
-            self.segment_name, self.memory_name = output.readline().split()
+            self.segment_name, self.endpoint, self.memory_name = output.readline().split()
         return self
 
     def stop(self):
