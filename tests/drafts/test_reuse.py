@@ -5,7 +5,7 @@ import torch
 
 from kvrelay.core.request import CachedTokens
 from tests.drafts.checkpoints import variant
-from tests.drafts.checks import assert_right, counts
+from tests.drafts.checks import assert_right, counts, greedy
 from tests.support.drafts import KNOWN_PROMPTS, eagle3
 from tests.support.engines import BLOCK, whole_blocks
 from tests.support.models import random_prompt
@@ -127,3 +127,17 @@ def assert_same_kv(engine, reference):
 def used_pages(engine):
     pages = engine.pages[:-1, : engine.engine._executor.memory.spec.kv_bytes].view(torch.float32)
     return pages[~pages.isnan().all(1)].nan_to_num()
+
+
+@pytest.mark.parametrize("policy", ["all_reusable", "per_request", "per_conversation"])
+def test_a_windowed_hit_is_only_a_block_shorter_with_a_head(policy, pairs, start_engine):
+    pair, first = pairs("gemma3_text"), random_prompt(20 * BLOCK + 3)
+    second = first[: 20 * BLOCK] + random_prompt(9, seed=5)
+    engine = start_engine(pair.model, speculative_config=pair.config, cache={"block_reuse_config": {"policy": policy}})
+    engine.generate(first)
+
+    answer = engine.generate(second)
+
+    assert answer.cached == CachedTokens(device=19 * BLOCK)
+    assert answer.tokens == greedy(pair.model, second, 8)
+    assert answer.drafts[0] == pair.reference.drafts([*second, answer.tokens[0]], 3)

@@ -69,7 +69,11 @@ class RetentionPolicy:
         if layers.window is None or ref.block < spec.blocks_for(layers.sink_tokens):
             return False
         in_reply = ref.block >= content.prompt_length // spec.tokens_per_block
-        return in_reply or ref.block in spec.skipped_blocks(ref.group, content.prompt_length - 1)
+        return in_reply or ref.block in spec.skipped_blocks(ref.group, self._earliest_follow_up(content))
+
+    def _earliest_follow_up(self, content: Content) -> int:
+        """With a draft head the last block's key covers the token after it, which a follow-up may not share."""
+        return max(0, content.prompt_length - 1 - (self._spec.tokens_per_block if content.traits.max_drafts else 0))
 
     def _reward(self, content: Content, refs: Sequence[PageRef]) -> None:
         """Pages that serve a hit have proved their worth."""
@@ -96,7 +100,7 @@ class RetentionPolicy:
         plan = frozenset(
             (group, content.hashes.whole[block])
             for group in spec.sliding_groups
-            for first, end in ((content.prompt_length - 1, content.prompt_length), (reply_end, reply_end))
+            for first, end in ((self._earliest_follow_up(content), content.prompt_length), (reply_end, reply_end))
             for block in range(spec.skipped_blocks(group, first).stop, end // spec.tokens_per_block)
             if block >= spec.blocks_for(spec.groups[group].sink_tokens)
         )
