@@ -1,11 +1,19 @@
 """Memory as the pool sees it: addresses, and somebody who can copy between them and the device."""
 
+import ctypes
 import mmap
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Protocol, Self
 
 import numpy as np
+
+from kvrelay.config.sizes import MIB
+
+_MADV_POPULATE_WRITE = 23
+_POPULATE_BYTES = 4 * MIB
+"""At a time, since the process can map or unmap nothing meanwhile."""
 
 Pinner = Callable[[int, int], Callable[[], None]]
 """Prepares (address, size) for fast copies to the device, and gives the function that undoes it."""
@@ -33,6 +41,20 @@ class HostMemory:
     @classmethod
     def allocate(cls, size: int, pinner: Pinner) -> Self:
         return cls(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), pinner)
+
+
+def populate_soon(address: int, size: int) -> None:
+    """A copy into untouched memory spends most of its time in page faults. This changes no byte."""
+    start = address - address % mmap.PAGESIZE
+    threading.Thread(target=_populate, args=(start, address + size), name="kvrelay-populate", daemon=True).start()
+
+
+def _populate(start: int, end: int) -> None:
+    madvise = ctypes.CDLL(None).madvise
+    for address in range(start, end, _POPULATE_BYTES):
+        length = min(_POPULATE_BYTES, end - address)
+        if madvise(ctypes.c_void_p(address), ctypes.c_size_t(length), _MADV_POPULATE_WRITE):
+            return
 
 
 def _let_go(mapping: mmap.mmap, unpin: Callable[[], None]) -> None:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from kvrelay.connector import KvCacheLayout
 from kvrelay.kernels.checksum import bindings, weighted_sums
+from kvrelay.pool.memory import populate_soon
 
 
 def pin(address: int, size: int) -> Callable[[], None]:
@@ -21,6 +22,7 @@ class CpuMover:
     def __init__(self, layout: KvCacheLayout) -> None:
         self._spec = layout.spec
         self._pages: NDArray[np.uint8] = layout.region.tensor.numpy()
+        populate_soon(layout.region.address, layout.region.num_pages * layout.region.stride_bytes)
 
     def save(self, pages: Sequence[int], seeds: Sequence[int], targets: Sequence[int] | None) -> None:
         for index, binding in enumerate(bindings(seeds, self._spec.num_kv_heads)):

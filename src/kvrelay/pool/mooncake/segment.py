@@ -9,16 +9,12 @@ import fcntl
 import mmap
 import os
 import secrets
-import threading
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kvrelay.config.sizes import MIB
 from kvrelay.errors import ConfigError
-
-_MADV_POPULATE_WRITE = 23
-_POPULATE_BYTES = 32 * MIB
+from kvrelay.pool.memory import populate_soon
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,17 +38,8 @@ def lend(library: Any, store: Any, size: int, protocol: str) -> Segment:
         raise ConfigError(f"Mooncake did not take the segment (error {code})")
     mappings = Path("/proc/self/maps").read_text(errors="replace").splitlines()
     base = min(int(line.partition("-")[0], 16) for line in mappings if name in line)
-    threading.Thread(target=_populate, args=(base, size), name="kvrelay-populate", daemon=True).start()
+    populate_soon(base, size)
     return Segment(file, size, base, _own_endpoint(library, store, name, range(base, base + size)))
-
-
-def _populate(base: int, size: int) -> None:
-    """A put into untouched memory spends most of its time in page faults."""
-    madvise = ctypes.CDLL(None).madvise
-    for offset in range(0, size, _POPULATE_BYTES):
-        length = min(_POPULATE_BYTES, size - offset)
-        if madvise(ctypes.c_void_p(base + offset), ctypes.c_size_t(length), _MADV_POPULATE_WRITE):
-            return
 
 
 def _own_endpoint(library: Any, store: Any, key: str, mapping: range) -> str:
