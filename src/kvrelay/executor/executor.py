@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvrelay.core.step import Chunk, StepPlan
 from kvrelay.executor.drafter import Drafter
-from kvrelay.executor.grammars import Grammars
+from kvrelay.executor.grammars import Compiler, Grammars
 from kvrelay.executor.images import ImageRows
 from kvrelay.executor.inputs import StepInputs
 from kvrelay.executor.memory import KvMemory
@@ -30,7 +30,7 @@ class ModelExecutor:
         self._runner = Runner(self._forward, memory, max_draws)
         self._drafter = Drafter(model, memory, max_draws, max_num_tokens) if model.max_drafts else None
         self._runners = [self._runner, *([self._drafter.runner] if self._drafter else [])]
-        self._grammars = Grammars(model.folder, model.config.vocab_size, model.eos_tokens, 2 * max_batch_size)
+        self._grammars: Grammars | None = None
         self._images = ImageRows(model.vision)
         self._inserts: Inserts | None = None
 
@@ -38,6 +38,9 @@ class ModelExecutor:
     def capture_graphs(self, max_seq_len: int) -> None:
         for runner in self._runners if self.model.is_compiled and self.model.device.type == "cuda" else ():
             runner.capture_graphs(max_seq_len)
+
+    def follow_grammars(self, compiler: Compiler, max_matchers: int) -> None:
+        self._grammars = Grammars(compiler, max_matchers)
 
     def call_for_each_layer(self, hooks: LayerHooks) -> None:
         for runner in self._runners:
@@ -69,7 +72,8 @@ class ModelExecutor:
         if self._drafter:
             # What is drafted depends on what was accepted, so here the host waits for the device.
             drawn = [] if tokens is None else tokens.tolist()
-            self._grammars.check_drafts(drawn, step.known.failures)
+            if self._grammars:
+                self._grammars.check_drafts(drawn, step.known.failures)
             step.known.drafts.update(self._drafter.propose(chunks, drawn, features, packed.first_rows))
 
     def _insert_images(self, chunks: Sequence[Chunk], first_rows: Sequence[int], step: RunningStep) -> None:
@@ -85,7 +89,8 @@ class ModelExecutor:
 
     def _draw(self, logits: Tensor, chunks: Sequence[Chunk], step: RunningStep) -> Tensor:
         draws = [draw for chunk in chunks for draw in chunk.draws]
-        tokens = self.model.agree(sample(logits, draws, self._grammars.masks(chunks, step.known.failures)))
+        masks = self._grammars.masks(chunks, step.known.failures) if self._grammars else None
+        tokens = self.model.agree(sample(logits, draws, masks))
         self._runner.drawn[: len(draws)] = tokens
         step.tokens = tokens.to("cpu", non_blocking=True)
         counts = [draw.params.logprobs for draw in draws]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ class Compiler:
     """Keeps the latest grammars, and compiles new ones beside the steps. Call it from the engine's thread only."""
 
     def __init__(self, folder: Path, vocab_size: int, eos_tokens: frozenset[int]) -> None:
-        self._folder, self._vocab_size, self._eos_tokens = folder, vocab_size, eos_tokens
+        self._folder, self.vocab_size, self.eos_tokens = folder, vocab_size, eos_tokens
         self._compiled: OrderedDict[str, Future[LLMatcher]] = OrderedDict()
         self._thread = ThreadPoolExecutor(1, "kvrelay-grammar")
 
@@ -63,7 +63,7 @@ class Compiler:
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
-        if not (self._folder / "tokenizer.json").is_file() or not self._eos_tokens:
+        if not (self._folder / "tokenizer.json").is_file() or not self.eos_tokens:
             raise ValueError("the model needs a tokenizer.json and an end-of-text token")
         from transformers import PreTrainedTokenizerFast
 
@@ -71,12 +71,8 @@ class Compiler:
         backend = PreTrainedTokenizerFast.from_pretrained(self._folder).backend_tokenizer
         backend.no_padding()
         backend.no_truncation()
-        size = max(self._vocab_size, backend.get_vocab_size())
-        return LLTokenizer(backend.to_str(), n_vocab=size, eos_token=sorted(self._eos_tokens))
-
-
-compiler_of = lru_cache(maxsize=1)(Compiler)
-"""The one that a process's engine and executor share."""
+        size = max(self.vocab_size, backend.get_vocab_size())
+        return LLTokenizer(backend.to_str(), n_vocab=size, eos_token=sorted(self.eos_tokens))
 
 
 @dataclass(slots=True)
@@ -97,9 +93,8 @@ class _DeadEnd(NamedTuple):
 class Grammars:
     """A draw carries the whole reply, so a matcher is only a shortcut, and one that was dropped is made again."""
 
-    def __init__(self, folder: Path, vocab_size: int, eos_tokens: frozenset[int], max_matchers: int) -> None:
-        self._compiler = compiler_of(folder, vocab_size, eos_tokens)
-        self._vocab_size, self._eos_tokens = vocab_size, eos_tokens
+    def __init__(self, compiler: Compiler, max_matchers: int) -> None:
+        self._compiler, self._vocab_size, self._eos_tokens = compiler, compiler.vocab_size, compiler.eos_tokens
         self._max_matchers = max_matchers
         self._progress: OrderedDict[int, _Progress] = OrderedDict()
         self._dead_ends: list[_DeadEnd] = []

@@ -16,7 +16,7 @@ from kvrelay.core.traits import ModelTraits
 from kvrelay.errors import ConfigError
 from kvrelay.executor.distributed import TorchGroup
 from kvrelay.executor.executor import ModelExecutor
-from kvrelay.executor.grammars import Compiler, compiler_of
+from kvrelay.executor.grammars import Compiler
 from kvrelay.executor.memory import KvMemory, count_pages
 from kvrelay.executor.startup import Timing, prepare_model
 from kvrelay.handoff.tickets import Endpoint, Signer, TicketOffice
@@ -70,10 +70,12 @@ def build_parts(settings: Settings, place: Place | None = None) -> Parts:
     executor = ModelExecutor(model, memory, settings.max_batch_size, settings.max_num_tokens)
     # Before the pool starts its threads, since a capture allows no other use of the device.
     executor.capture_graphs(traits.max_seq_len)
-    compiler = compiler_of(model.folder, traits.vocab_size, traits.eos_tokens)
-    compiler.warm_up()
-
     sharers = None if settings.enable_attention_dp else group
+    compiler = Compiler(model.folder, traits.vocab_size, traits.eos_tokens)
+    if not sharers or sharers.rank == 0:  # the others take rank 0's tokens
+        compiler.warm_up()
+        executor.follow_grammars(compiler, 2 * settings.max_batch_size)
+
     config, layout = settings.kv_connector_config, KvCacheLayout(spec, memory.region(), num_spare)
     rank = (sharers.rank, sharers.size) if sharers else (0, 1)
     context = ConnectorContext(spec, fingerprint, config.connector_options if config else {}, *rank)
