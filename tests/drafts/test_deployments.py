@@ -45,6 +45,11 @@ def test_attention_dp_owners_draft_as_one_rank_does(dense, start_engine, tmp_pat
         assert (first.tokens, hit.cached) == (hit.tokens, CachedTokens(pool=whole_blocks(prompt)))
         assert_right(dense, prompt, hit)
 
+    cold, hit = (engine.generate(KNOWN_PROMPTS[3], max_tokens=24) for engine in (one, two))
+    assert hit.cached == CachedTokens(pool=whole_blocks(KNOWN_PROMPTS[3])) != CachedTokens()
+    assert hit.tokens == cold.tokens
+    assert counts(two) == counts(one)
+
 
 @pytest.mark.mooncake
 def test_a_hand_off_carries_the_heads_kv(pair, start_engine, monkeypatch):
