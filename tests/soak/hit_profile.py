@@ -5,8 +5,6 @@ again and again. All stages but the copy and the last step depend on the number 
 """
 
 import argparse
-import gc
-import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +18,7 @@ import numpy as np
 from kvrelay.core.request import CachedTokens, Request
 from kvrelay.core.sampling import SamplingParams
 from kvrelay.llm import engine_process
+from kvrelay.llm.child_process import tune_interpreter
 from kvrelay.llm.messages import ResetCache, Stop, Submit, decode_event, encode
 from tests.support.engines import LocalEngine, whole_blocks
 from tests.support.mooncake import Master
@@ -72,9 +71,7 @@ class Rig:
             Calls(engine._scheduler, "settle"),
         )
         self._connection, theirs = Pipe()
-        gc.collect()
-        gc.freeze()  # these two as in the engine's own process
-        sys.setswitchinterval(engine_process._SWITCH_SECONDS)
+        tune_interpreter()
         stack.enter_context(ThreadPoolExecutor()).submit(engine_process.EngineLoop(engine, theirs).run)
         stack.callback(self._send, Stop())  # the loop then shuts the engine down
 

@@ -1,6 +1,5 @@
 """The engine's process: `python -m kvrelay.llm.engine_process FD`. Its first message is the settings, as JSON."""
 
-import gc
 import logging
 import os
 import selectors
@@ -15,7 +14,7 @@ from typing import NoReturn
 from kvrelay.config.settings import Settings
 from kvrelay.core.stats import Stats
 from kvrelay.errors import ConfigError, KvRelayError
-from kvrelay.llm.child_process import exit_now, set_up_output
+from kvrelay.llm.child_process import exit_now, set_up_output, tune_interpreter
 from kvrelay.llm.commands import Commandable, obey, take_update
 from kvrelay.llm.messages import Command, Died, Event, Stop, decode_command, encode
 
@@ -26,8 +25,6 @@ _BUSY_POLL_SECONDS = 0.001
 """While a transfer or a lookup is all there is to wait for."""
 _IDLE_POLL_SECONDS = 0.1
 _MAX_COMMANDS_PER_STEP = 1024
-_SWITCH_SECONDS = 0.001
-"""The default of 5 ms is most of a decode step, and a load changes threads several times for each batch."""
 _sending = threading.Lock()
 
 
@@ -109,9 +106,7 @@ def _serve(connection: Connection) -> None:
     loop = EngineLoop(engine, connection)
     for signal_number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(signal_number, loop.stop)
-    gc.collect()
-    gc.freeze()  # a full collection over torch's and transformers' objects would stall every stream for a moment
-    sys.setswitchinterval(_SWITCH_SECONDS)
+    tune_interpreter()
     is_ready.set()
     _send(connection, ready)
     loop.run()

@@ -1,6 +1,5 @@
 """The life of a rank other than 0: under torchrun by `follow`, or else as `python -m kvrelay.llm.ranks FD`."""
 
-import gc
 import logging
 import signal
 import socket
@@ -15,7 +14,7 @@ import msgspec
 
 from kvrelay.config.settings import Settings
 from kvrelay.errors import KvRelayError
-from kvrelay.llm.child_process import exit_now, set_up_output
+from kvrelay.llm.child_process import exit_now, set_up_output, tune_interpreter
 from kvrelay.llm.rank_link import Dismissed, RankLink
 from kvrelay.llm.torchrun import Launch
 from kvrelay.model.files import resolve_model
@@ -58,8 +57,7 @@ def _serve(settings: Settings, place: "Place", link: RankLink) -> None:
     parts = build_parts(settings, place)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, _wait_for_dismissal)
-    gc.collect()
-    gc.freeze()
+    tune_interpreter()
     with suppress(Dismissed):
         _own_requests(parts, place, link) if settings.enable_attention_dp else _obey_plans(parts, link)
     for worker in parts.workers:
