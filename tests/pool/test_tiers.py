@@ -9,7 +9,6 @@ from kvrelay.core.retention import Retention, TokenRangeRetention
 from tests.pool.test_folder_store import PAGE_BYTES
 from tests.support.engines import BLOCK
 from tests.support.models import WINDOW, random_prompt, reference_tokens
-from tests.support.waiting import eventually
 
 PROMPTS = [random_prompt(8 * BLOCK + 1, seed) for seed in range(4)]
 
@@ -61,12 +60,6 @@ def test_a_reset_empties_the_tiers(llama, start_engine, tmp_path):
     assert [engine.generate(prompt).cached for prompt in PROMPTS] == [CachedTokens()] * 4
 
 
-def step_once_saved(engine):
-    """A page is let go before it is written, and a lookup in between would miss it."""
-    eventually(lambda: not engine.metric("tier_saves_pending"))
-    engine.step()
-
-
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize(("model_type", "tier"), [("llama", "host"), ("llama", "disk"), ("gemma3_text", "host")])
 def test_a_suspended_request_resumes_without_recomputing(model_type, tier, overlap, tiny_model, start_engine, tmp_path):
@@ -77,8 +70,7 @@ def test_a_suspended_request_resumes_without_recomputing(model_type, tier, overl
     launch = executor.launch
     executor.launch = lambda plan: computed.extend(len(chunk.tokens) for chunk in plan.chunks) or launch(plan)
 
-    answers = [engine.submit(prompt, max_tokens=2 * WINDOW) for prompt in prompts]
-    eventually(lambda: all(answer.is_done for answer in answers), between=lambda: step_once_saved(engine))
+    answers = engine.generate_all(prompts, max_tokens=2 * WINDOW)
 
     assert [answer.tokens for answer in answers] == [reference_tokens(model, prompt, 2 * WINDOW) for prompt in prompts]
     assert [answer.cached for answer in answers] == [CachedTokens()] * 3

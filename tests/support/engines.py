@@ -118,6 +118,12 @@ class LocalEngine(Driver):
     def worker(self):
         return self._own._connector.worker
 
+    def step(self):
+        # A page is let go before it is written to a tier, so where a lookup finds it would depend on timing.
+        if self._own._scheduler._cache.pool.spills:
+            eventually(lambda: not self.own_metric("tier_saves_pending"))
+        super().step()
+
     def own_metric(self, name):
         return self._own.stats().values.get(name, 0)
 
