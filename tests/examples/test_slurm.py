@@ -30,7 +30,7 @@ def free_ports(count):
         first = free_port()
         with suppress(OSError, OverflowError), ExitStack() as probes:
             for port in range(first, first + count):
-                probes.enter_context(socket.socket()).bind(("127.0.0.1", port))
+                probes.enter_context(socket.create_server(("127.0.0.1", port)))
             return range(first, first + count)
 
 

@@ -111,9 +111,8 @@ def test_a_busy_port_fails_before_the_model_is_looked_for():
 
 
 def test_a_port_is_taken_while_its_server_still_loads():
-    port = free_port()
-    with closing(Listener("127.0.0.1", port)), pytest.raises(ConfigError, match="in use"):
-        Listener("127.0.0.1", port)
+    with closing(Listener("127.0.0.1", 0)) as first, pytest.raises(ConfigError, match="in use"):
+        Listener("127.0.0.1", int(first.address.rpartition(":")[2]))
 
 
 def test_a_restarted_server_gets_its_port_back_while_old_connections_linger():

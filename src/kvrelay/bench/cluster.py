@@ -41,7 +41,6 @@ class Cluster:
         """Variables for the processes that are started from now on, beside those that they inherit."""
         self._cleanup = ExitStack()  # undoes in reverse, so servers stop before their pool
         self._processes: list[Process] = []
-        self._ports: set[int] = set()
         self._run_dir = self._temporary_folder(None)
 
     def __enter__(self) -> Self:
@@ -82,12 +81,12 @@ class Cluster:
         return self._listen("the router", "router", *urls, *flags)
 
     def _listen(self, name: str, *arguments: object) -> Server:
-        port = self._free_port()
+        port = free_port()
         return Server(self._start(name, *arguments, "--port", port), ServerClient(f"http://127.0.0.1:{port}"))
 
     def _start_master(self) -> Path:
         manifest = self._run_dir / f"{len(self._processes)}-pool.json"
-        ports = ("--rpc-port", self._free_port(), "--metrics-port", self._free_port())
+        ports = ("--rpc-port", free_port(), "--metrics-port", free_port())
         self._start("the Mooncake master", "mooncake-master", "--pool-file", manifest, *ports).wait_until(
             manifest.exists
         )
@@ -104,15 +103,12 @@ class Cluster:
         folder = tempfile.TemporaryDirectory(prefix="kvrelay-", dir=parent, ignore_cleanup_errors=True)
         return Path(self._cleanup.enter_context(folder))
 
-    def _free_port(self) -> int:
-        # A port that was handed out looks free until its process has bound it.
-        while (port := free_port()) in self._ports:
-            pass
-        self._ports.add(port)
-        return port
-
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+    """Its process may take seconds to bind it, so a closed connection is left lingering there.
+
+    For a minute the kernel then gives the port to nobody else, while a server can still ask for it by number.
+    """
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()):
+        listener.accept()[0].close()
+        return int(listener.getsockname()[1])
