@@ -22,6 +22,8 @@ EOS = 2
 class ScriptedEngine:
     def __init__(self, settings, log_level):
         self.script, self.requests, self.released = [], [], []
+        self.cached = []
+        """What the next requests find."""
 
     def wait_ready(self):
         return Ready("cpu", "float32", 49160, 4096, 32, 0, 0, 0, 0, None, adapters=("pirate",))
@@ -29,10 +31,11 @@ class ScriptedEngine:
     def submit(self, request, deliver):
         self.requests.append(request)
         tokens = [*self.script, EOS][: 1 if request.hands_off else request.params.max_tokens]
+        cached = self.cached.pop(0) if self.cached else CachedTokens()
         for count, token in enumerate(tokens, 1):
             reason = "stop" if token == EOS else "length" if count == len(tokens) else None
             ticket = "the ticket" if request.hands_off else None
-            deliver(Token(request.id, token, CachedTokens() if count == 1 else None, reason, ticket=ticket))
+            deliver(Token(request.id, token, cached if count == 1 else None, reason, ticket=ticket))
 
     def release_handoff(self, ticket):
         self.released.append(ticket)

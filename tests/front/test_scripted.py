@@ -6,6 +6,7 @@ import openai
 import pytest
 from transformers import AutoTokenizer
 
+from kvrelay.core.request import CachedTokens
 from tests.front.scripted import ScriptedServer
 from tests.front.templates import HERMES, LLAMA3, save_tokenizer
 from tests.support.servers import MODEL_NAME, QUESTION
@@ -199,3 +200,13 @@ def test_the_defaults_of_other_servers_clients_ask_for_nothing(llama3):
     assert llama3.permits("{}")
     llama3.chat("{}", response_format={"type": "json_schema", "json_schema": {"name": "any", "strict": False}})
     assert llama3.permits('{"a": 1}')
+
+
+def test_a_prompts_cached_tokens_are_those_of_the_choice_that_was_admitted_first(llama3):
+    local, pooled = CachedTokens(device=64), CachedTokens(pool=64)
+    llama3.engine.cached = [local, CachedTokens(), local, local, local, pooled]
+
+    usage = llama3.sdk.completions.create(model=MODEL_NAME, prompt=[[5] * 65, [6] * 65], n=3).usage
+
+    assert usage.prompt_tokens == 130
+    assert usage.prompt_tokens_details.cached_tokens_by_source == {"device": 0, "host": 0, "disk": 0, "pool": 64}

@@ -31,9 +31,9 @@ class Reply:
         self._body = body
         self._jobs = jobs
         self._generations = generations
-        # Running totals, since every chunk may report them. A prompt counts once, as its first choice found it.
-        self._uncounted = {index for index, job in enumerate(jobs) if job.is_first}
-        self._prompt_tokens = sum(len(jobs[index].prompt) for index in self._uncounted)
+        # Running totals, since every chunk may report them. A prompt counts once.
+        self._prompt_tokens = sum(len(job.prompt) for job in jobs if job.is_first)
+        self._cached_by_prompt: dict[int, CachedTokens] = {}
         self._cached = Counter(asdict(CachedTokens()))
         self._completion_tokens = 0
         self._reasoning_tokens = 0
@@ -69,10 +69,17 @@ class Reply:
         added = state.add(deltas, generation)
         self._completion_tokens += state.num_tokens - tokens_before
         self._reasoning_tokens += state.num_reasoning_tokens - reasoning_before
-        if index in self._uncounted:
-            self._uncounted.remove(index)
-            self._cached.update(asdict(generation.cached))
+        if not tokens_before:
+            self._count_cached(index // self._body.n, generation.cached)
         return added
+
+    def _count_cached(self, prompt: int, found: CachedTokens) -> None:
+        """The choice that found least counts. Any may be admitted first, and the others then find its work too."""
+        before = self._cached_by_prompt.get(prompt)
+        if before is None or (found.total, found.device) < (before.total, before.device):
+            self._cached_by_prompt[prompt] = found
+            self._cached.subtract(asdict(before) if before else {})
+            self._cached.update(asdict(found))
 
     def _usage(self) -> Json:
         cached = self._cached
