@@ -1,13 +1,14 @@
 """The host and disk tiers, under a real model."""
 
 import logging
+import threading
 
 import pytest
 
 from kvrelay.core.request import CachedTokens
 from kvrelay.core.retention import Retention, TokenRangeRetention
 from tests.pool.test_folder_store import PAGE_BYTES
-from tests.support.engines import BLOCK
+from tests.support.engines import BLOCK, Driver
 from tests.support.models import WINDOW, random_prompt, reference_tokens
 
 PROMPTS = [random_prompt(8 * BLOCK + 1, seed) for seed in range(4)]
@@ -76,6 +77,20 @@ def test_a_suspended_request_resumes_without_recomputing(model_type, tier, overl
     assert [answer.cached for answer in answers] == [CachedTokens()] * 3
     assert min(engine.metric("preemptions_total"), engine.metric("tier_pages_loaded_total")) > 0
     assert sum(computed) == sum(len(prompt) + 2 * WINDOW - 1 for prompt in prompts)
+
+
+def test_a_page_on_its_way_to_a_tier_is_waited_for(llama, start_engine, tmp_path):
+    local = start_engine(llama, cache=tiers(tmp_path, 100, 0))
+    engine = Driver(local.engine)  # which steps without waiting for the writes
+    engine.generate(PROMPTS[0])
+    may_write, write = threading.Event(), local.worker.tiers.write
+    local.worker.tiers.write = lambda *arguments: may_write.wait(30) and write(*arguments)
+    engine.finish(engine.submit(PROMPTS[1]))
+
+    threading.Timer(0.3, may_write.set).start()
+    answer = engine.generate(PROMPTS[0])
+
+    assert (answer.tokens, answer.cached) == (reference_tokens(llama, PROMPTS[0]), CachedTokens(host=8 * BLOCK))
 
 
 def test_a_pool_replaces_the_tiers_and_partial_reuse_and_says_so(llama, start_engine, tmp_path, caplog):

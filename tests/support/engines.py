@@ -119,7 +119,7 @@ class LocalEngine(Driver):
         return self._own._connector.worker
 
     def step(self):
-        # A page is let go before it is written to a tier, so where a lookup finds it would depend on timing.
+        # A page is let go before it is written to a tier, so which tier has it would depend on timing.
         if self._own._scheduler._cache.pool.spills:
             eventually(lambda: not self.own_metric("tier_saves_pending"))
         super().step()

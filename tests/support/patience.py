@@ -20,6 +20,7 @@ _DEADLINES = [
     (connector, "_SLOW_INDEX_SECONDS"),
     (connector.PoolWorker, "shed_after_seconds"),
     (tier_connector.TierWorker, "shed_after_seconds"),
+    (tier_connector.TierWorker, "own_write_seconds"),
     (saver, "_ROOM_SECONDS"),
     (folder, "_LOCK_SECONDS"),
     (report_sources, "MASTER_SECONDS"),

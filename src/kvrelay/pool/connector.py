@@ -5,6 +5,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from kvrelay.config.connector import PoolConfig
@@ -58,6 +59,8 @@ class Device:
 class PoolWorker(KvCacheConnectorWorker):
     shed_after_seconds = 0.1
     """A backlog younger than this is a store keeping up, and is worth waiting for."""
+    own_write_seconds = 0.0
+    """How long a lookup waits for pages that have left the cache and are not in the store yet."""
 
     def __init__(
         self,
@@ -125,6 +128,11 @@ class PoolWorker(KvCacheConnectorWorker):
             self.background.loop.call_soon_threadsafe(state.end_if_complete)
         return end
 
+    async def before_lookup(self, keys: list[str]) -> None:
+        if self._saver and self.own_write_seconds:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._saver.until_written(keys), self.own_write_seconds)
+
     def renew_heads(self, request: ConnectorRequest) -> None:
         if request.max_tokens and self._renewals_begun - self._renewals_ended < _MAX_RENEWALS:
             self._renewals_begun += 1
@@ -191,7 +199,7 @@ class PoolScheduler(KvCacheConnectorScheduler):
         super().__init__(context)
         self._worker, self._config = worker, worker.config
         self.save_when = "computed" if self._config.saves else "never"
-        self.lookups = Lookups(worker.client, worker.keys, worker.background)
+        self.lookups = Lookups(worker.client, worker.keys, worker.background, worker.before_lookup)
 
     def reserve_prefix(self, request: ConnectorRequest, num_computed_tokens: int, reservation_id: int) -> Offer | None:
         if not (self._config.loads and self._worker.client.breakers.index_is_up):

@@ -1,5 +1,6 @@
 """Asks the store which of a request's pages it has, without making the scheduler wait."""
 
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from itertools import compress
@@ -15,6 +16,8 @@ RENEW_SECONDS = 0.5
 
 Stored = frozenset[tuple[int, int]]
 """(layer group, block)"""
+Prepare = Callable[[list[str]], Awaitable[None]]
+"""Awaited with the keys, before the store is asked for them."""
 
 
 @dataclass(slots=True)
@@ -29,8 +32,8 @@ class _Lookup:
 class Lookups:
     """Lives on the engine's thread, with one entry for each request."""
 
-    def __init__(self, client: StoreClient, keys: KeySpace, background: Background) -> None:
-        self._client, self._keys, self._background = client, keys, background
+    def __init__(self, client: StoreClient, keys: KeySpace, background: Background, prepare: Prepare) -> None:
+        self._client, self._keys, self._background, self._prepare = client, keys, background, prepare
         self._lookups: dict[int, _Lookup] = {}
 
     def __len__(self) -> int:
@@ -60,6 +63,7 @@ class Lookups:
         blocks = range(start // spec.tokens_per_block, spec.blocks_for(request.max_tokens))
         pages = [(group, block) for block in blocks for group in groups]
         keys = self._keys.on_all_ranks([(group, request.block_hashes[block]) for group, block in pages])
+        await self._prepare(keys)
         try:
             with figures.timing("lookup"):
                 found = await self._client.contains(keys)

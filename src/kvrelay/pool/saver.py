@@ -8,7 +8,7 @@ import logging
 import math
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterable, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 from kvrelay.connector import PageSave
@@ -42,6 +42,7 @@ class Saver:
         self._unchecked: dict[int, _Queued] = {}
         self._in_place: dict[int, _Queued] = {}
         self._staged: deque[PageWrite] = deque()
+        self._writing: list[list[PageWrite]] = []
         self._stagers = _Crew(route, 1, self._stage)
         self._writers = _Crew(route, _WRITERS, self._write)
         self._some_ended = asyncio.Event()
@@ -77,6 +78,13 @@ class Saver:
         """Wait until as many saves have ended as have been added by now."""
         target = self.num_added
         while self.num_ended < target:
+            self._some_ended.clear()
+            await self._some_ended.wait()
+
+    async def until_written(self, keys: Iterable[str]) -> None:
+        """Wait until none of these is between its page and the store."""
+        wanted = set(keys)
+        while any(page.key in wanted for page in chain(self._staged, *self._writing)):
             self._some_ended.clear()
             await self._some_ended.wait()
 
@@ -141,6 +149,7 @@ class Saver:
             pages = [self._staged.popleft() for _ in range(min(len(self._staged), self._route.pages_per_call))]
             if self._staged:
                 self._writers.wake()
+            self._writing.append(pages)
             try:
                 await self._write_patiently(pages)
             except StoreError as error:
@@ -148,6 +157,7 @@ class Saver:
                 self._route.staging.set_aside(page.address for page in pages)
             else:
                 self._route.staging.give_back(page.address for page in pages)
+            self._writing.remove(pages)
             self._end(len(pages))
 
     async def _write_patiently(self, pages: list[PageWrite]) -> None:

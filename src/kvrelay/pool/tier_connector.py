@@ -15,7 +15,7 @@ _METRICS = ("saves_pending", "pages_saved_total", "pages_loaded_total")
 
 
 class TierWorker(PoolWorker):
-    shed_after_seconds = 2.0
+    shed_after_seconds = own_write_seconds = 2.0
     """Here waiting saves a recompute for certain, so only a disk that has stalled is given up on."""
 
     def __init__(self, context: ConnectorContext, config: KvCacheConfig, device: Device) -> None:
