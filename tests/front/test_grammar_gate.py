@@ -5,6 +5,7 @@ import threading
 import pytest
 
 from kvrelay.executor import grammars
+from kvrelay.handoff.tickets import SECRET_VARIABLE
 from kvrelay.llm.tokenizer import load_tokenizer
 from tests.support.engines import LocalEngine
 from tests.support.models import reference_tokens
@@ -46,6 +47,29 @@ def test_others_are_served_while_a_grammar_compiles(engine, agent_model, compile
     engine.drain()
     assert (load_tokenizer(agent_model).decode(kept.tokens), dropped.tokens) == ("held back", [])
     assert len(compiles.threads) == 1 and threading.current_thread() not in compiles.threads
+
+
+def test_requests_that_wait_for_a_grammar_are_part_of_the_queue(agent_model, start_engine, compiles):
+    engine = start_engine(agent_model, max_queued_requests=2)
+    answers = [engine.submit([5], grammar='start: "queued"') for _ in range(3)]
+    engine.step()
+    assert [answer.failure and answer.failure.kind for answer in answers] == [None, None, "overloaded"]
+    assert engine.metric("requests_waiting") == 2
+
+
+@pytest.mark.mooncake
+def test_cancelling_one_releases_its_hand_off(agent_model, start_engine, compiles, monkeypatch):
+    monkeypatch.setenv(SECRET_VARIABLE, "0123456789abcdef")
+    settings = {"cache_transceiver_config": {"kv_transfer_timeout_ms": 600_000}}
+    context, generation = (start_engine(agent_model, **settings) for _ in range(2))
+    context.finish(prefill := context.submit([5] * 40, hands_off=True))
+    assert context.metric("handoffs_held") == 1
+
+    generation.engine.abort(generation.submit([5] * 40, ticket=prefill.ticket, grammar='start: "never"').id)
+    generation.drain()
+    context.drain()
+
+    assert (context.metric("handoffs_held"), context.metric("handoffs_expired_total")) == (0, 0)
 
 
 def test_more_grammars_at_once_than_are_kept(engine, agent_model):

@@ -44,7 +44,8 @@ def make_engine(parts: Parts, executor: Executor, on_shutdown: Callable[[], None
     scheduler = Scheduler(settings, parts.traits, cache, connector, time.monotonic, parts.tickets)
     if parts.timing:
         scheduler.pace.record(*parts.timing)
-    return GatedEngine(parts.compiler.prepare, scheduler, executor, connector, parts.lender, parts.courier, on_shutdown)
+    workers = (connector, parts.lender, parts.courier)
+    return GatedEngine(parts.compiler.prepare, settings.max_queued_requests, scheduler, executor, *workers, on_shutdown)
 
 
 def _lead_followers(parts: Parts, team: Team) -> Engine:

@@ -72,6 +72,10 @@ class Scheduler:
     def has_requests(self) -> bool:
         return bool(self._waiting or self._running)
 
+    @property
+    def num_waiting(self) -> int:
+        return len(self._waiting)
+
     def add(self, request: Request) -> None:
         if len(self._waiting) >= self._settings.max_queued_requests:
             raise OverloadedError(f"{len(self._waiting)} requests are queued, which is max_queued_requests")
