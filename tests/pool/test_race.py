@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from kvrelay.core.request import CachedTokens
+from kvrelay.pool.stores.protocol import Read
 from tests.sim.world import World, make_spec
 
 LENGTH = 1025
@@ -101,3 +102,21 @@ def test_a_peer_that_froze_does_not_make_later_loads_look_slow():
         world.store.locate, world.store.latency = locate, 0.0002
         world.loop.sleep(10)
         assert first_token(reader, prompts[1])[0] == CachedTokens(pool=LENGTH - 1)
+
+
+def test_only_what_the_model_took_over_is_offered_as_stored_already():
+    with World(make_spec(block=32)) as world:
+        stored = world.prompt(10 * 32 + 1)
+        world.add_server(pages=100, connector="pool").generate(stored, max_tokens=1)
+        reader = world.add_server(pages=100, connector="pool", pool={"load_timeout_ms": 20_000})
+        first_token(reader, world.prompt(LENGTH))
+        reader.drain()
+        worker, saves = reader.connector.worker, []
+        start = worker.start_load_kv
+        worker.start_load_kv = lambda meta: saves.extend(meta.saves) or start(meta)
+        worker.client.read = lambda _, keys, *rest: asyncio.sleep(10, [Read.MISSING] * len(keys))
+
+        cached, _ = first_token(reader, stored + world.prompt(15 * 32))
+
+        assert cached.total == 0
+        assert [save.reused for save in saves] == [True] * 10 + [False] * 15

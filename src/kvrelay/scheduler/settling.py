@@ -47,8 +47,9 @@ class Settling:
         has_new_blocks = seq.num_settled // size > table.num_published
         if has_new_blocks:
             # What the model takes over from a load is in the store already, like a page that is reused.
-            is_taken_over = table.num_published < seq.load_start // size
-            self._saves.offer(seq.content, self._cache.publish(table, seq.num_settled), reused=is_taken_over)
+            refs, taken_over = self._cache.publish(table, seq.num_settled), seq.load_start // size
+            self._saves.offer(seq.content, (ref for ref in refs if ref.block < taken_over), reused=True)
+            self._saves.offer(seq.content, (ref for ref in refs if ref.block >= taken_over))
         if outputs and seq.content.request.hands_off:
             outputs[0] = replace(outputs[0], ticket=self._handoffs.hold(seq))
         if has_new_blocks:
