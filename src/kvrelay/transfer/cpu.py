@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from kvrelay.config.memory import available_memory
 from kvrelay.connector import KvCacheLayout
 from kvrelay.kernels.checksum import bindings, weighted_sums
 from kvrelay.pool.memory import populate_soon
@@ -22,7 +23,9 @@ class CpuMover:
     def __init__(self, layout: KvCacheLayout) -> None:
         self._spec = layout.spec
         self._pages: NDArray[np.uint8] = layout.region.tensor.numpy()
-        populate_soon(layout.region.address, layout.region.num_pages * layout.region.stride_bytes)
+        # Pages are handed out from the first on. The checks of other sizes took this memory for free, so leave most.
+        region = layout.region
+        populate_soon(region.address, min(region.num_pages * region.stride_bytes, available_memory() // 4))
 
     def save(self, pages: Sequence[int], seeds: Sequence[int], targets: Sequence[int] | None) -> None:
         for index, binding in enumerate(bindings(seeds, self._spec.num_kv_heads)):
