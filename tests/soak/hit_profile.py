@@ -72,7 +72,7 @@ class Rig:
         )
         self._connection, theirs = Pipe()
         tune_interpreter()
-        stack.enter_context(ThreadPoolExecutor()).submit(engine_process.EngineLoop(engine, theirs).run)
+        self._loop = stack.enter_context(ThreadPoolExecutor()).submit(engine_process.EngineLoop(engine, theirs).run)
         stack.callback(self._send, Stop())  # the loop then shuts the engine down
 
     def hit(self, request):
@@ -92,10 +92,11 @@ class Rig:
         self._connection.send_bytes(encode(command))
 
     def _token(self):
-        while self._connection.poll(_ANSWER_SECONDS):
-            if tokens := decode_event(self._connection.recv_bytes()).tokens:
+        deadline = time.monotonic() + _ANSWER_SECONDS
+        while not self._loop.done() and time.monotonic() < deadline:
+            if self._connection.poll(1) and (tokens := decode_event(self._connection.recv_bytes()).tokens):
                 return tokens[0]
-        raise TimeoutError("the engine gave no token")
+        raise RuntimeError("the engine gave no token") from self._loop.exception(timeout=0)
 
 
 def measure(options, stack):
