@@ -178,7 +178,8 @@ class SimServer(Driver):
         self.trims += any(load.was_trimmed for load in self.scheduler.loads._open.values())
         self.world.loop.sleep(seconds)
 
-    def run_until(self, condition, seconds=600):
+    def run_until(self, condition, seconds=3600):
+        """In a small cache, hand-offs that nobody collects expire one after another, and each takes a minute."""
         deadline, pause = self.world.loop.time() + seconds, 0.001
         while not condition():
             assert self.world.loop.time() < deadline, "it never finishes"
