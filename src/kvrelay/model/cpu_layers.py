@@ -19,6 +19,7 @@ _LIKE_LLAMA = ("Llama", "Qwen2", "Qwen3")
 class _ShortAttention(nn.Module):
     head_dim: int
     scaling: float
+    kvrelay_ticket: Tensor
     q_proj: nn.Linear
     k_proj: nn.Linear
     v_proj: nn.Linear
@@ -32,7 +33,7 @@ class _ShortAttention(nn.Module):
             q, k = self.get_submodule("q_norm").forward(q), self.get_submodule("k_norm").forward(k)
         rotate(q, *position_embeddings)
         rotate(k, *position_embeddings)
-        out = hook.attend(self, q, k, v, vars(self).get("sliding_window"), Scoring(self.scaling))
+        out = hook.attend(self.kvrelay_ticket, q, k, v, vars(self).get("sliding_window"), Scoring(self.scaling))
         return self.o_proj.forward(out.view(1, shape[0], -1)), None
 
 

@@ -42,9 +42,9 @@ def refuse_unknown(arguments: dict[str, Any]) -> None:
             raise ConfigError(f"the model's attention takes {name!r}, which paged attention does not implement")
 
 
-def attend(module: Any, q: Tensor, k: Tensor, v: Tensor, window: int | None, scoring: Scoring) -> Tensor:
-    """For an attention module that is never compiled, and so can spare the operator."""
-    receiver, layer = module.kvrelay_ticket.tolist()
+def attend(ticket: Tensor, q: Tensor, k: Tensor, v: Tensor, window: int | None, scoring: Scoring) -> Tensor:
+    """What the operator does. A module that is never compiled can call it directly."""
+    receiver, layer = ticket.tolist()
     return _receivers[receiver].attend(layer, q, k, v, window, scoring)
 
 
@@ -78,8 +78,7 @@ def _paged_attention(
     softcap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    receiver, layer = ticket.tolist()
-    return _receivers[receiver].attend(layer, q, k, v, window, Scoring(scale, softcap, sinks))
+    return attend(ticket, q, k, v, window, Scoring(scale, softcap, sinks))
 
 
 @_paged_attention.register_fake
