@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from kvrelay.executor import grammars
+from kvrelay.executor import grammar_compiler
 from kvrelay.handoff.tickets import SECRET_VARIABLE
 from kvrelay.llm.tokenizer import load_tokenizer
 from tests.support.engines import LocalEngine
@@ -25,12 +25,12 @@ def compiles(monkeypatch):
     class Compiles:
         threads, may_end = [], threading.Event()
 
-    def held(*arguments, real=grammars.LLMatcher, **options):
+    def held(*arguments, real=grammar_compiler.LLMatcher, **options):
         Compiles.threads.append(threading.current_thread())
         assert Compiles.may_end.wait(60)
         return real(*arguments, **options)
 
-    monkeypatch.setattr(grammars, "LLMatcher", held)
+    monkeypatch.setattr(grammar_compiler, "LLMatcher", held)
     yield Compiles
     Compiles.may_end.set()
 

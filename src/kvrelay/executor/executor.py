@@ -9,7 +9,8 @@ from torch import Tensor
 
 from kvrelay.core.step import Chunk, StepPlan
 from kvrelay.executor.drafter import Drafter
-from kvrelay.executor.grammars import Compiler, Grammars
+from kvrelay.executor.grammar_compiler import Compiler
+from kvrelay.executor.grammars import Grammars
 from kvrelay.executor.images import ImageRows
 from kvrelay.executor.inputs import StepInputs
 from kvrelay.executor.memory import KvMemory

@@ -16,7 +16,7 @@ from kvrelay.core.traits import ModelTraits
 from kvrelay.errors import ConfigError
 from kvrelay.executor.distributed import TorchGroup
 from kvrelay.executor.executor import ModelExecutor
-from kvrelay.executor.grammars import Compiler
+from kvrelay.executor.grammar_compiler import Compiler
 from kvrelay.executor.memory import KvMemory, count_pages
 from kvrelay.executor.startup import Timing, prepare_model
 from kvrelay.handoff.tickets import Endpoint, Signer, TicketOffice
