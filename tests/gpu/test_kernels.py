@@ -83,6 +83,16 @@ def test_long_prefills_match_across_the_cudnn_split(shape, sinks):
     assert attention_error("bfloat16", *shape, requests, block=32, sinks=sinks) < 2e-2
 
 
+@pytest.mark.parametrize("behind", [1, 500, 1100, 2000 if INTERPRETED else 20000])
+def test_splits_that_have_no_keys_are_left_out(behind, monkeypatch):
+    def poisoned(like, *shape, **options):
+        tensor = like.new_zeros(*shape, **options)
+        return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+    assert attention_error("float16", 4, 1, 128, [(behind, 1), (behind, 40)], block=32, sinks=True) < 2e-2
+
+
 @pytest.mark.gpu
 def test_pages_beyond_32_bit_offsets_are_addressed_rightly():
     pages_in_10_gib = (10 << 30) // (2 * 2 * 2 * 32 * 128 * 2)

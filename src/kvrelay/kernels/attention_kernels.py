@@ -105,15 +105,16 @@ def attend(
     rows, dims = tl.arange(0, ROWS), tl.arange(0, PADDED_DIM)
     tokens, heads = rows // (HEADS // KV_HEADS), kv_head * (HEADS // KV_HEADS) + rows % (HEADS // KV_HEADS)
     real = tokens < num_tokens
-    mask = real[:, None] & (dims < DIM)[None, :]
     q_rows = (first_token + tokens).to(tl.int64) * HEADS + heads
-    queries = tl.load(q + q_rows[:, None] * DIM + dims[None, :], mask=mask, other=0.0)
 
     if WINDOW > 0:
         first_key = tl.maximum(first_key, position - WINDOW + 1)
-    share = tl.cdiv(position + num_tokens - first_key, num_splits * KEYS) * KEYS
+    # A graph's splits are fixed, so with few keys most stay empty. Writing a split out costs as much as ROWS keys.
+    share = tl.cdiv(tl.maximum(position + num_tokens - first_key, num_splits * 4 * ROWS), num_splits * KEYS) * KEYS
     first_key += split * share
     end_key = tl.minimum(first_key + share, position + num_tokens)
+    mask = (real & (first_key < end_key))[:, None] & (dims < DIM)[None, :]
+    queries = tl.load(q + q_rows[:, None] * DIM + dims[None, :], mask=mask, other=0.0)
 
     acc = tl.zeros([ROWS, PADDED_DIM], tl.float32)
     top, total = tl.full([ROWS], _FAR_BELOW, tl.float32), tl.zeros([ROWS], tl.float32)
@@ -146,7 +147,7 @@ def merge_splits(parts, lse, out, num_splits, MAX_SPLITS: tl.constexpr, DIM: tl.
     real, part_rows = splits < num_splits, row * num_splits + splits
     sums = tl.load(lse + part_rows, mask=real, other=float("-inf"))
     weights = tl.exp(sums - tl.max(sums, 0))
-    mask = real[:, None] & (dims < DIM)[None, :]
+    mask = (weights > 0)[:, None] & (dims < DIM)[None, :]  # an empty split has written nothing but its `lse`
     values = tl.load(parts + part_rows[:, None] * DIM + dims[None, :], mask=mask, other=0.0)
     merged = tl.sum(values * weights[:, None], 0) / tl.sum(weights, 0)
     tl.store(out + row * DIM + dims, merged.to(out.dtype.element_ty), mask=dims < DIM)

@@ -12,7 +12,7 @@ from kvrelay.kernels import attention_kernels as kernels
 from kvrelay.kernels import dense_prefix
 from kvrelay.kernels.paged import FlatBatch, PagedLayer, Scoring, Span, upload
 
-_MAX_SPLITS = 32
+_LEAST_SPLITS = 4
 _MOVED_TOKENS = 16
 
 
@@ -23,17 +23,25 @@ class Tiling(NamedTuple):
     num_stages: int
     programs: int
     """With fewer than this, each tile's keys are split among several programs to fill the device."""
+    max_splits: int
+
+    def splits(self, programs: int) -> int:
+        """Merging costs more than a few splits gain."""
+        splits = min(self.max_splits, self.programs // programs)
+        return splits if splits >= _LEAST_SPLITS else 1
 
 
 def decode_tiling(q: Tensor, heads_per_kv_head: int) -> Tiling:
     rows = max(16, triton.next_power_of_2(heads_per_kv_head))
-    return Tiling(rows, 32 if _is_wide(q) else 64, num_warps=4, num_stages=2, programs=1024)
+    return Tiling(rows, 32 if _is_wide(q) else 64, num_warps=4, num_stages=2, programs=1024, max_splits=32)
 
 
 def prefill_tiling(q: Tensor, heads_per_kv_head: int) -> Tiling:
     if _is_wide(q):
-        return Tiling(max(32, triton.next_power_of_2(heads_per_kv_head)), 32, num_warps=4, num_stages=1, programs=256)
-    return Tiling(128, 64, num_warps=8, num_stages=3, programs=256)
+        rows = max(32, triton.next_power_of_2(heads_per_kv_head))
+        return Tiling(rows, 32, num_warps=4, num_stages=1, programs=960, max_splits=16)
+    # A key's address is itself loaded, which takes half of the stages.
+    return Tiling(128, 32, num_warps=4, num_stages=5, programs=960, max_splits=16)
 
 
 def _is_wide(q: Tensor) -> bool:
@@ -106,7 +114,7 @@ class TritonAttention:
         """Fills `out`, and gives the log-sum-exp of each split."""
         batch, tiling, (tokens, heads, dim) = self._batch, launch.tiling, out.shape
         programs = len(launch.tiles) * geometry["KV_HEADS"]
-        splits = 1 if launch.dense else max(1, min(_MAX_SPLITS, tiling.programs // programs))
+        splits = 1 if launch.dense else tiling.splits(programs)
         lse = out.new_empty((tokens, heads, splits), dtype=torch.float32)
         parts = out if splits == 1 else lse.new_empty((tokens, heads, splits, dim))
         kernels.attend[geometry["KV_HEADS"], splits, len(launch.tiles)](
@@ -116,7 +124,9 @@ class TritonAttention:
             num_warps=tiling.num_warps, num_stages=tiling.num_stages, **geometry,
         )  # fmt: skip
         if splits > 1:
-            kernels.merge_splits[(tokens * heads,)](parts, lse, out, splits, _MAX_SPLITS, dim, geometry["PADDED_DIM"])
+            kernels.merge_splits[(tokens * heads,)](
+                parts, lse, out, splits, tiling.max_splits, dim, geometry["PADDED_DIM"]
+            )
         return lse
 
     def _gather(self, layer: PagedLayer, span: Span, like: Tensor) -> tuple[Tensor, Tensor]:
