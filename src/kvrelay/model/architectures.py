@@ -29,6 +29,11 @@ def takes_images(raw_config: dict[str, Any]) -> bool:
     return raw_config.get("model_type") in WITH_IMAGES
 
 
+def is_like_llama(model: Any) -> bool:
+    """Whether its layers are Llama's, but for biases, a window, and norms of queries and keys."""
+    return type(model.layers[0]).__name__.removesuffix("DecoderLayer") in ("Llama", "Qwen2", "Qwen3")
+
+
 def check_config(config: Any) -> None:
     if config.model_type in WITH_IMAGES:
         config = config.text_config

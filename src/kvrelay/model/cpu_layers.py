@@ -11,9 +11,8 @@ from torch import Tensor, nn
 from kvrelay.kernels import native
 from kvrelay.kernels.paged import Scoring
 from kvrelay.model import hook
+from kvrelay.model.architectures import is_like_llama
 from kvrelay.model.mixins import mix_in
-
-_LIKE_LLAMA = ("Llama", "Qwen2", "Qwen3")
 
 
 class _ShortAttention(nn.Module):
@@ -58,8 +57,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> None:
 
 
 def shorten_layers(model: Any) -> None:
-    family = type(model.layers[0]).__name__.removesuffix("DecoderLayer")
-    if family not in _LIKE_LLAMA or native.library() is None:
+    if not is_like_llama(model) or native.library() is None:
         return
     for layer in model.layers:
         if layer.self_attn.head_dim % (2 * native.LANES) == 0:

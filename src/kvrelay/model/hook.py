@@ -48,6 +48,12 @@ def attend(ticket: Tensor, q: Tensor, k: Tensor, v: Tensor, window: int | None, 
     return _receivers[receiver].attend(layer, q, k, v, window, scoring)
 
 
+def attend_opaquely(ticket: Tensor, q: Tensor, k: Tensor, v: Tensor, window: int | None, scoring: Scoring) -> Tensor:
+    """The same through the operator, which the compiler does not look into."""
+    out: Tensor = _paged_attention(ticket, q.contiguous(), k.contiguous(), v.contiguous(), window, *scoring)
+    return out
+
+
 def _attention(
     module: Any,
     query: Tensor,
@@ -62,8 +68,8 @@ def _attention(
 ) -> tuple[Tensor, None]:
     """The flat batch comes as one sequence, [1, heads, tokens, dim]."""
     refuse_unknown({**others, "attention_mask": attention_mask})
-    q, k, v = (tensor[0].transpose(0, 1).contiguous() for tensor in (query, key, value))
-    return _paged_attention(module.kvrelay_ticket, q, k, v, sliding_window, scaling, softcap, s_aux)[None], None
+    q, k, v = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    return attend_opaquely(module.kvrelay_ticket, q, k, v, sliding_window, Scoring(scaling, softcap, s_aux))[None], None
 
 
 # It writes to the pages, but nothing that the compiler can see reads them.

@@ -16,6 +16,7 @@ from kvrelay.model.architectures import DENSE
 from kvrelay.model.drafts.head import DraftHead
 from kvrelay.model.group import Group
 from kvrelay.model.lora import Adapters
+from kvrelay.model.merged_projections import merge_projections
 from kvrelay.model.shared_mlps import SharedMlps
 from kvrelay.model.vision import Vision
 
@@ -77,6 +78,9 @@ class PagedModel:
 
     def compile(self) -> None:
         """Layer by layer: they share their graphs, so this takes seconds and not minutes."""
+        if not self.attached.adapters:
+            merge_projections(self.module.model)
+            torch.cuda.empty_cache()  # or the weights' old memory would be lost to the KV cache
         # Each kind of layer has a graph for one token and one for any number, and a process may hold several models.
         torch._dynamo.config.recompile_limit = max(64, torch._dynamo.config.recompile_limit)
         for layer in self._layers:
