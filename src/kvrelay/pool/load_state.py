@@ -20,7 +20,7 @@ class StoredPage:
 
 def _batches(pages: tuple[PageRef, ...], size: int) -> list[tuple[PageRef, ...]]:
     """A small one gets a long load going. They double up to twice `size`: copying one outlasts locating the next."""
-    batches, start, count = [], 0, ceil_div(size, 4) if len(pages) > 2 * size else size
+    batches, start, count = [], 0, ceil_div(size, 2) if len(pages) > 2 * size else size
     while start < len(pages):
         batches.append(pages[start : start + count])
         start, count = start + count, min(2 * count, 2 * size)

@@ -38,6 +38,11 @@ def pin(device: torch.device, address: int, size: int) -> Callable[[], None]:
     return unpin
 
 
+def _copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """In one call, since after each the thread may have to wait for the interpreter's lock."""
+    torch._foreach_copy_(targets, sources, non_blocking=True)
+
+
 class CudaMover:
     """It never waits for the model's stream: the scheduler hands over only pages whose steps have ended."""
 
@@ -53,10 +58,10 @@ class CudaMover:
 
     def save(self, pages: Sequence[int], seeds: Sequence[int], targets: Sequence[int] | None) -> None:
         with self._own_stream():
-            indices, bound = self._upload(pages, seeds)
+            indices, bound = self._upload(torch.tensor(pages)), self._upload(self._bindings(seeds))
             self._stored[indices] = self._sums(indices) + bound
-            for page, target in zip(pages, targets or (), strict=False):
-                self._at(target).copy_(self._pages[page], non_blocking=True)
+            if targets:
+                _copy_each(self._on_host(targets), self._on_device(pages))
 
     def load(self, pages: Sequence[int], seeds: Sequence[int], sources: Sequence[int] | None) -> list[bool]:
         """Batches take the link in turn, since side by side they would also end together, and leave it idle.
@@ -64,29 +69,33 @@ class CudaMover:
         A batch's check is queued in its turn too. Queued later, it was seen to wait for the next batch's copies.
         """
         with self._own_stream() as stream, self._link_lock:
-            indices, bound = self._upload(pages, seeds)
-            if sources:
-                self._copy_in(pages, sources, stream)
-            passed = (self._stored[indices] == self._sums(indices) + bound).all(1).to("cpu", non_blocking=True)
-        return list(passed.tolist())
-
-    def _copy_in(self, pages: Sequence[int], sources: Sequence[int], waiting: torch.cuda.Stream) -> None:
-        with torch.cuda.stream(self._link):
             try:
-                for page, source in zip(pages, sources, strict=True):
-                    self._pages[page].copy_(self._at(source), non_blocking=True)
+                if sources:
+                    self._copy_in(pages, sources)
+                indices = self._upload(torch.tensor(pages))
             finally:
-                waiting.wait_stream(self._link)
+                stream.wait_stream(self._link)
+            bound = (self._stored[indices] - self._sums(indices)).to("cpu", non_blocking=True)
+        return list((bound.numpy() == self._bindings(seeds).numpy()).all(1).tolist())
 
-    def _upload(self, pages: Sequence[int], seeds: Sequence[int]) -> tuple[Tensor, Tensor]:
-        bound = torch.from_numpy(bindings(seeds, self._spec.num_kv_heads).view(np.int64))
-        return upload(torch.tensor(pages), self._device), upload(bound, self._device)
+    def _copy_in(self, pages: Sequence[int], sources: Sequence[int]) -> None:
+        with torch.cuda.stream(self._link):
+            _copy_each(self._on_device(pages), self._on_host(sources))
+
+    def _upload(self, tensor: Tensor) -> Tensor:
+        return upload(tensor, self._device)
+
+    def _bindings(self, seeds: Sequence[int]) -> Tensor:
+        return torch.from_numpy(bindings(seeds, self._spec.num_kv_heads).view(np.int64))
 
     def _sums(self, indices: Tensor) -> Tensor:
         return weighted_sums(self._pages, indices, self._multipliers, self._spec.num_kv_heads)
 
-    def _at(self, address: int) -> Tensor:
-        return torch.frombuffer(view(address, self._spec.page_bytes), dtype=torch.uint8)
+    def _on_device(self, pages: Sequence[int]) -> list[Tensor]:
+        return [self._pages[page] for page in pages]
+
+    def _on_host(self, addresses: Sequence[int]) -> list[Tensor]:
+        return [torch.frombuffer(view(address, self._spec.page_bytes), dtype=torch.uint8) for address in addresses]
 
     @contextmanager
     def _own_stream(self) -> Iterator[torch.cuda.Stream]:
