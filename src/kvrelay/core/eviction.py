@@ -2,8 +2,9 @@
 
 import heapq
 import math
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from itertools import count
+from itertools import chain, count
 from typing import Generic, NamedTuple, TypeVar
 
 from kvrelay.core.retention import DEFAULT_PRIORITY
@@ -45,33 +46,42 @@ class EvictionQueue(Generic[Item]):
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._ages = count()
+        self._normal: OrderedDict[Item, int] = OrderedDict()
+        """Ages. Nearly all items are NORMAL, and a line is several times quicker than the heap that has the rest."""
         self._order: _Heap[Item] = _Heap()
         self._expiries: _Heap[Item] = _Heap()
 
     def __len__(self) -> int:
-        return len(self._order.live)
+        return len(self._normal) + len(self._order.live)
 
     def __iter__(self) -> Iterator[Item]:
-        return iter(self._order.live)
+        return chain(self._normal, self._order.live)
 
     def push(self, item: Item, priority: Priority) -> None:
         """Make `item` the youngest of its priority."""
+        if item in self._normal or item in self._order.live:
+            self.discard(item)
         age = next(self._ages)
+        if priority == NORMAL:
+            self._normal[item] = age
+            return
         self._order.put(item, priority.level, age)
-        if priority.expires_at == math.inf:
-            self._expiries.live.pop(item, None)
-        else:
+        if priority.expires_at != math.inf:
             self._expiries.put(item, priority.expires_at, age)
 
     def discard(self, item: Item) -> None:
-        self._order.live.pop(item, None)
-        self._expiries.live.pop(item, None)
+        if self._normal.pop(item, None) is None:
+            self._order.live.pop(item, None)
+            self._expiries.live.pop(item, None)
 
     def pop(self) -> Item:
-        self._expire()
-        item = self._order.first()[2]
-        self.discard(item)
-        return item
+        if self._order.live:
+            self._expire()
+            level, age, item = self._order.first()
+            if not self._normal or (level, age) < (DEFAULT_PRIORITY, next(iter(self._normal.values()))):
+                self.discard(item)
+                return item
+        return self._normal.popitem(last=False)[0]
 
     def _expire(self) -> None:
         while self._expiries.live and self._expiries.first()[0] <= self._clock():
