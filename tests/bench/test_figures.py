@@ -58,7 +58,9 @@ def test_the_decode_step_is_timed_only_while_every_stream_decodes():
 
 def test_a_disturbance_counts_the_gaps_that_overlap_the_load():
     stream = TimedReply(0, [*[0] * SETTLING_TOKENS, 10, 11, 12, 14, 18, 30])
-    assert Disturbance.of(stream, TimedReply(13, [4])) == Disturbance(1, 3, 4)
+    assert Disturbance.of(stream, TimedReply(13, [4])) == Disturbance(1, 3, 4, 2)
+    assert Disturbance.of(stream, TimedReply(13, [5.5])) == Disturbance(1, 6, 12, 12)
+    assert Disturbance.of(stream, TimedReply(15, [2])) == Disturbance(4 / 3, 4, 4, 4)
     assert Disturbance.of(stream, TimedReply(31, [4])) is None
 
 

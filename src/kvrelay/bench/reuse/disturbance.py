@@ -23,14 +23,20 @@ class Disturbance:
     mean_gap_s: float
     """Of the gaps that overlap the time from sending the hit to its first token."""
     worst_gap_s: float
+    worst_loading_gap_s: float
+    """The worst but for the gap that ends with the hit's first token, whose step computes the hit's last block."""
 
     @classmethod
     def of(cls, stream: TimedReply, hit: TimedReply) -> Self | None:
         """None if the stream was over before the hit was sent."""
         gaps = list(pairwise(stream.chunks_at[SETTLING_TOKENS:]))
         usual = [end - start for start, end in gaps if end <= hit.sent_at]
-        during = [end - start for start, end in gaps if end > hit.sent_at and start < hit.chunks_at[0]]
-        return cls(mean(usual), mean(during), max(during)) if usual and during else None
+        answered_at = hit.chunks_at[0]
+        during = [(end - start, end) for start, end in gaps if end > hit.sent_at and start < answered_at]
+        if not (usual and during):
+            return None
+        nearest_first = [gap for gap, _ in sorted(during, key=lambda each: abs(each[1] - answered_at))]
+        return cls(mean(usual), mean(nearest_first), max(nearest_first), max(nearest_first[1:] or nearest_first))
 
 
 def stream_beside_hit(

@@ -15,8 +15,10 @@ class Stream:
     usual_gap_s: float
     mean_gap_s: float
     worst_gap_s: float
+    worst_loading_gap_s: float
     mean_over_usual: float
     worst_over_usual: float
+    worst_loading_over_usual: float
 
     @classmethod
     def of(cls, trials: list[Trial]) -> Self | None:
@@ -24,7 +26,8 @@ class Stream:
             return None
         usual_s = median(each.usual_gap_s for each in seen)
         mean_s, worst_s = median(each.mean_gap_s for each in seen), median(each.worst_gap_s for each in seen)
-        return cls(usual_s, mean_s, worst_s, mean_s / usual_s, worst_s / usual_s)
+        gaps = (mean_s, worst_s, median(each.worst_loading_gap_s for each in seen))
+        return cls(usual_s, *gaps, *(gap / usual_s for gap in gaps))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -19,9 +19,11 @@ _FIRST_TOKEN: Lines = {
 }
 _STREAM: Lines = {
     "usual gap": ("usual_gap_s", ms),
-    "mean gap while the hit loads": ("mean_gap_s", ms),
-    "worst gap while the hit loads": ("worst_gap_s", ms),
+    "mean gap during the hit": ("mean_gap_s", ms),
+    "worst gap while it loads": ("worst_loading_gap_s", ms),
+    "worst gap, with its own step": ("worst_gap_s", ms),
     "mean / usual": ("mean_over_usual", ratio),
+    "worst while it loads / usual": ("worst_loading_over_usual", ratio),
     "worst / usual": ("worst_over_usual", ratio),
 }
 _DECODE: Lines = {
