@@ -1,5 +1,6 @@
 """`python -m tests.soak.slow_link`, as root: a hit over ever slower links, beside computing the same prompt."""
 
+import argparse
 import os
 import tempfile
 from contextlib import ExitStack
@@ -14,52 +15,73 @@ from tests.support.models import SMOL, random_prompt
 from tests.support.mooncake import Master
 from tests.support.servers import start_server
 
-RATES = ("1gbit", "100mbit", "10mbit", "1mbit")
-PROMPT_TOKENS = 1024
 ROUNDS = 3
-_seeds = count()
+_salts = count()
 
 
-def first_token(host, server, prompt, **fields):
-    with host.inside():
-        reply = server.client.stream(prompt=prompt, max_tokens=1, **fields)
-    return reply.first_token_s, reply.cached_tokens
+class Remote:
+    """A server, and the host from which it can be reached."""
+
+    def __init__(self, host, cluster, options, store):
+        self.host, cache = host, {"max_tokens": 2 * max(options.lengths)}
+        settings = {"dtype": "bfloat16", "device": options.device, "load_format": options.load_format, **store}
+        with host.inside():
+            self.server = start_server(cluster, options.model, kv_cache_config=cache, **settings)
+
+    def first_token(self, prompt, **fields):
+        with self.host.inside():
+            reply = self.server.client.stream(prompt=prompt, max_tokens=1, **fields)
+            self.server.client.wait_for_saves()
+            self.server.client.reset_cache()
+        return reply.first_token_s, reply.cached_tokens
 
 
-def main(stack):
+def start(options, stack):
+    """(writer, reader)"""
     far, near = stack.enter_context(two_hosts())
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
     with near.inside():  # beside the reader, so that only pages cross the slow way
         master = Master(folder, "--host", near.address).start()
     stack.callback(master.stop)
     cluster = stack.enter_context(Cluster({"OMP_NUM_THREADS": "1"}))
-    servers = {}
-    for host, store in ((far, joining(master.pool, "512MiB")), (near, joining(master.pool, 0, role="consumer"))):
-        with host.inside():
-            servers[host] = start_server(cluster, SMOL, dtype="bfloat16", **store)
-    for host, server in servers.items():
-        with host.inside():
-            server.wait_ready()
+    writer = Remote(far, cluster, options, joining(master.pool, options.segment_size))
+    reader = Remote(near, cluster, options, joining(master.pool, 0, role="consumer"))
+    for remote in (writer, reader):
+        with remote.host.inside():
+            remote.server.wait_ready()
+    return writer, reader
 
-    prompt = random_prompt(PROMPT_TOKENS)
-    first_token(far, servers[far], prompt)
-    with far.inside():
-        servers[far].client.wait_for_saves()
-    first_token(near, servers[near], prompt, cache_salt="warm-up")
-    for rate in RATES:
-        far.limit_sending(rate)
-        ratios, loaded = [], []
-        for _ in range(ROUNDS):
-            cold, _ = first_token(near, servers[near], prompt, cache_salt=str(next(_seeds)))
-            with near.inside():
-                servers[near].client.reset_cache()
-            hit, cached = first_token(near, servers[near], prompt)
-            ratios.append(hit / cold)
-            loaded.append(cached)
-        print(f"{rate}: cold {cold:.2f} s; hit / cold {median(ratios):.2f}, worst {max(ratios):.2f}; loaded {loaded}")
+
+def compare(reader, prompt):
+    colds, hits, loaded = [], [], []
+    for _ in range(ROUNDS):
+        colds.append(reader.first_token(prompt, cache_salt=str(next(_salts)))[0])
+        hit, cached = reader.first_token(prompt)
+        hits.append(hit / colds[-1])
+        loaded.append(cached)
+    return f"cold {median(colds):.3f} s; hit / cold {median(hits):.2f}, worst {max(hits):.2f}; loaded {loaded}"
+
+
+def main(options, stack):
+    writer, reader = start(options, stack)
+    prompts = [random_prompt(length, seed=length) for length in options.lengths]
+    for prompt in prompts:
+        writer.first_token(prompt)
+        reader.first_token(prompt, cache_salt="warm-up")
+    for rate in options.rates:
+        writer.host.limit_sending(rate)
+        for prompt in prompts:
+            print(f"{rate}, {len(prompt)} tokens: {compare(reader, prompt)}")
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=SMOL)
+    parser.add_argument("--load-format", default="auto")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--segment-size", default="512MiB")
+    parser.add_argument("--lengths", type=int, nargs="+", default=[1024])
+    parser.add_argument("--rates", nargs="+", default=["1gbit", "100mbit", "10mbit", "1mbit"])
     os.environ["KVRELAY_LOG_LEVEL"] = "WARNING"
     with ExitStack() as cleanup:
-        main(cleanup)
+        main(parser.parse_args(), cleanup)
