@@ -19,6 +19,7 @@ from kvrelay.core.request import CachedTokens, Request
 from kvrelay.core.sampling import SamplingParams
 from kvrelay.llm import engine_process
 from kvrelay.llm.child_process import tune_interpreter
+from kvrelay.llm.doorbell import Doorbell
 from kvrelay.llm.messages import ResetCache, Stop, Submit, decode_event, encode
 from tests.support.engines import LocalEngine, whole_blocks
 from tests.support.mooncake import Master
@@ -60,7 +61,7 @@ class Calls(list):
 
 
 class Rig:
-    def __init__(self, local, stack):
+    def __init__(self, local, doorbell, stack):
         engine, worker = local.engine, local.worker
         self._watched = (
             Calls(engine, "submit"),
@@ -72,7 +73,9 @@ class Rig:
         )
         self._connection, theirs = Pipe()
         tune_interpreter()
-        self._loop = stack.enter_context(ThreadPoolExecutor()).submit(engine_process.EngineLoop(engine, theirs).run)
+        self._loop = stack.enter_context(ThreadPoolExecutor()).submit(
+            engine_process.EngineLoop(engine, theirs, doorbell).run
+        )
         stack.callback(self._send, Stop())  # the loop then shuts the engine down
 
     def hit(self, request):
@@ -82,7 +85,7 @@ class Rig:
         for calls in self._watched:
             calls.clear()
         sent = now()
-        self._send(Submit(request))
+        self._send(Submit.of(request))
         token, answered = self._token(), now()
         assert token.cached == CachedTokens(pool=whole_blocks(request.prompt, BLOCK)), token.cached
         [submit], [offer], [load, *_], copies, [launch], [settle] = self._watched
@@ -104,17 +107,19 @@ def measure(options, stack):
     master = Master(Path(stack.enter_context(tempfile.TemporaryDirectory())))
     stack.callback(master.stop)
     store = {"pool": str(master.start().pool), "segment_size": options.segment_size}
+    doorbell = Doorbell()
     local = LocalEngine(
         options.model,
         {"tokens_per_block": BLOCK, "max_tokens": 2 * options.tokens},
         device=options.device,
+        wake=doorbell.ring,
         load_format="dummy",
         kv_connector_config={"mooncake_store": store},
     )
     prompt = Random(0).choices(range(local.ready.vocab_size), k=options.tokens)
     answer = local.submit(prompt, max_tokens=1)
     local.run_until(lambda: answer.is_done and local.engine.is_idle, _ANSWER_SECONDS)
-    rig, params = Rig(local, stack), SamplingParams(max_tokens=1, temperature=0)
+    rig, params = Rig(local, doorbell, stack), SamplingParams(max_tokens=1, temperature=0)
     hits = [rig.hit(Request(number, prompt, params)) for number in range(1, options.repeats + 2)]
     return 1000 * np.diff(hits[1:], axis=1).swapaxes(0, 1)
 

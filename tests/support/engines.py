@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from kvrelay.config.load import load_settings
+from kvrelay.connector.values import never_wake
 from kvrelay.core.request import CachedTokens, Failure, Request
 from kvrelay.core.sampling import SamplingParams
 from kvrelay.llm.build import build_engine
@@ -95,9 +96,11 @@ class Driver:
 
 
 class LocalEngine(Driver):
-    def __init__(self, model, cache=None, overlap=False, **settings):
+    def __init__(self, model, cache=None, overlap=False, wake=never_wake, **settings):
         cache = {"tokens_per_block": BLOCK, "max_tokens": 4096, **(cache or {})}
-        engine, self.ready = build_engine(load_settings(model, kv_cache_config=cache, **{"device": "cpu", **settings}))
+        engine, self.ready = build_engine(
+            load_settings(model, kv_cache_config=cache, **{"device": "cpu", **settings}), wake=wake
+        )
         super().__init__(engine)
         self._is_closed = False
         self._own = engine = getattr(engine, "_own", engine)  # rank 0's, of several attention-DP owners

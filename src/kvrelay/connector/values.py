@@ -1,7 +1,7 @@
 """The values that pass between the engine and a connector."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple
 
@@ -12,6 +12,10 @@ from kvrelay.core.step import Chunk
 
 PATIENCE_SECONDS: Final = 60.0
 """After this long, a connector that owes an answer is no longer waited for."""
+
+
+def never_wake() -> None:
+    """For an engine that does not sleep."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +30,8 @@ class ConnectorContext:
     rank: int = 0
     tensor_parallel_size: int = 1
     """The ranks that divide each page's heads. Each attention-DP owner has whole pages, so it is rank 0 of 1."""
+    wake: Callable[[], None] = never_wake
+    """Call it from any thread once an offer or a report is ready. Else an idle engine asks within a millisecond."""
 
     @property
     def heads(self) -> range:

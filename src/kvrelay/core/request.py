@@ -1,5 +1,6 @@
 """What goes into the engine, and what comes out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -26,7 +27,7 @@ class Image:
 class Request:
     id: int
     """Never used twice on one engine."""
-    prompt: list[int]
+    prompt: Sequence[int]
     params: SamplingParams
     cache_salt: str | None = None
     conversation_id: str | None = None

@@ -7,6 +7,7 @@ from dataclasses import replace
 from kvrelay.cache.manager import CacheManager
 from kvrelay.cache.pages import PagePool
 from kvrelay.config.settings import Settings
+from kvrelay.connector.values import never_wake
 from kvrelay.engine.engine import Engine, Executor
 from kvrelay.engine.ranks import ExecutorOnAllRanks, Followers
 from kvrelay.executor.lockstep import Lockstep
@@ -21,15 +22,15 @@ from kvrelay.scheduler.scheduler import Scheduler
 
 
 def build_engine(
-    settings: Settings, on_rank_lost: Callable[[Exception], None] | None = None
+    settings: Settings, on_rank_lost: Callable[[Exception], None] | None = None, wake: Callable[[], None] = never_wake
 ) -> tuple[Commandable, Ready]:
     """`settings.model` is a folder. `on_rank_lost` comes on another thread, since a collective may hang."""
     if settings.tensor_parallel_size == 1:
-        parts = build_parts(settings)
+        parts = build_parts(settings, wake=wake)
         return make_engine(parts, parts.executor), parts.ready
     team = Team(settings, on_rank_lost)
     try:
-        parts = build_parts(settings, team.place)
+        parts = build_parts(settings, team.place, wake)
     except BaseException:
         team.disband(patience=0)
         raise

@@ -48,7 +48,7 @@ class EngineClient:
     def submit(self, request: Request, deliver: Deliver) -> None:
         with self._lock:
             self._require_running()
-            self._link.send(Submit(request))
+            self._link.send(Submit.of(request))
             self._open[request.id] = deliver
 
     def abort(self, request_id: int) -> None:

@@ -34,8 +34,8 @@ class Commandable(Protocol):
 
 def obey(engine: Commandable, command: Command) -> None:
     match command:
-        case Submit(request):
-            engine.submit(request)
+        case Submit():
+            engine.submit(command.unpack())
         case Abort(request_id):
             engine.abort(request_id)
         case ReleaseHandoff(ticket):

@@ -16,6 +16,7 @@ from kvrelay.core.stats import Stats
 from kvrelay.errors import ConfigError, KvRelayError
 from kvrelay.llm.child_process import exit_now, set_up_output, tune_interpreter
 from kvrelay.llm.commands import Commandable, obey, take_update
+from kvrelay.llm.doorbell import Doorbell
 from kvrelay.llm.messages import Command, Died, Event, Stop, decode_command, encode
 
 log = logging.getLogger("kvrelay.engine")
@@ -29,10 +30,11 @@ _sending = threading.Lock()
 
 
 class EngineLoop:
-    def __init__(self, engine: Commandable, connection: Connection) -> None:
-        self._engine, self._connection = engine, connection
+    def __init__(self, engine: Commandable, connection: Connection, doorbell: Doorbell) -> None:
+        self._engine, self._connection, self._doorbell = engine, connection, doorbell
         self._selector = selectors.PollSelector()  # `Connection.poll` builds one on every call
-        self._selector.register(connection, selectors.EVENT_READ)
+        for source in (connection, doorbell):
+            self._selector.register(source, selectors.EVENT_READ)
         self._is_stopping = False
         self._sent: Stats | None = None
 
@@ -51,11 +53,17 @@ class EngineLoop:
 
     def _take_commands(self, wait: float) -> None:
         for _ in range(_MAX_COMMANDS_PER_STEP):
-            if self._is_stopping or not self._selector.select(wait):
+            if self._is_stopping or not self._has_command(wait):
                 return
             wait = 0
             command = _receive(self._connection)
             self.stop() if isinstance(command, Stop) else obey(self._engine, command)
+
+    def _has_command(self, wait: float) -> bool:
+        ready = [key.fileobj for key, _ in self._selector.select(wait)]
+        if self._doorbell in ready:
+            self._doorbell.clear()
+        return self._connection in ready
 
     def _send_update(self) -> None:
         update = take_update(self._engine)
@@ -102,8 +110,9 @@ def _serve(connection: Connection) -> None:
     threading.Thread(target=_exit_if_told_to, args=(connection, is_ready), daemon=True).start()
     from kvrelay.llm.build import build_engine  # seconds of imports, during which a stop is already heard
 
-    engine, ready = build_engine(settings, lambda error: _die(connection, error))
-    loop = EngineLoop(engine, connection)
+    doorbell = Doorbell()
+    engine, ready = build_engine(settings, lambda error: _die(connection, error), doorbell.ring)
+    loop = EngineLoop(engine, connection, doorbell)
     for signal_number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(signal_number, loop.stop)
     tune_interpreter()

@@ -95,7 +95,7 @@ class Generation:
             text="".join(delta.text for delta in deltas),
             token_ids=[delta.token for delta in deltas],
             finish_reason=deltas[-1].finish_reason or "length",
-            prompt_token_ids=self.request.prompt,
+            prompt_token_ids=list(self.request.prompt),
             cached_tokens_by_source=self.cached,
             logprobs=[delta.logprobs for delta in deltas if delta.logprobs] or None,
             prompt_logprobs=None if self.prompt_logprobs is None else list(self.prompt_logprobs),

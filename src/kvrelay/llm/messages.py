@@ -1,5 +1,9 @@
 """What crosses between the engine's process and its client, as MessagePack. Nothing is pickled."""
 
+from array import array
+from dataclasses import replace
+from typing import Self
+
 import msgspec
 
 from kvrelay.core.request import Failure, Request, Token
@@ -11,7 +15,18 @@ class Message(msgspec.Struct, tag=True, frozen=True):
 
 
 class Submit(Message, frozen=True):
+    """The prompt travels as bytes. As a list, a long one would cost the engine's thread 2 ms to read and to free."""
+
     request: Request
+    prompt: bytes
+
+    @classmethod
+    def of(cls, request: Request) -> Self:
+        """Raises OverflowError for a token id that is negative or beyond 32 bits."""
+        return cls(replace(request, prompt=()), array("I", request.prompt).tobytes())
+
+    def unpack(self) -> Request:
+        return replace(self.request, prompt=array("I", self.prompt))
 
 
 class Abort(Message, frozen=True):

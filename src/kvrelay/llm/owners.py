@@ -44,7 +44,7 @@ class Owners:
         self._outputs: list[Output] = []
 
     def submit(self, request: Request) -> None:
-        self._tell(self._choice.choose(request), Submit(request))
+        self._tell(self._choice.choose(request), Submit.of(request))
 
     def abort(self, request_id: int) -> None:
         self._choice.end(request_id)

@@ -1,6 +1,7 @@
 """Picks the concrete classes for one rank: its model, its memory, and the workers that move its pages."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from kvrelay.config.sizes import MIB
 from kvrelay.connector import CacheSpec, ConnectorContext, KvCacheConnectorWorker, KvCacheLayout
 from kvrelay.connector.handoff import Tickets
 from kvrelay.connector.protocol import Connector
+from kvrelay.connector.values import never_wake
 from kvrelay.core.traits import ModelTraits
 from kvrelay.errors import ConfigError
 from kvrelay.executor.distributed import TorchGroup
@@ -59,7 +61,7 @@ class Parts:
         return [worker for worker in (self.connector and self.connector.worker, self.lender, self.courier) if worker]
 
 
-def build_parts(settings: Settings, place: Place | None = None) -> Parts:
+def build_parts(settings: Settings, place: Place | None = None, wake: Callable[[], None] = never_wake) -> Parts:
     signer = Signer() if settings.cache_transceiver_config else None  # before the model takes minutes to load
     group, device = place or (None, pick_device(settings.device))
     model, fingerprint = assemble(settings, device, group)
@@ -78,13 +80,13 @@ def build_parts(settings: Settings, place: Place | None = None) -> Parts:
 
     config, layout = settings.kv_connector_config, KvCacheLayout(spec, memory.region(), num_spare)
     rank = (sharers.rank, sharers.size) if sharers else (0, 1)
-    context = ConnectorContext(spec, fingerprint, config.connector_options if config else {}, *rank)
+    context = ConnectorContext(spec, fingerprint, config.connector_options if config else {}, *rank, wake)
     joined = connect(config, context, device) if config else None
     lender = joined.connector.worker if joined and joined.connector.worker.capacity_only else None
     connector = joined.connector if joined and not lender else None
     settings = _reconciled(settings, has_pool=connector is not None)
     if settings.kv_cache_config.has_tiers:
-        connector = connect_tiers(settings.kv_cache_config, ConnectorContext(spec, "private"), device)
+        connector = connect_tiers(settings.kv_cache_config, ConnectorContext(spec, "private", wake=wake), device)
     if connector:
         connector.worker.register_kv_cache_layout(layout)
         if connector.uses_layer_hooks:

@@ -168,6 +168,7 @@ class PoolWorker(KvCacheConnectorWorker):
     async def _load(self, loader: Loader, state: LoadState) -> None:
         self._reports.append(await loader.load(state))
         del self._loading[state.load.reservation_id]
+        self.context.wake()
 
     async def _renew_heads(self, request: ConnectorRequest) -> None:
         assert self._saver is not None
@@ -199,7 +200,7 @@ class PoolScheduler(KvCacheConnectorScheduler):
         super().__init__(context)
         self._worker, self._config = worker, worker.config
         self.save_when = "computed" if self._config.saves else "never"
-        self.lookups = Lookups(worker.client, worker.keys, worker.background, worker.before_lookup)
+        self.lookups = Lookups(worker.client, worker.keys, worker.background, worker.before_lookup, context.wake)
 
     def reserve_prefix(self, request: ConnectorRequest, num_computed_tokens: int, reservation_id: int) -> Offer | None:
         if not (self._config.loads and self._worker.client.breakers.index_is_up):

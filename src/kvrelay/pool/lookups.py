@@ -32,8 +32,11 @@ class _Lookup:
 class Lookups:
     """Lives on the engine's thread, with one entry for each request."""
 
-    def __init__(self, client: StoreClient, keys: KeySpace, background: Background, prepare: Prepare) -> None:
+    def __init__(
+        self, client: StoreClient, keys: KeySpace, background: Background, prepare: Prepare, wake: Callable[[], None]
+    ) -> None:
         self._client, self._keys, self._background, self._prepare = client, keys, background, prepare
+        self._wake = wake
         self._lookups: dict[int, _Lookup] = {}
 
     def __len__(self) -> int:
@@ -44,6 +47,7 @@ class Lookups:
         now, lookup = self._client.now(), self._lookups.get(request.request_id)
         if lookup is None or lookup.attempt != request.attempt:
             first = self._background.start(self._ask(request, start, counted=True))
+            first.add_done_callback(lambda _: self._wake())
             lookup = self._lookups[request.request_id] = _Lookup(request.attempt, start, now, first)
         elif start < lookup.start:  # its local hit is being evicted while it waits, so ask about all of it
             whole = self._background.start(self._ask(request, 0, counted=False))

@@ -1,0 +1,54 @@
+"""The pool wakes an engine that is waiting for it."""
+
+import select
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing import Pipe
+
+from kvrelay.core.request import CachedTokens, Request
+from kvrelay.core.sampling import SamplingParams
+from kvrelay.llm import engine_process
+from kvrelay.llm.doorbell import Doorbell
+from kvrelay.llm.messages import Stop, Submit, decode_event, encode
+from kvrelay.pool.connector import PoolScheduler
+from tests.support.engines import LocalEngine
+from tests.support.models import random_prompt, reference_tokens
+from tests.support.patience import LONG_SECONDS
+
+RESERVE_WITHOUT_WAITING = PoolScheduler.reserve_prefix
+
+
+def first_token(connection):
+    while connection.poll(LONG_SECONDS):
+        if tokens := decode_event(connection.recv_bytes()).tokens:
+            return tokens[0]
+    raise TimeoutError("the engine slept on")
+
+
+def test_a_hit_needs_no_polling(llama, start_engine, tmp_path, monkeypatch):
+    prompt, doorbell, (ours, theirs) = random_prompt(100), Doorbell(), Pipe()
+    start_engine(llama, pool=tmp_path).generate(prompt)
+    monkeypatch.setattr(PoolScheduler, "reserve_prefix", RESERVE_WITHOUT_WAITING)
+    monkeypatch.setattr(engine_process, "_BUSY_POLL_SECONDS", 2 * LONG_SECONDS)
+    monkeypatch.setattr(engine_process, "DRAIN_SECONDS", 0)
+    loop = engine_process.EngineLoop(LocalEngine(llama, pool=tmp_path, wake=doorbell.ring).engine, theirs, doorbell)
+
+    with ThreadPoolExecutor() as threads:
+        running = threads.submit(loop.run)
+        ours.send_bytes(encode(Submit.of(Request(0, prompt, SamplingParams(max_tokens=1, temperature=0)))))
+        try:
+            token = first_token(ours)
+        finally:
+            ours.send_bytes(encode(Stop()))
+        running.result()
+
+    assert (token.token, token.cached) == (reference_tokens(llama, prompt)[0], CachedTokens(pool=96))
+
+
+def test_a_bell_that_nobody_answers_never_blocks_and_can_be_silenced():
+    doorbell = Doorbell()
+    for _ in range(100_000):
+        doorbell.ring()
+    assert select.select([doorbell], [], [], 0)[0]
+    for _ in range(100):
+        doorbell.clear()
+    assert not select.select([doorbell], [], [], 0)[0]
