@@ -83,14 +83,19 @@ def test_long_prefills_match_across_the_cudnn_split(shape, sinks):
     assert attention_error("bfloat16", *shape, requests, block=32, sinks=sinks) < 2e-2
 
 
-@pytest.mark.parametrize("behind", [1, 500, 1100, 2000 if INTERPRETED else 20000])
+@pytest.mark.parametrize("behind", [1, 500, 1100])
 def test_splits_that_have_no_keys_are_left_out(behind, monkeypatch):
     def poisoned(like, *shape, **options):
         tensor = like.new_zeros(*shape, **options)
         return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
 
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
-    assert attention_error("float16", 4, 1, 128, [(behind, 1), (behind, 40)], block=32, sinks=True) < 2e-2
+    assert (
+        attention_error(
+            "float16", 4, 1, 128, [(behind, 1), (behind, 40), (2100 if INTERPRETED else 20000, 3)], block=32, sinks=True
+        )
+        < 2e-2
+    )
 
 
 @pytest.mark.gpu

@@ -13,6 +13,7 @@ from kvrelay.kernels import dense_prefix
 from kvrelay.kernels.paged import FlatBatch, PagedLayer, Scoring, Span, upload
 
 _LEAST_SPLITS = 4
+_LEAST_KEYS_TO_SPLIT = 2048
 _MOVED_TOKENS = 16
 
 
@@ -39,9 +40,9 @@ def decode_tiling(q: Tensor, heads_per_kv_head: int) -> Tiling:
 def prefill_tiling(q: Tensor, heads_per_kv_head: int) -> Tiling:
     if _is_wide(q):
         rows = max(32, triton.next_power_of_2(heads_per_kv_head))
-        return Tiling(rows, 32, num_warps=4, num_stages=1, programs=960, max_splits=16)
+        return Tiling(rows, 32, num_warps=4, num_stages=1, programs=896, max_splits=16)
     # A key's address is itself loaded, which takes half of the stages.
-    return Tiling(128, 32, num_warps=4, num_stages=5, programs=960, max_splits=16)
+    return Tiling(128, 32, num_warps=4, num_stages=5, programs=896, max_splits=16)
 
 
 def _is_wide(q: Tensor) -> bool:
@@ -95,6 +96,8 @@ class TritonAttention:
             )
         elif spans := self._batch.spans[decodes:]:
             tiling = prefill_tiling(q, heads_per_kv_head)
+            if max(span.position for span in spans) < _LEAST_KEYS_TO_SPLIT:
+                tiling = tiling._replace(programs=0)
             dense = [span for span in spans if may_be_dense and dense_prefix.num_keys(span)]
             cut = [tile for span in spans for tile in _cut(span, tiling.rows // heads_per_kv_head, span in dense)]
             cut.reverse()  # the last tiles have the most keys, and should not be left to run alone at the end

@@ -8,8 +8,8 @@ from typing import NoReturn
 
 from kvrelay.config.logs import configure_logging
 
-_SWITCH_SECONDS = 0.001
-"""The default of 5 ms is most of a decode step, and a load changes threads several times for each batch."""
+_SWITCH_SECONDS = 0.00025
+"""The default of 5 ms is most of a decode step, and beside a load a token has to wait that long several times."""
 _OBJECTS_PER_COLLECTION = 20_000
 """A long hit makes several objects for each page, and at the default of 700 would be stopped a dozen times."""
 

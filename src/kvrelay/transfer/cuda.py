@@ -14,7 +14,7 @@ from kvrelay.connector import KvCacheLayout
 from kvrelay.kernels.checksum import bindings, multipliers
 from kvrelay.kernels.checksum_triton import weighted_sums
 from kvrelay.kernels.paged import upload
-from kvrelay.pool.stores.protocol import view
+from kvrelay.transfer.cuda_copies import queue_copies
 
 log = logging.getLogger(__name__)
 
@@ -38,16 +38,12 @@ def pin(device: torch.device, address: int, size: int) -> Callable[[], None]:
     return unpin
 
 
-def _copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """In one call, since after each the thread may have to wait for the interpreter's lock."""
-    torch._foreach_copy_(targets, sources, non_blocking=True)
-
-
 class CudaMover:
     """It never waits for the model's stream: the scheduler hands over only pages whose steps have ended."""
 
     def __init__(self, layout: KvCacheLayout) -> None:
         self._spec = spec = layout.spec
+        self._region = layout.region
         self._pages: Tensor = layout.region.tensor
         self._device = self._pages.device
         self._stored = self._pages[:, spec.kv_bytes :].view(torch.int64)
@@ -57,11 +53,11 @@ class CudaMover:
         self.load([0], [0], None)  # compiles the kernel, which the first hit should not wait for
 
     def save(self, pages: Sequence[int], seeds: Sequence[int], targets: Sequence[int] | None) -> None:
-        with self._own_stream():
+        with self._own_stream() as stream:
             indices, bound = self._upload(torch.tensor(pages)), self._upload(self._bindings(seeds))
             self._stored[indices] = self._sums(indices) + bound
             if targets:
-                _copy_each(self._on_host(targets), self._on_device(pages))
+                queue_copies(targets, self._addresses(pages), self._spec.page_bytes, stream)
 
     def load(self, pages: Sequence[int], seeds: Sequence[int], sources: Sequence[int] | None) -> list[bool]:
         """Batches take the link in turn, since side by side they would also end together, and leave it idle.
@@ -71,16 +67,12 @@ class CudaMover:
         with self._own_stream() as stream, self._link_lock:
             try:
                 if sources:
-                    self._copy_in(pages, sources)
+                    queue_copies(self._addresses(pages), sources, self._spec.page_bytes, self._link)
                 indices = self._upload(torch.tensor(pages))
             finally:
                 stream.wait_stream(self._link)
             bound = (self._stored[indices] - self._sums(indices)).to("cpu", non_blocking=True)
         return list((bound.numpy() == self._bindings(seeds).numpy()).all(1).tolist())
-
-    def _copy_in(self, pages: Sequence[int], sources: Sequence[int]) -> None:
-        with torch.cuda.stream(self._link):
-            _copy_each(self._on_device(pages), self._on_host(sources))
 
     def _upload(self, tensor: Tensor) -> Tensor:
         return upload(tensor, self._device)
@@ -91,11 +83,8 @@ class CudaMover:
     def _sums(self, indices: Tensor) -> Tensor:
         return weighted_sums(self._pages, indices, self._multipliers, self._spec.num_kv_heads)
 
-    def _on_device(self, pages: Sequence[int]) -> list[Tensor]:
-        return [self._pages[page] for page in pages]
-
-    def _on_host(self, addresses: Sequence[int]) -> list[Tensor]:
-        return [torch.frombuffer(view(address, self._spec.page_bytes), dtype=torch.uint8) for address in addresses]
+    def _addresses(self, pages: Sequence[int]) -> list[int]:
+        return [self._region.address + page * self._region.stride_bytes for page in pages]
 
     @contextmanager
     def _own_stream(self) -> Iterator[torch.cuda.Stream]:
