@@ -13,7 +13,6 @@ from tests.mooncake.helpers import joining
 from tests.mooncake.hosts import two_hosts
 from tests.support.models import SMOL, random_prompt
 from tests.support.mooncake import Master
-from tests.support.servers import start_server
 
 ROUNDS = 3
 _salts = count()
@@ -26,7 +25,7 @@ class Remote:
         self.host, cache = host, {"max_tokens": 2 * max(options.lengths)}
         settings = {"dtype": "bfloat16", "device": options.device, "load_format": options.load_format, **store}
         with host.inside():
-            self.server = start_server(cluster, options.model, kv_cache_config=cache, **settings)
+            self.server = cluster.start_server(host.address, options.model, kv_cache_config=cache, **settings)
 
     def first_token(self, prompt, **fields):
         with self.host.inside():
