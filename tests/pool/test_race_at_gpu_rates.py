@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from itertools import product
+from itertools import count, product
 
 import pytest
 
@@ -111,11 +111,56 @@ def test_a_fast_link_that_stalls_on_the_way_is_overtaken(pages_read):
         assert pages_read - 8 <= cached.pool // 32 <= pages_read
 
 
+@pytest.mark.parametrize(("late_call", "gb_per_second"), [(0, 0.1), (2, 0.75)])
+def test_a_batch_that_is_located_after_the_next_one_is_still_overtaken(late_call, gb_per_second):
+    with World(SPEC) as world:
+        rig, calls = Rig(world, 32768, gb_per_second * GB), count()
+        client = rig.reader.connector.worker.client
+        locate = client.locate
+
+        async def locate_out_of_order(*arguments):
+            await asyncio.sleep(0.2 if next(calls) == late_call else 0)
+            return await locate(*arguments)
+
+        client.locate = locate_out_of_order
+        assert rig.hit()[1] <= 1.05 / (gb_per_second * GB / (1024 * SPEC.page_bytes) + 1 / rig.cold) + 0.035
+
+
+def test_a_slow_tail_is_overtaken_though_the_pages_before_it_were_read_in_place():
+    with World(SPEC) as world:
+        rig = Rig(world, 8192, 0.01 * GB)
+        put_on_this_host(world, list(world.store.objects)[:-20])
+        assert rig.hit()[1] <= rig.cold + 0.03
+
+
+def test_a_missing_last_page_does_not_make_the_model_repeat_the_load():
+    with World(SPEC) as world:
+        rig = Rig(world, 8192, 3.4 * GB)
+        whole, _ = rig.hit()
+        locate, last = world.store.locate, list(world.store.objects)[254]
+        world.store.locate = lambda keys: [None if key == last else locate([key])[0] for key in keys]
+        assert rig.hit()[0].pool >= 0.9 * whole.pool > 3000
+
+
+def test_a_link_that_would_save_less_than_a_step_is_left_out():
+    with World(SPEC) as world:
+        rig = Rig(world, 8192, 0.05 * GB)
+        rig.hit()
+        cached, seconds = rig.hit()
+        assert cached == CachedTokens()
+        assert seconds <= rig.cold + 0.005
+
+
+def put_on_this_host(world, keys):
+    addresses = {key: -n for n, key in enumerate(keys, 1)}
+    world.memory.update({address: list(world.store.objects[key]) for key, address in addresses.items()})
+    world.store.locate = lambda keys: [Location(SPEC.page_bytes, address=addresses.get(key)) for key in keys]
+
+
 def test_pages_that_are_read_in_place_are_waited_for():
     with World(SPEC) as world:
-        rig, addresses = Rig(world, 8192, 50 * GB), {key: -n for n, key in enumerate(world.store.objects, 1)}
-        world.memory.update({address: list(world.store.objects[key]) for key, address in addresses.items()})
-        world.store.locate = lambda keys: [Location(SPEC.page_bytes, address=addresses[key]) for key in keys]
+        rig = Rig(world, 8192, 50 * GB)
+        put_on_this_host(world, world.store.objects)
         world.store.latency = 0.05
         assert rig.hit()[0] == CachedTokens(pool=8192 - 32)
 

@@ -46,7 +46,10 @@ class LoadState:
 
     @property
     def is_complete(self) -> bool:
-        return len(self.arrived) + self.race.num_trimmed_pages == len(self.load.pages)
+        pages, arrived = self.load.pages, self.arrived
+        if len(arrived) + self.race.num_trimmed_pages < len(pages):  # quick, but it may count a page twice
+            return False
+        return len(arrived) == len(pages) or all(ref in arrived for ref in pages if self.race.is_wanted(ref))
 
     def next_to_locate(self) -> list[PageRef]:
         while self._batches:
@@ -70,6 +73,7 @@ class LoadState:
 
     def lacks(self, ref: PageRef, *, store_at_fault: bool) -> None:
         self._first_lacking = min(self._first_lacking, ref.block)
+        self.race.end_at(ref.block)
         self.is_store_at_fault |= store_at_fault
 
     def stop(self) -> None:

@@ -168,6 +168,7 @@ class Loader:
         addresses = [sources[page] for page in pages] if sources[pages[0]] else None
         with self._client.figures.timing("verify"):
             passed = await self._route.background.copy(lambda: self._route.mover.load(targets, seeds, addresses))
+        state.race.written(claimed)
         for page, is_good in zip(pages, passed, strict=True):
             if is_good:
                 state.add(page)

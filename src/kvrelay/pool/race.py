@@ -19,6 +19,8 @@ _LEAST_EVIDENCE_SECONDS = 0.01
 _EVIDENCE_SHARE = 0.02
 _STAKE = 8
 """The model is given work for at most this many times as long as the link has been timed, in case it recovers."""
+_STEP_SECONDS = 0.01
+"""About the least that a step takes on a GPU. What follows a loaded tail needs one, so a tail must save more."""
 _READ_SECONDS = 0.25
 
 
@@ -33,7 +35,11 @@ def _evidence_seconds(load: PrefixLoad, spec: CacheSpec) -> float:
 
 
 class Race:
-    """Each block is written by whoever claims it first. The engine's thread calls `trim`, the loop all else."""
+    """The model has the blocks below the floor, and the load has claimed all from the front on.
+
+    Pages arrive out of order, so some between the two may be loaded already. The model can compute those again,
+    or one late page would have to be waited for. The engine's thread calls `trim`, the loop all else.
+    """
 
     def __init__(self, load: PrefixLoad, spec: CacheSpec, clock: Clock) -> None:
         self._clock, self._size = clock, spec.tokens_per_block
@@ -41,7 +47,10 @@ class Race:
         self._link = Rate()
         self._lock = threading.Lock()
         self._start = self._floor = load.start // self._size
-        self._front = end = ceil_div(load.end, self._size)
+        self._front = self._end = end = ceil_div(load.end, self._size)
+        self._strays: set[int] = set()
+        """Blocks that were claimed ahead of the front."""
+        self._being_written: set[PageRef] = set()
         self._pages_per_block = len(load.pages) / (end - self._start)
         self._compute_seconds_per_block = load.recompute_seconds / (end - self._start)
         self._reading_since: float | None = None
@@ -56,20 +65,32 @@ class Race:
         return ref.block >= self._floor
 
     def claim(self, refs: Iterable[PageRef]) -> set[PageRef]:
-        """Those of `refs` that the load may write."""
+        """Those of `refs` that the load may write, until it has `written` them."""
         with self._lock:
             claimed = set(filter(self.is_wanted, refs))
-            self._front = min([self._front, *(ref.block for ref in claimed)])
+            self._being_written |= claimed
+            self._strays.update(ref.block for ref in claimed)
+            self._move_front(self._front)
         return claimed
+
+    def written(self, refs: Iterable[PageRef]) -> None:
+        with self._lock:
+            self._being_written.difference_update(refs)
+
+    def end_at(self, block: int) -> None:
+        """The load will bring nothing from `block` on."""
+        with self._lock:
+            self._move_front(block)
 
     def trim(self, max_tokens: int) -> int:
         """Give the model the share of the gap that it would finish as the load finishes the rest. Gives its end."""
         with self._lock:
             gap = self._front - self._floor
-            load_seconds = self._seconds_to_load(gap)
+            num_strays = sum(self._floor <= block < self._front for block in self._strays)
+            load_seconds = self._seconds_to_load(gap - num_strays)
             share = load_seconds / (load_seconds + gap * self._compute_seconds_per_block) if load_seconds else 0
             if share * load_seconds > WORTH_SECONDS:
-                self._floor += min(self._models_blocks(gap, share), max_tokens // self._size)
+                self._raise_floor(self._floor + self._models_blocks(gap, share), max_tokens // self._size)
             return self._floor * self._size
 
     def begin_reading(self, link: Rate) -> None:
@@ -101,6 +122,18 @@ class Race:
     @property
     def _elapsed(self) -> float:
         return 0 if self._reading_since is None else self._clock() - self._reading_since
+
+    def _raise_floor(self, target: int, max_blocks: int) -> None:
+        if (self._end - target) * self._compute_seconds_per_block < _STEP_SECONDS:
+            target = self._end
+        self._floor = min(target, self._floor + max_blocks, *(ref.block for ref in self._being_written))
+        self._move_front(self._front)
+
+    def _move_front(self, at_most: int) -> None:
+        self._front = max(self._floor, min(self._front, at_most))
+        while self._front > self._floor and self._front - 1 in self._strays:
+            self._front -= 1
+            self._strays.remove(self._front)
 
     def _seconds_to_load(self, blocks: int) -> float:
         """A link that has gone silent is expected to stay so for as long again, however fast it was before."""
