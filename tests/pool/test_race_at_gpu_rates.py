@@ -137,9 +137,27 @@ def test_a_missing_last_page_does_not_make_the_model_repeat_the_load():
     with World(SPEC) as world:
         rig = Rig(world, 8192, 3.4 * GB)
         whole, _ = rig.hit()
-        locate, last = world.store.locate, list(world.store.objects)[254]
-        world.store.locate = lambda keys: [None if key == last else locate([key])[0] for key in keys]
+        lose_after_the_lookup(world, 254)
         assert rig.hit()[0].pool >= 0.9 * whole.pool > 3000
+
+
+@pytest.mark.parametrize("block", [0, 100, 200, 240, 254])
+@pytest.mark.parametrize(("gb_per_second", "stall"), [(50, 1.9), (0.01, 0), (0.001, 0)])
+def test_reads_behind_a_missing_page_are_not_waited_for(block, gb_per_second, stall):
+    with World(SPEC) as world:
+        rig = Rig(world, 8192, gb_per_second * GB)
+        rig.stall = (0, stall)
+        lose_after_the_lookup(world, block)
+        assert rig.hit()[1] <= rig.cold + 0.025
+
+
+def test_a_bad_page_is_removed_though_the_model_overtakes_it():
+    with World(SPEC) as world:
+        rig, keys = Rig(world, 8192, 0.05 * GB), list(world.store.objects)
+        world.store.objects[keys[254]] = world.store.objects[keys[0]]
+        rig.hit()
+        assert rig.reader.metric("pool_pages_rejected_total") == 1
+        assert keys[254] not in world.store.objects
 
 
 def test_a_link_that_would_save_less_than_a_step_is_left_out():
@@ -149,6 +167,11 @@ def test_a_link_that_would_save_less_than_a_step_is_left_out():
         cached, seconds = rig.hit()
         assert cached == CachedTokens()
         assert seconds <= rig.cold + 0.005
+
+
+def lose_after_the_lookup(world, block):
+    locate, lost = world.store.locate, list(world.store.objects)[block]
+    world.store.locate = lambda keys: [None if key == lost else locate([key])[0] for key in keys]
 
 
 def put_on_this_host(world, keys):

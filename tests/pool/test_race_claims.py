@@ -34,6 +34,10 @@ def test_no_page_has_two_writers_and_none_is_left_waiting(seed):
         before, floor = floor, race.trim(most * BLOCK) // BLOCK
         assert before <= floor <= min(before + most, END, *(ref.block for ref in writing))
 
+    assert not (writing and race.close())
     race.written(writing)
+    if seed % 2:
+        assert race.close()
+        assert not race.claim(unclaimed)
     now += 1e6
     assert race.trim(END * BLOCK) // BLOCK > unclaimed[-1].block

@@ -51,7 +51,7 @@ def _rehearse(executor: ModelExecutor, settings: Settings, max_seq_len: int) -> 
         [chunk(draws=draws[:1])],
         [chunk(longest, start=min(_LONG_CONTEXT, max_seq_len - longest))] * (budget // longest),
         [chunk(2), chunk(draws=draws[:1])],
-        [chunk(2, start=min(_LONG_CONTEXT, max_seq_len - 2))],  # whose keys are split
+        [chunk(2, start=min(_LONG_CONTEXT, max(0, max_seq_len - 2)))],  # whose keys are split
         [chunk(len(draws), draws=draws)] * min(budget // len(draws), settings.max_batch_size),
     ]
     for chunks in steps:

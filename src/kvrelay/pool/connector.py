@@ -125,7 +125,7 @@ class PoolWorker(KvCacheConnectorWorker):
         state = self._loading.get(reservation_id)
         end = state.race.trim(max_tokens) if state else 0
         if state and state.race.num_trimmed_pages:
-            self.background.loop.call_soon_threadsafe(state.end_if_complete)
+            self.background.loop.call_soon_threadsafe(state.end_if_done)
         return end
 
     async def before_lookup(self, keys: list[str]) -> None:

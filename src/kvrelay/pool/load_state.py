@@ -1,8 +1,10 @@
 """How far one load has come."""
 
 import asyncio
+from bisect import bisect_left
 from collections import deque
 from dataclasses import dataclass
+from operator import attrgetter
 
 from kvrelay.connector import LoadReport, PageRef, PrefixLoad
 from kvrelay.core.layout import ceil_div
@@ -46,10 +48,7 @@ class LoadState:
 
     @property
     def is_complete(self) -> bool:
-        pages, arrived = self.load.pages, self.arrived
-        if len(arrived) + self.race.num_trimmed_pages < len(pages):  # quick, but it may count a page twice
-            return False
-        return len(arrived) == len(pages) or all(ref in arrived for ref in pages if self.race.is_wanted(ref))
+        return self._has_all(self.load.pages)
 
     def next_to_locate(self) -> list[PageRef]:
         while self._batches:
@@ -75,6 +74,7 @@ class LoadState:
         self._first_lacking = min(self._first_lacking, ref.block)
         self.race.end_at(ref.block)
         self.is_store_at_fault |= store_at_fault
+        self.end_if_done()
 
     def stop(self) -> None:
         self._first_lacking = 0
@@ -93,9 +93,12 @@ class LoadState:
         if self._sources.get(page.ref.block) != "disk":  # a block is credited to its slowest page
             self._sources[page.ref.block] = page.location.source
 
-    def end_if_complete(self) -> None:
-        """Reads that the model has overtaken are not waited for. They can no longer claim a page."""
-        if self.is_complete:
+    def end_if_done(self) -> None:
+        """In a race, reads that are of no more use are not waited for. They can no longer claim a page."""
+        pages = self.load.pages
+        if self.load.may_trim:
+            pages = pages[: bisect_left(pages, self._first_lacking, key=attrgetter("block"))]
+        if self._has_all(pages) and self.race.close():
             self.has_ended.set()
 
     def end_lanes(self) -> None:
@@ -105,3 +108,10 @@ class LoadState:
 
     def report(self) -> LoadReport:
         return self.load.report(self.arrived, sources=self._sources, unsafe_pages=self.unsafe_pages)
+
+    def _has_all(self, pages: tuple[PageRef, ...]) -> bool:
+        """But for those that the model has taken."""
+        if len(self.arrived) + self.race.num_trimmed_pages < len(pages):  # quick, but it may count a page twice
+            return False
+        wanted = filter(self.race.is_wanted, pages)
+        return len(self.arrived) == len(self.load.pages) or self.arrived.issuperset(wanted)

@@ -43,7 +43,7 @@ class Loader:
         self._route.background.start(self._run_lanes(state))
         await state.has_ended.wait()
         self._route.count("loaded", len(state.arrived))
-        if not (state.is_complete or state.is_skipped):
+        if state.rejected or not (state.is_complete or state.is_skipped):
             await self._clean_up(state)
         return state.report()
 
@@ -174,7 +174,7 @@ class Loader:
                 state.add(page)
             else:
                 self._reject(page, state)
-        state.end_if_complete()
+        state.end_if_done()
         return sum(passed)
 
     def _reject(self, page: StoredPage, state: LoadState) -> None:

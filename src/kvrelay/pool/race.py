@@ -51,6 +51,7 @@ class Race:
         self._strays: set[int] = set()
         """Blocks that were claimed ahead of the front."""
         self._being_written: set[PageRef] = set()
+        self._is_closed = False
         self._pages_per_block = len(load.pages) / (end - self._start)
         self._compute_seconds_per_block = load.recompute_seconds / (end - self._start)
         self._reading_since: float | None = None
@@ -67,7 +68,7 @@ class Race:
     def claim(self, refs: Iterable[PageRef]) -> set[PageRef]:
         """Those of `refs` that the load may write, until it has `written` them."""
         with self._lock:
-            claimed = set(filter(self.is_wanted, refs))
+            claimed = set() if self._is_closed else set(filter(self.is_wanted, refs))
             self._being_written |= claimed
             self._strays.update(ref.block for ref in claimed)
             self._move_front(self._front)
@@ -81,6 +82,12 @@ class Race:
         """The load will bring nothing from `block` on."""
         with self._lock:
             self._move_front(block)
+
+    def close(self) -> bool:
+        """Refuse all further claims, unless a page is being written. Gives whether it did."""
+        with self._lock:
+            self._is_closed = not self._being_written
+        return self._is_closed
 
     def trim(self, max_tokens: int) -> int:
         """Give the model the share of the gap that it would finish as the load finishes the rest. Gives its end."""
