@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import median
 
 from kvrelay.bench.cluster import Cluster
+from kvrelay.cli.signals import interrupt_on_signals
 from tests.mooncake.helpers import joining
 from tests.mooncake.hosts import two_hosts
 from tests.support.models import SMOL, random_prompt
@@ -82,5 +83,6 @@ if __name__ == "__main__":
     parser.add_argument("--lengths", type=int, nargs="+", default=[1024])
     parser.add_argument("--rates", nargs="+", default=["1gbit", "100mbit", "10mbit", "1mbit"])
     os.environ["KVRELAY_LOG_LEVEL"] = "WARNING"
+    interrupt_on_signals()  # or the servers would outlive us
     with ExitStack() as cleanup:
         main(parser.parse_args(), cleanup)
