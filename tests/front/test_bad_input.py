@@ -188,6 +188,18 @@ def test_fields_that_are_bad_together(http, fields, param):
     assert refusal(http.post("/v1/completions", json=fields)) == (400, param)
 
 
+@pytest.mark.parametrize("echo", [False, True])
+@pytest.mark.parametrize(
+    ("bad", "shown"),
+    [(-1, "-1"), (VOCAB, str(VOCAB)), (2**32, "4294967296"), (10**4000, f"1{'0' * 17}...{'0' * 19}")],
+    ids=["negative", "one too many", "beyond 32 bits", "huge"],
+)
+def test_a_token_id_outside_the_vocabulary_is_named(http, bad, shown, echo):
+    response = http.post("/v1/completions", json={"prompt": [3, bad, 4], "echo": echo})
+    assert refusal(response) == (400, "prompt")
+    assert response.json()["error"]["message"] == f"prompt has token id {shown}, outside the vocabulary of {VOCAB}"
+
+
 def test_a_full_queue_is_a_503_and_takes_the_other_choices_with_it(agent):
     with pytest.raises(openai.InternalServerError) as caught:
         complete(agent, [[3], [4], [5], [6]], 400, n=128)

@@ -111,7 +111,8 @@ class Frontend:
             try:
                 self.engine.submit(request, self._image_budget.hold(request, deliver))
             except OverflowError:  # the engine checks every id that fits in a message
-                raise RequestError("prompt", f"token ids must be from 0 to {self.info.vocab_size - 1}") from None
+                self.prompts.check_ids("prompt", request.prompt)
+                raise
             on_failure.pop_all()
 
     def _abort(self, request_id: int) -> None:

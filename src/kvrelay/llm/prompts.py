@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from kvrelay.core.request import Image
+from kvrelay.core.vocabulary import check_ids
 from kvrelay.errors import RequestError
 from kvrelay.llm.chat import Chat, TemplateMessages
 from kvrelay.llm.dialect import Thinking
@@ -68,8 +69,7 @@ class PromptEncoder:
             raise self._too_long(field, f"{len(prompt)} prompt tokens and {max_tokens} to generate")
 
     def check_ids(self, field: str, tokens: Sequence[int]) -> None:
-        if tokens and not 0 <= min(tokens) <= max(tokens) < self._vocab_size:
-            raise RequestError(field, f"token ids must be from 0 to {self._vocab_size - 1}")
+        check_ids(field, tokens, self._vocab_size)
 
     def _render(self, chat: Chat) -> str:
         return self._tokenizer.render_chat(

@@ -1,10 +1,6 @@
 """Refuses, on arrival and with the numbers, a request that could never be served."""
 
-from array import array
 from bisect import bisect_right
-from collections.abc import Iterable
-
-import numpy as np
 
 from kvrelay.cache.manager import CacheManager
 from kvrelay.cache.table import Content
@@ -12,6 +8,7 @@ from kvrelay.config.settings import Settings
 from kvrelay.core.request import Request
 from kvrelay.core.step import BASE_MODEL
 from kvrelay.core.traits import ModelTraits
+from kvrelay.core.vocabulary import check_ids
 from kvrelay.errors import RequestError
 from kvrelay.scheduler.sequence import Sequence
 
@@ -49,11 +46,9 @@ class Intake:
         if not request.prompt:
             raise RequestError("prompt", "the prompt is empty")
         params, size = request.params, self._traits.vocab_size
-        lists = {"prompt": request.prompt, "stop_token_ids": params.stop_token_ids, "logit_bias": params.logit_bias}
-        for name, tokens in lists.items():
-            if tokens and not _are_in_vocabulary(tokens, size):
-                bad = next(token for token in tokens if not 0 <= token < size)
-                raise RequestError(name, f"{name} has token id {bad}, outside the vocabulary of {size}")
+        check_ids("prompt", request.prompt, size)
+        check_ids("stop_token_ids", params.stop_token_ids, size)
+        check_ids("logit_bias", params.logit_bias, size)
 
     def _max_tokens(self, prompt: int, asked: int | None) -> int:
         context, budget = self._traits.max_seq_len, self._settings.max_num_tokens
@@ -76,11 +71,3 @@ class Intake:
         spec = self._cache.spec
         # The last token is never fed back, so it needs no slot.
         return sum(spec.peak_pages(group, prompt + reply - 1, chunk_tokens=1) for group in range(len(spec.groups)))
-
-
-def _are_in_vocabulary(tokens: Iterable[int], size: int) -> bool:
-    """Four times as fast as Python's `min` and `max`, which take a millisecond for a long prompt."""
-    try:
-        return bool(np.frombuffer(array("I", tokens), np.uint32).max() < size)
-    except OverflowError:
-        return False
