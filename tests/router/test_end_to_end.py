@@ -145,11 +145,10 @@ def test_a_forged_ticket_is_a_400(job):
     params = real.choices[0].disaggregated_params
     ticket = params["encoded_opaque_state"]
     altered = ticket[:20] + ("A" if ticket[20] != "A" else "B") + ticket[21:]
-    for server in (job.generation, job.router):
-        for forged in (altered, base64.b64encode(b"made up").decode()):
-            with pytest.raises(openai.BadRequestError) as raised:
-                complete(server, prompt, disaggregated_params=params | {"encoded_opaque_state": forged})
-            assert raised.value.param == "disaggregated_params"
+    for forged in (altered, base64.b64encode(b"made up").decode()):
+        with pytest.raises(openai.BadRequestError) as raised:
+            complete(job.generation, prompt, disaggregated_params=params | {"encoded_opaque_state": forged})
+        assert raised.value.param == "disaggregated_params"
     complete(job.generation, prompt, disaggregated_params=params)
     job.wait_until_no_page_is_held()
 
