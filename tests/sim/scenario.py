@@ -29,7 +29,7 @@ def simulate(seed):
             meddler.server.tick()  # for a refusal that is waiting
             meddler.server.drain()
             meddler.check_reservations()
-        return sum((_judge(server, cancelled, loses_reports) for server in world.servers), Counter())
+        return sum((_judge(meddler, cancelled) for meddler in meddlers), Counter())
 
 
 def _random_spec(rng):
@@ -126,7 +126,8 @@ def _random_request(world, rng):
     return {"prompt": prompt, **options, **fields}
 
 
-def _judge(server, cancelled, loses_reports):
+def _judge(meddler, cancelled):
+    server, loses_reports = meddler.server, meddler.loses_reports
     counts = Counter(preemptions=server.metric("preemptions_total"), quarantined=len(server.quarantined))
     counts.update(rejected=server.metric("pool_pages_rejected_total"), shed=server.metric("pool_pages_shed_total"))
     counts.update(trims=server.trims, loads_on_ranks=bool(server.followers) * server.metric("pool_pages_loaded_total"))
@@ -139,7 +140,8 @@ def _judge(server, cancelled, loses_reports):
     ):
         counts[name] = server.metric(f"{name}_total")
     assert server.pool.num_held == 0, "pages are held at rest"
-    if server.settings.cache_transceiver_config and not (loses_reports or server.quarantined):
+    has_lost_room = loses_reports or server.quarantined or meddler.has_lost_shared_pages
+    if server.settings.cache_transceiver_config and not has_lost_room:
         assert not counts["preemptions"], "a request was admitted that kept another from finishing"
     assert not server.cache.retention.conversations._active, "a conversation is stuck"
     for answer in server.answers.values():
@@ -160,9 +162,12 @@ class _Meddler:
     """Sits between the engine and its connector. It repeats and loses reports, and keeps the books on reservations."""
 
     def __init__(self, server, rng, loses_reports):
-        self.server, self._rng, self._loses_reports = server, rng, loses_reports
+        self.server, self._rng, self.loses_reports = server, rng, loses_reports
         self._reserved = {}
         self._delivered, self._withheld = [], []
+        self.has_lost_shared_pages = False
+        resumption = server.scheduler.resumption
+        self._match_afresh, resumption._match_afresh = resumption._match_afresh, self.match_afresh
         if seconds_per_token := rng.choice((0, 1e-4, 1e-2)):
             server.scheduler.pace.record(1000, -1000 * seconds_per_token, 0)
         if server.connector:
@@ -187,7 +192,7 @@ class _Meddler:
     def reports(self):
         now = self.server.world.loop.time()
         for report in self._reports():
-            is_lost = self._loses_reports and self._rng.random() < 0.3
+            is_lost = self.loses_reports and self._rng.random() < 0.3
             self._withheld.append((now + 2 * PATIENCE_SECONDS if is_lost else now, report))
         due = [report for time, report in self._withheld if time <= now]
         self._withheld = [entry for entry in self._withheld if entry[0] > now]
@@ -195,6 +200,13 @@ class _Meddler:
         self._delivered += due
         self.server.quarantined.update(page for report in due for page in report.unsafe_pages)
         return stale + due
+
+    def match_afresh(self, seq, loaded_tokens):
+        """After a failed load, a request needs pages of its own for blocks that it was to share with others."""
+        loading = {ref.page for load in self.server.scheduler.loads._open.values() for ref in load.pages}
+        shared = {page for page in seq.table.tails_first() if self.server.pool.holders(page) > 1} - loading
+        self._match_afresh(seq, loaded_tokens)
+        self.has_lost_shared_pages |= not shared.issubset(seq.table.tails_first())
 
     def check_reservations(self):
         assert not any(self._reserved.values()), "reserved tokens were never released"
