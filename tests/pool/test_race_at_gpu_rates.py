@@ -25,7 +25,7 @@ def step_seconds(num_tokens):
 class Rig:
     """A server that has timed a prefill, and reads a stored prompt over one link that its lanes share."""
 
-    def __init__(self, world, length, bytes_per_second):
+    def __init__(self, world, length, bytes_per_second, spare=0):
         self._world, self._loop, self._prompt = world, world.loop, world.prompt(length)
         self._page_seconds = world.spec.page_bytes / bytes_per_second
         self._link, self._pages_read = asyncio.Lock(), 0
@@ -33,7 +33,7 @@ class Rig:
         """(after so many pages, for so many seconds)"""
         options = {"pages": length // 32 + 8, "connector": "pool", "max_num_tokens": STEP_TOKENS}
         self._run(world.add_server(**options), until_idle=True)
-        self.reader = world.add_server(**options, pool={"role": "consumer"})
+        self.reader = world.add_server(**options, spare=spare, pool={"role": "consumer"})
         self.reader.scheduler.pace.record(STEP_TOKENS, -step_seconds(STEP_TOKENS), 0)
         self.cold = math.ceil(length / STEP_TOKENS) * step_seconds(min(length, STEP_TOKENS))
         client = self.reader.connector.worker.client
@@ -50,6 +50,16 @@ class Rig:
         self.reader.tick()
         assert self.reader.metric("pages_in_use") == 0
         return answer.cached, seconds
+
+    def delay_the_read_of(self, block):
+        """The link carries other reads meanwhile."""
+        client, key = self.reader.connector.worker.client, list(self._world.store.objects)[block]
+
+        async def read_late(peer, keys, *rest):
+            await asyncio.sleep(1.9 if key in keys else 0)
+            return await self._read_slowly(peer, keys, *rest)
+
+        client.read = read_late
 
     def _run(self, server, until_idle=False):
         answer = server.submit(self._prompt, max_tokens=1)
@@ -124,6 +134,27 @@ def test_a_batch_that_is_located_after_the_next_one_is_still_overtaken(late_call
 
         client.locate = locate_out_of_order
         assert rig.hit()[1] <= 1.05 / (gb_per_second * GB / (1024 * SPEC.page_bytes) + 1 / rig.cold) + 0.035
+
+
+@pytest.mark.parametrize(("block", "share_of_cold"), [(5, 0.3), (64, 0.6), (153, 1.05), (204, 0.8), (252, 0.25)])
+def test_one_late_page_costs_the_shorter_side_of_the_prompt(block, share_of_cold):
+    with World(SPEC) as world:
+        rig = Rig(world, 8192, 50 * GB)
+        rig.delay_the_read_of(block)
+        cached, seconds = rig.hit()
+        assert seconds < share_of_cold * rig.cold
+        assert cached == CachedTokens(pool=8192 - rig.reader.metric("prompt_tokens_computed_total"))
+        assert rig.reader.metric("pool_load_failures_total") == 0
+
+
+def test_a_page_that_is_gone_when_it_is_read_in_place_does_not_keep_the_load_open():
+    with World(SPEC) as world:
+        rig, read, gone = Rig(world, 8192, 50 * GB, spare=1), world.store.read, list(world.store.objects)[200]
+        rig.delay_the_read_of(253)  # through staging, since the one spare is taken
+        world.store.read = lambda keys, *rest: read(["gone" if key == gone else key for key in keys], *rest)
+        cached, seconds = rig.hit()
+        assert 0 < cached.pool <= 200 * 32
+        assert seconds < rig.cold
 
 
 def test_a_slow_tail_is_overtaken_though_the_pages_before_it_were_read_in_place():

@@ -19,12 +19,15 @@ def test_no_page_has_two_writers_and_none_is_left_waiting(seed):
     load = PrefixLoad(0, 0, FIRST * BLOCK, END * BLOCK, True, tuple(unclaimed), rng.choice((0.02, 1, 50)), True, True)
     race = Race(load, make_spec(block=BLOCK), lambda: now)
     race.begin_reading(Rate())
+    head = [unclaimed.pop(0) for _ in range(rng.choice((0, 0, 15)))]  # as if it lay on this host
+    race.written(race.claim(head))
 
     for _ in range(40):
         now += rng.random() / 10
         ref = unclaimed.pop(rng.choice((-1, -1, rng.randrange(len(unclaimed)))))
         claimed = race.claim([ref])
-        assert claimed == ({ref} if ref.block >= floor else set())
+        is_cut_short = floor < END and not race.is_wanted(load.pages[-1])
+        assert claimed == ({ref} if ref.block >= floor else set()) or (is_cut_short and not claimed)
         race.count_read(1)
         writing |= claimed
         written = {ref for ref in sorted(writing) if rng.random() < 0.3}
@@ -40,4 +43,5 @@ def test_no_page_has_two_writers_and_none_is_left_waiting(seed):
         assert race.close()
         assert not race.claim(unclaimed)
     now += 1e6
-    assert race.trim(END * BLOCK) // BLOCK > unclaimed[-1].block
+    race.trim(END * BLOCK)
+    assert not any(map(race.is_wanted, unclaimed))

@@ -139,7 +139,9 @@ class Loader:
             self._may_expose += len(targets) - len(failed)
         self._num_lost_pages += len(failed)
         state.unsafe_pages += [page.ref.page for page in failed]
+        state.race.written(page.ref for page in targets if page not in failed)
         await self._verify(dict.fromkeys(done, 0), state)
+        state.end_if_done()
 
     async def _get(self, targets: dict[StoredPage, int], state: LoadState) -> tuple[list[StoredPage], list[StoredPage]]:
         """The pages that were read, and those whose targets may still be written to."""

@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Iterable
+from itertools import count
 
 from kvrelay.config.sizes import MIB
 from kvrelay.connector import CacheSpec, PageRef, PrefixLoad
@@ -37,8 +38,9 @@ def _evidence_seconds(load: PrefixLoad, spec: CacheSpec) -> float:
 class Race:
     """The model has the blocks below the floor, and the load has claimed all from the front on.
 
-    Pages arrive out of order, so some between the two may be loaded already. The model can compute those again,
-    or one late page would have to be waited for. The engine's thread calls `trim`, the loop all else.
+    Pages arrive out of order, so some between the two may be loaded already. Rather than wait for a late one, the
+    model computes its way up to it, or begins at it and the load is cut short there, whichever is less work.
+    The engine's thread calls `trim`, the loop all else.
     """
 
     def __init__(self, load: PrefixLoad, spec: CacheSpec, clock: Clock) -> None:
@@ -47,7 +49,7 @@ class Race:
         self._link = Rate()
         self._lock = threading.Lock()
         self._start = self._floor = load.start // self._size
-        self._front = self._end = end = ceil_div(load.end, self._size)
+        self._front = self._cut = self._end = end = ceil_div(load.end, self._size)
         self._strays: set[int] = set()
         """Blocks that were claimed ahead of the front."""
         self._being_written: set[PageRef] = set()
@@ -60,10 +62,11 @@ class Race:
 
     @property
     def num_trimmed_pages(self) -> int:
-        return round((self._floor - self._start) * self._pages_per_block)
+        """Those that are left to the model, at either end."""
+        return round((self._floor - self._start + self._end - self._cut) * self._pages_per_block)
 
     def is_wanted(self, ref: PageRef) -> bool:
-        return ref.block >= self._floor
+        return self._floor <= ref.block < self._cut
 
     def claim(self, refs: Iterable[PageRef]) -> set[PageRef]:
         """Those of `refs` that the load may write, until it has `written` them."""
@@ -96,7 +99,7 @@ class Race:
             num_strays = sum(self._floor <= block < self._front for block in self._strays)
             load_seconds = self._seconds_to_load(gap - num_strays)
             share = load_seconds / (load_seconds + gap * self._compute_seconds_per_block) if load_seconds else 0
-            if share * load_seconds > WORTH_SECONDS:
+            if not self._cut_short(load_seconds) and share * load_seconds > WORTH_SECONDS:
                 self._raise_floor(self._floor + self._models_blocks(gap, share), max_tokens // self._size)
             return self._floor * self._size
 
@@ -112,8 +115,8 @@ class Race:
 
     def pages_for_a_read(self, first: int, most: int) -> int:
         """Reads grow from `first` pages. They stay short enough to show the link's rate, and to beat their deadline."""
-        count, seconds = min(most, max(first, self._pages_read)), self.seconds_per_page()
-        return max(1, min(count, int(_READ_SECONDS / seconds))) if seconds else count
+        pages, seconds = min(most, max(first, self._pages_read)), self.seconds_per_page()
+        return max(1, min(pages, int(_READ_SECONDS / seconds))) if seconds else pages
 
     def record(self) -> None:
         """Once all reads have returned. A skipped load only ages the evidence, so that the link is tried again."""
@@ -129,6 +132,16 @@ class Race:
     @property
     def _elapsed(self) -> float:
         return 0 if self._reading_since is None else self._clock() - self._reading_since
+
+    def _cut_short(self, load_seconds: float) -> bool:
+        """Leave the model everything from the first late block on, if that is soonest. Gives whether it did."""
+        late = next(block for block in count(self._floor) if block not in self._strays)
+        rest = self._end - late
+        if rest >= self._front - self._floor or load_seconds - rest * self._compute_seconds_per_block <= WORTH_SECONDS:
+            return False
+        self._cut = late
+        self._move_front(late)
+        return True
 
     def _raise_floor(self, target: int, max_blocks: int) -> None:
         if (self._end - target) * self._compute_seconds_per_block < _STEP_SECONDS:
