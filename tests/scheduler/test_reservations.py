@@ -197,6 +197,17 @@ def test_pages_that_a_connector_never_gives_back_are_a_deadlock_but_only_once_it
     assert "1 loads" in answer.failure.message
 
 
+def test_a_server_that_was_frozen_gives_its_transfers_a_moment_to_end(world):
+    server, worker = scripted(world, Reserving(Offer(64, is_async=True)), pages=4)
+    worker.is_open = False
+    answer = server.submit(world.prompt(96))
+    server.tick(seconds=100)
+    server.run_until(lambda: world.loop.time() > 100.5)
+    worker.is_open = True
+    server.finish(answer)
+    assert server.is_right(answer)
+
+
 def test_a_decode_step_with_nothing_to_transfer_never_calls_the_connector(world):
     server = world.add_server(connector="pool")
     answers = [server.submit(world.prompt(33), max_tokens=20) for _ in range(8)]

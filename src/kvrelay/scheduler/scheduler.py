@@ -7,7 +7,7 @@ from kvrelay.cache.manager import CacheManager
 from kvrelay.config.settings import Settings
 from kvrelay.connector.handoff import HandoffOrders, Tickets
 from kvrelay.connector.protocol import Connector
-from kvrelay.connector.values import PATIENCE_SECONDS, SchedulerOutput
+from kvrelay.connector.values import SchedulerOutput
 from kvrelay.core.eviction import Clock
 from kvrelay.core.request import Failure, Output, Request
 from kvrelay.core.step import StepPlan, StepResult
@@ -16,6 +16,7 @@ from kvrelay.errors import OverloadedError
 from kvrelay.scheduler.admission import Admission, Verdict
 from kvrelay.scheduler.batch import Batch, StepsInFlight
 from kvrelay.scheduler.chunking import add_chunk
+from kvrelay.scheduler.deadlock import DeadlockWatch
 from kvrelay.scheduler.handoffs import Handoffs
 from kvrelay.scheduler.intake import Intake
 from kvrelay.scheduler.loads import Loads
@@ -55,6 +56,7 @@ class Scheduler:
         self.saves = Saves(cache, half.save_when if half else "never", settings.max_num_tokens, clock)
         asks_late = connector is not None and connector.asks_late
         self._admission = Admission(settings, cache, self.loads, self.saves, self._makers, asks_late)
+        self._watch = DeadlockWatch(cache.pool, self.loads, self.saves, self.handoffs, clock)
 
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
         self._running: dict[int, Sequence] = {}
@@ -127,8 +129,7 @@ class Scheduler:
         plan = batch.to_plan()
         if plan:
             self._in_flight.append(batch)
-        elif batch.stuck and not self._in_flight:
-            self._check_deadlock(batch.stuck)
+        self._check_deadlock(None if self._in_flight else batch.stuck)
         chunks = plan.chunks if plan else ()
         blocking = self.saves.blocking() if batch.pages_wanted else ()
         return plan, SchedulerOutput(self.loads.take(), self.saves.take(), chunks, batch.pages_wanted, blocking)
@@ -186,19 +187,12 @@ class Scheduler:
             if seq.queued_seconds is None:
                 seq.queued_seconds = batch.planned_at - seq.arrived_at
 
-    def _check_deadlock(self, seq: Sequence) -> None:
-        """Nothing runs and `seq` has no page. That is only a wait, as long as some transfer can still end."""
-        if self.saves.any_may_end() or self.handoffs.holds or len(self.loads) > len(self.loads.overdue()):
-            return
-        pool = self._cache.pool
-        message = (
-            f"deadlock: the request needs a KV page, but {pool.num_held} of {pool.capacity} are held and nothing can "
-            f"run; the connector has not ended {len(self.loads)} loads and {len(self.saves)} saves "
-            f"within {PATIENCE_SECONDS:.0f} s"
-        )
-        log.error("request %d: %s", seq.id, message)
-        self._outputs.append(Failure(seq.id, "engine", message))
-        self._remove(seq)
+    def _check_deadlock(self, stuck: Sequence | None) -> None:
+        if self._watch.is_deadlocked(stuck is not None) and stuck:
+            message = self._watch.explain()
+            log.error("request %d: %s", stuck.id, message)
+            self._outputs.append(Failure(stuck.id, "engine", message))
+            self._remove(stuck)
 
     # Settling
 
