@@ -92,6 +92,22 @@ def test_late_bytes_never_reach_a_live_page_and_what_is_set_aside_is_bounded(wor
     assert timed(server, prompts[0])[0] == CachedTokens(pool=40)
 
 
+def test_ranks_that_lose_different_pages_do_not_shrink_the_cache():
+    with World(make_spec(block=4), ranks=2) as world:
+        prompts, read = [pooled(world) for _ in range(2)], world.store.read
+        server = world.add_server(pages=12, connector="pool", spare=4, pool={"role": "consumer"})
+        server._check_conservation = lambda: None
+        for prompt, failing in zip(prompts, world.keys_by_rank, strict=True):
+            world.store.read = lambda keys, *rest, rank=failing: (
+                [Read.FAILED] * len(keys) if rank.heads_in(keys[0]) == rank.heads else read(keys, *rest)
+            )
+            assert timed(server, prompt, max_tokens=7)[0] == CachedTokens()
+            world.loop.sleep(FROZEN)
+
+        assert server.pool.capacity == 12
+        assert not server.pool._spare, "each rank must have lost pages"
+
+
 def test_a_slow_link_is_no_reason_to_replace_stored_pages(world):
     prompt, removed = pooled(world, 201), []
     server = world.add_server(connector="pool", pool={"load_timeout_ms": 500, "transfer_batch_size": 1})

@@ -156,4 +156,4 @@ class KvCacheLayout:
     spec: CacheSpec
     region: Region
     num_spare_pages: int = 0
-    """How many `unsafe_pages` can be replaced without the cache shrinking."""
+    """How many `unsafe_pages`, of all ranks together, can be replaced without the cache shrinking."""

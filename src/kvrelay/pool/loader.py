@@ -26,8 +26,8 @@ class Loader:
         self._lanes, self._batch_size = lanes, batch_size
         self._first_read = max(1, _FIRST_READ_BYTES // route.layout.spec.page_bytes)
         self._link_to = lru_cache(_MAX_PEERS)(lambda peer: Rate())
-        self._may_expose = route.layout.num_spare_pages if route.in_place else 0
-        """KV pages that reads may be aimed at. A read that fails keeps its pages, so each needs a spare."""
+        self._may_expose = route.layout.num_spare_pages // route.keys.size if route.in_place else 0
+        """KV pages that reads may be aimed at. One whose read fails on any rank is lost to all, and needs a spare."""
         self._num_lost_pages = 0
 
     @property
