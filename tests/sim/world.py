@@ -199,7 +199,10 @@ class SimServer(Driver):
 
     def _check_conservation(self):
         """Each page's count equals the holders that can be found, and the rest are free."""
-        scheduler, holders = self.scheduler, self.quarantined.copy()
+        scheduler = self.scheduler
+        not_yet = Counter(page for report in scheduler.resumption._held_back.values() for page in report.unsafe_pages)
+        quarantined = self.quarantined - not_yet
+        holders = quarantined.copy()
         for seq in scheduler._running.values():
             holders.update(seq.table.tails_first())
         for batch in scheduler._in_flight:
@@ -208,4 +211,4 @@ class SimServer(Driver):
         holders.update(hold.ref.page for hold in scheduler.saves._holds.values())
         holders.update(ref.page for hold in scheduler.handoffs.holds.values() for ref in hold.pages)
         assert holders == {page: held for page, held in enumerate(self.pool._holders) if held}, "holds are miscounted"
-        assert len(holders) - len(self.quarantined) == self.pool.num_held, "pages are lost"
+        assert len(holders) - len(quarantined) == self.pool.num_held, "pages are lost"
