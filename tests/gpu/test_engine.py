@@ -35,6 +35,24 @@ def test_equals_transformers_and_a_cpu_reads_what_it_wrote(model_type, settings,
     assert [answer.cached for answer in on_cpu] == [CachedTokens(pool=whole_blocks(prompt)) for prompt in PROMPTS]
 
 
+def test_the_longest_graphs_equal_transformers_alone_and_beside_a_stream(llama, start_engine):
+    engine = start_engine(llama, device="cuda", max_batch_size=4)
+    graphs = engine.engine._executor._runner._graphs
+    replay, replayed = graphs.replay, set()
+    graphs.replay = lambda step: replayed.add(step.graph) or replay(step)
+    prompts = [random_prompt(length, seed=length) for length in (500, 600, 1022)]
+
+    alone = [engine.generate(prompt) for prompt in prompts]
+    stream = engine.submit(PROMPTS[1], max_tokens=80)
+    engine.run_until(lambda: stream.tokens)
+    beside = [engine.generate(prompt, cache_salt="new") for prompt in prompts]
+    engine.finish(stream)
+
+    assert [answer.tokens for answer in alone + beside] == 2 * [reference_tokens(llama, each) for each in prompts]
+    assert stream.tokens == reference_tokens(llama, PROMPTS[1], 80)
+    assert replayed >= {(decodes, size) for decodes in (0, 8) for size in (512, 768, 1024)}
+
+
 def test_a_pool_hit_equals_a_local_hit(pool, llama, start_engine):
     a, b = (start_engine(llama, dtype="bfloat16", **pool, **EAGER) for _ in range(2))
     prompt = random_prompt(1000)

@@ -17,7 +17,8 @@ from kvrelay.executor.inputs import PER_TOKEN_FIELDS, PackedStep, StepInputs, pa
 from kvrelay.executor.memory import KvMemory
 
 _BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 384, 512)
-_PREFILL_SIZES = (40, 128, 256, 384)
+_PREFILL_SIZES = (40, 128, 256, 384, 512, 768, 1024)
+"""Launched kernel by kernel, a step takes the host 30 ms or more. That is about 1,024 tokens of an 8B model."""
 _COMPANIONS = (0, 8, 64)
 """Decodes beside a prefill."""
 MAX_GRAPH_TOKENS = max(_BATCH_SIZES[-1], _COMPANIONS[-1] + _PREFILL_SIZES[-1])
