@@ -35,7 +35,7 @@ def be_patient(assign):
     """`assign` is `setattr`, or one that can be undone."""
     for owner, name in _DEADLINES:
         assign(owner, name, LONG_SECONDS)
-    assign(Pace, "seconds_for", lambda self, num_tokens: 1e6)  # so waiting for the pool always beats computing
+    assign(Pace, "seconds_for", lambda self, positions: 1e6)  # so waiting for the pool always beats computing
     assign(store_threads, "_LOWEST_PRIORITY", 0)  # on busy cores, a call that gave way would starve
     assign(client, "_BLAME_AFTER", 0)  # a call that hangs counts against the store, however late its thread began
     assign(client.StoreClient, "__init__", _with_a_longer_default_timeout(client.StoreClient.__init__))

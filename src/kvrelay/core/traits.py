@@ -15,3 +15,5 @@ class ModelTraits:
     """The placeholder that an image's embeddings replace, or -1."""
     max_drafts: int = 0
     """If not 0, the pages also hold a draft layer's KV, which at each position depends on the next token."""
+    attention_share: float = 0
+    """What attending to one earlier token adds to the arithmetic of a token, as a share of the rest."""

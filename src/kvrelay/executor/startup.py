@@ -22,7 +22,7 @@ _LONG_CONTEXT = 8192 + 4096 + 2048
 class Timing(NamedTuple):
     """Of one prefill, so that even a server's first load can be weighed against computing."""
 
-    num_tokens: int
+    prefills: list[range]
     began: float
     ended: float
 
@@ -37,7 +37,7 @@ def prepare_model(model: PagedModel, spec: CacheSpec, settings: Settings, max_se
     _rehearse(executor, settings, max_seq_len)
     num_tokens, began = min(settings.max_num_tokens, max_seq_len), time.monotonic()
     _run(executor, [executor.memory.scratch_chunk(num_tokens)])
-    return Timing(num_tokens, began, time.monotonic())
+    return Timing([range(num_tokens)], began, time.monotonic())
 
 
 def _rehearse(executor: ModelExecutor, settings: Settings, max_seq_len: int) -> None:

@@ -117,6 +117,7 @@ def _traits(settings: Settings, model: PagedModel) -> ModelTraits:
         adapters=model.attached.adapters.digests if model.attached.adapters else {},
         image_token=model.vision.image_token if model.vision else -1,
         max_drafts=model.max_drafts,
+        attention_share=model.attention_share,
     )
 
 

@@ -52,7 +52,7 @@ class PagedModel:
         self.is_compiled = False
         self._attend: Attend | None = None
         self._specs: dict[int, LayerSpec] = {}
-        self._kv_shape = (0, 0)
+        self._kv_shape, self._query_width = (0, 0), 0
         self._tapped: dict[int, Tensor] = {}
         self._layers = [*module.model.layers, *(attached.draft.layers if attached.draft else ())]
         hook.connect(self._layers, self)
@@ -72,6 +72,14 @@ class PagedModel:
     def weight_bytes(self) -> int:
         modules = [self.module, *([self.attached.draft] if self.attached.draft else [])]
         return sum(parameter.nbytes for module in modules for parameter in module.parameters())
+
+    @property
+    def attention_share(self) -> float:
+        """See `ModelTraits`. Experts' weights are stacked in three dimensions, and a token meets only some."""
+        experts = getattr(self.config, "num_experts_per_tok", 1)
+        weights = (weight for layer in self._layers for weight in layer.parameters())
+        products: int = sum(weight.numel() if weight.ndim < 3 else experts * weight[0].numel() for weight in weights)
+        return 2 * self._query_width * sum(spec.window is None for spec in self._specs.values()) / products
 
     def cache_spec(self, tokens_per_block: int) -> CacheSpec:
         return CacheSpec(group_layers(list(self._specs.values())), tokens_per_block, *self._kv_shape, self.dtype)
@@ -142,7 +150,7 @@ class PagedModel:
             return self._attend(layer, q, k, v, scoring)
         # A window as long as the context never slides.
         self._specs[layer] = LayerSpec(window if window and window < self.config.max_position_embeddings else None)
-        self._kv_shape = (k.shape[1], k.shape[2])
+        self._kv_shape, self._query_width = (k.shape[1], k.shape[2]), q.shape[1] * q.shape[2]
         return torch.zeros_like(q)
 
     def _take_note_of_layers(self) -> None:

@@ -129,7 +129,7 @@ class Loads:
         for ref in pages:
             self._cache.pool.hold(ref.page)
         start, end = reservation.start, reservation.end
-        seconds = self._pace.seconds_for(end - start)
+        seconds = self._pace.seconds_for(range(start, end))
         # A tier is never weighed against the model: it is local, and is there so that nothing is computed twice.
         # Nor is a hand-off, which is there so that this server's streams see no prefill.
         may_skip = self._pace.is_known and not (self._cache.pool.spills or reservation.ticket)
@@ -200,5 +200,5 @@ class Loads:
 
     def _view(self, seq: Sequence) -> ConnectorRequest:
         prefix, cache = seq.content.prefix, self._cache
-        is_local, seconds = cache.has_page(seq.content), self._pace.seconds_for(prefix.num_tokens)
+        is_local, seconds = cache.has_page(seq.content), self._pace.seconds_for(range(prefix.num_tokens))
         return ConnectorRequest(seq.id, seq.attempt, prefix.hashes, prefix.num_tokens, seconds, cache.spec, is_local)

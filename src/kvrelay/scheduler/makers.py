@@ -60,10 +60,10 @@ class Makers:
         while block < len(hashes) and self._by_block.get(hashes[block]) is maker:
             block += 1
         assert maker.table is not None
-        shared, makers_tokens = block * self._size - start, maker.table.num_blocks * self._size - start
+        shared, makers_tokens = range(start, block * self._size), maker.table.num_blocks * self._size - start
         overdue_at = self._clock() + max(_LEAST_PATIENCE_SECONDS, self._pace.seconds_for(shared))
-        is_same_load = seq.ticket == maker.ticket and 2 * shared >= makers_tokens
-        self._waits[seq.id] = _Wait(maker, start + shared, overdue_at, is_same_load)
+        is_same_load = seq.ticket == maker.ticket and 2 * len(shared) >= makers_tokens
+        self._waits[seq.id] = _Wait(maker, shared.stop, overdue_at, is_same_load)
         return self.is_waiting(seq)
 
     def _stop_waiting(self, seq: Sequence) -> None:

@@ -45,7 +45,7 @@ class Scheduler:
         self._settings, self._cache, self._clock = settings, cache, clock
         half = connector.scheduler if connector else None
         self._intake = Intake(settings, traits, cache)
-        self.pace = Pace()
+        self.pace = Pace(traits.attention_share)
         self._makers = Makers(cache.spec.tokens_per_block, self.pace, clock)
         # A load can hand blocks over to the model only if it knows at once that no rank has begun to write them.
         may_trim = settings.enable_chunked_prefill and (
@@ -198,21 +198,22 @@ class Scheduler:
 
     def settle(self, result: StepResult) -> None:
         batch = self._in_flight.popleft()
-        num_draws = prefill_tokens = 0
+        num_draws, prefills = 0, []
         for seq, table, chunk in batch.entries:
             first_draw, num_draws = num_draws, num_draws + len(chunk.draws)
             if seq.table is not table or (seq.is_loading and chunk.end > seq.load_start):
                 continue  # it has ended or started over, or it ran on pages whose load nobody has vouched for
-            prefill_tokens += max(0, min(chunk.end, seq.content.prompt_length) - chunk.start)
+            if chunk.start < seq.content.prompt_length:
+                prefills.append(range(chunk.start, min(chunk.end, seq.content.prompt_length)))
             outputs = self._settling.settle(seq, chunk, result, first_draw)
             self._outputs += [outputs] if isinstance(outputs, Failure) else outputs
             self.handoffs.done_with(seq)
             if seq.has_finished or isinstance(outputs, Failure):
                 self._remove(seq)
         self._cache.pool.release(batch.held)
-        self._counts["prompt_tokens_computed_total"] += prefill_tokens
+        self._counts["prompt_tokens_computed_total"] += sum(map(len, prefills))
         self._counts["images_encoded_total"] += result.images_encoded
-        self.pace.record(prefill_tokens, batch.planned_at, self._clock())
+        self.pace.record(prefills, batch.planned_at, self._clock())
         self.resumption.take_reports([])
 
     # Leaving
