@@ -45,7 +45,10 @@ def test_the_longest_graphs_equal_transformers_alone_and_beside_a_stream(llama, 
     alone = [engine.generate(prompt) for prompt in prompts]
     stream = engine.submit(PROMPTS[1], max_tokens=80)
     engine.run_until(lambda: stream.tokens)
-    beside = [engine.generate(prompt, cache_salt="new") for prompt in prompts]
+    beside = []
+    for prompt in prompts:  # one at a time, since a graph takes only one prefill
+        beside.append(engine.submit(prompt, cache_salt="new"))
+        engine.finish(beside[-1])
     engine.finish(stream)
 
     assert [answer.tokens for answer in alone + beside] == 2 * [reference_tokens(llama, each) for each in prompts]
