@@ -3,6 +3,7 @@
 import pytest
 
 from kvrelay.core.request import CachedTokens
+from kvrelay.errors import ConfigError
 from tests.support.engines import BLOCK, whole_blocks
 from tests.support.models import WINDOW, random_prompt, reference_tokens
 from tests.support.pages import stored_page
@@ -64,16 +65,25 @@ def test_a_page_that_one_rank_loses_is_recomputed_by_all(llama, start_engine, tm
     assert engine.metric("pool_pages_rejected_total") == 1
 
 
-def test_a_connector_that_knows_nothing_of_ranks_works_on_two(llama, start_engine, tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend("examples")
-    monkeypatch.setenv("PYTHONPATH", "examples", prepend=":")
-    connector = {
+def file_connector(folder):
+    return {
         "connector_module": "file_connector",
         "connector_scheduler_class": "FileScheduler",
         "connector_worker_class": "FileWorker",
-        "connector_options": {"folder": str(tmp_path)},
+        "connector_options": {"folder": str(folder)},
     }
-    engine = start_engine(llama, tensor_parallel_size=2, kv_connector_config=connector)
+
+
+def test_a_connector_that_knows_nothing_of_ranks_works_on_two(llama, start_engine, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend("examples")
+    monkeypatch.setenv("PYTHONPATH", "examples", prepend=":")
+    engine = start_engine(llama, tensor_parallel_size=2, kv_connector_config=file_connector(tmp_path))
     check(engine, llama, prompts_of(0), hits=False)
     engine.engine.reset_cache()
     check(engine, llama, prompts_of(0), hits=True)
+
+
+def test_a_rank_that_cannot_start_has_its_reason_told(llama, start_engine, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend("examples")  # for rank 0 alone, as if the other's host lacked the module
+    with pytest.raises(ConfigError, match="rank 1: cannot import connector_module 'file_connector'"):
+        start_engine(llama, tensor_parallel_size=2, kv_connector_config=file_connector(tmp_path))

@@ -10,6 +10,7 @@ from kvrelay.config.settings import Settings
 from kvrelay.connector.values import never_wake
 from kvrelay.engine.engine import Engine, Executor
 from kvrelay.engine.ranks import ExecutorOnAllRanks, Followers
+from kvrelay.errors import EngineError
 from kvrelay.executor.lockstep import Lockstep
 from kvrelay.llm.commands import Commandable
 from kvrelay.llm.grammar_gate import GatedEngine
@@ -31,8 +32,11 @@ def build_engine(
     team = Team(settings, on_rank_lost)
     try:
         parts = build_parts(settings, team.place, wake)
-    except BaseException:
+    except BaseException as error:
+        refusal = team.refusal() if isinstance(error, EngineError) else None
         team.disband(patience=0)
+        if refusal:
+            raise refusal from None
         raise
     return (_lead_owners if settings.enable_attention_dp else _lead_followers)(parts, team), parts.ready
 

@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 OnLost = Callable[[Exception], None] | None
 
 _CONNECT_SECONDS = 30
+_REFUSAL_SECONDS = 2
 _TOKEN_BYTES = 16
 
 
@@ -60,6 +61,12 @@ class Team:
                 self._start(Invitation(settings.model_dump_json(), rank, rendezvous), on_lost)
             self.place = take_place(settings, rendezvous, 0, 0)
             self.place.group.compare_notes(True, bool)
+
+    def refusal(self) -> ConfigError | None:
+        """Why a rank could not start. A collective sees only that it has gone, but it said why just before."""
+        for link in self.links:
+            link.wait_for_end(_REFUSAL_SECONDS / len(self.links))
+        return next((link.ending for link in self.links if isinstance(link.ending, ConfigError)), None)
 
     def disband(self, patience: float = 10) -> None:
         """Gives the others `patience` seconds to leave their pool in good order."""
