@@ -11,11 +11,13 @@ from urllib.parse import urlsplit
 
 import pytest
 
-COMMIT = "c" * 40
+COMMIT, UNMIRRORED_COMMIT = "c" * 40, "d" * 40
 WEIGHTS = bytes(3 << 20)
 REPOSITORIES = {
     "both": {"config.json": b"{}", "model.safetensors": WEIGHTS, "pytorch_model.bin": b"old", "onnx/a.json": b"[]"},
     "old": {"config.json": b"{}", "pytorch_model.bin": b"old"},
+    "mirrored": {"config.json": b"{}", "model.safetensors": b"new"},
+    "unlisted": {"config.json": b"{}", "model.safetensors": b"new"},
 }
 # The hub's client reads its address as it is imported, so this needs a process of its own.
 SCRIPT = """
@@ -51,13 +53,16 @@ class Hub(BaseHTTPRequestHandler):
         match path[1:]:
             case ["resolve", _, name]:
                 return files[name]
+            case ["tree", commit, *_] if commit == UNMIRRORED_COMMIT or path[0] == "unlisted":
+                return None
             case ["tree", *_]:
                 tree = [
                     {"type": "file", "path": name, "size": len(data), "oid": digest(data)}
                     for name, data in files.items()
                 ]
                 return json.dumps(tree).encode()
-        return json.dumps({"id": path[0], "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}).encode()
+        newest = UNMIRRORED_COMMIT if path[0] == "mirrored" else COMMIT
+        return json.dumps({"id": path[0], "sha": newest, "siblings": [{"rfilename": name} for name in files]}).encode()
 
     def log_message(self, *arguments):
         pass
@@ -98,7 +103,13 @@ def test_the_older_format_is_taken_only_where_there_is_no_other(resolve):
     assert resolve("test/old").stdout == "config.json pytorch_model.bin\n"
 
 
-def test_an_unknown_model_gives_the_hubs_reason(resolve):
-    reason = resolve("test/unknown").stderr.splitlines()[-1]
-    assert "model 'test/unknown' is not a folder, and the hub did not give it" in reason
+def test_a_mirror_that_names_a_newer_commit_than_it_has_gives_the_one_that_it_has(resolve):
+    for variables in ({}, {"HF_HUB_OFFLINE": "1"}):
+        assert resolve("test/mirrored", **variables).stdout == "config.json model.safetensors\n"
+
+
+@pytest.mark.parametrize("name", ["test/unknown", "test/unlisted"])
+def test_a_model_that_cannot_be_had_gives_the_hubs_reason(resolve, name):
+    reason = resolve(name).stderr.splitlines()[-1]
+    assert f"model '{name}' is not a folder, and the hub did not give it" in reason
     assert "404" in reason

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
@@ -30,14 +30,18 @@ def download(model: str, patterns: list[str]) -> Path:
     silent = _bar_class(lambda done: None)
     # The hub's errors share no base class, and differ between its releases.
     try:
-        files: Any = snapshot(dry_run=True, tqdm_class=silent)
+        # The commit that the config comes from, as transformers takes. A mirror may name a newer one than it has.
+        commit = hf_hub_download(model, "config.json", dry_run=True).commit_hash
+        files: Any = snapshot(revision=commit, dry_run=True, tqdm_class=silent)
     except Exception as error:
         with suppress(Exception):  # a model that is cached needs no hub
             return Path(snapshot(local_files_only=True))
         raise _refusal(model, error.__cause__ or error) from None
     try:
         with _progress(model, sum(file.file_size or 0 for file in files if file.will_download)) as report:
-            return Path(snapshot(tqdm_class=_bar_class(report)))
+            folder = Path(snapshot(revision=commit, tqdm_class=_bar_class(report)))
+        hf_hub_download(model, "config.json")  # notes the commit as the main one, for a start with no hub
+        return folder
     except Exception as error:
         raise _refusal(model, error) from None
 
