@@ -10,6 +10,7 @@ from statistics import median
 
 from kvrelay.bench.cluster import Cluster
 from kvrelay.cli.signals import interrupt_on_signals
+from kvrelay.model.files import resolve_model
 from tests.mooncake.helpers import joining
 from tests.mooncake.hosts import two_hosts
 from tests.support.models import SMOL, random_prompt
@@ -38,6 +39,8 @@ class Remote:
 
 def start(options, stack):
     """(writer, reader)"""
+    # Fetched from here, since the two hosts reach only each other.
+    options.model = resolve_model(options.model, weights=options.load_format != "dummy")
     far, near = stack.enter_context(two_hosts())
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
     with near.inside():  # beside the reader, so that only pages cross the slow way
