@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from kvrelay.errors import ConfigError
+from kvrelay.kernels import native
 from kvrelay.pool.mooncake.library import import_store
 from tests.support.engines import LocalEngine
 from tests.support.models import save_tiny_model
@@ -75,6 +76,16 @@ def llama(tiny_model):
 def gemma(tiny_model):
     """Two sliding layers and a full one, so three layer groups."""
     return tiny_model("gemma3_text")
+
+
+@pytest.fixture(params=["c", "torch", pytest.param("triton", marks=pytest.mark.gpu)])
+def any_kernels(request, monkeypatch):
+    """The settings of an engine on each kind of kernel."""
+    if request.param == "torch":
+        monkeypatch.setattr(native, "library", lambda: None)
+    elif request.param == "c" and native.library() is None:
+        pytest.skip("needs AVX2 and a C compiler")
+    return {"device": "cuda", "max_batch_size": 4, "max_num_tokens": 256} if request.param == "triton" else {}
 
 
 @pytest.fixture

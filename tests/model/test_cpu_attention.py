@@ -67,7 +67,9 @@ class Requests:
         positions = torch.cat([torch.arange(position, position + count) for _, position, count in chunks]).int()
         starts = torch.tensor([span.table_start for span in spans for _ in range(span.num_tokens)]).int()
         new = [torch.cat([self.qkv[r][part][at : at + count] for r, at, count in chunks]) for part in range(3)]
-        out = attention(FlatBatch(spans, positions, starts, self.tables))(self.layer, *new, self.scoring)
+        out = attention(FlatBatch(spans, positions, starts, self.tables, torch.zeros_like(positions)))(
+            self.layer, *new, self.scoring
+        )
         return out.split([span.num_tokens for span in spans])
 
     def expected(self, request):

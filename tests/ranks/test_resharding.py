@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from kvrelay.connector import CacheSpec, ConnectorContext, KvCacheLayout, LayerGroup, Region
+from kvrelay.connector import CacheSpec, ConnectorContext, KvCacheLayout, LayerGroup, PageRef, Region
 from kvrelay.pool.keys import KeySpace, checksum_seed
 from kvrelay.pool.stores.folder import FolderStore
 from kvrelay.pool.stores.protocol import PageWrite, Read
@@ -14,7 +14,7 @@ from kvrelay.pool.stores.resharded import ReshardedStore
 from kvrelay.transfer.cpu import CpuMover
 
 HEADS, BLOCK_HASH = 6, b"h" * 32
-KV = np.random.default_rng(0).integers(0, 256, (HEADS, 2 * 4 * 2 * 4), np.uint8)
+KV = np.random.default_rng(0).standard_normal((HEADS, 2 * 4 * 2), np.float32).view(np.uint8)
 
 
 class Rank:
@@ -37,7 +37,7 @@ class Rank:
     def load(self):
         assert self.store.locate([self.key])[0].size == self.spec.page_bytes
         assert self.store.read([self.key], [self.page.data_ptr()], self.spec.page_bytes) == [Read.DONE]
-        return self.mover.load([0], [checksum_seed(self.key)], None)[0]
+        return self.mover.load([PageRef(0, 0, BLOCK_HASH, 0)], [checksum_seed(self.key)], None)[0]
 
 
 def ranks(folder, size):

@@ -50,11 +50,16 @@ class FakeMover:
             if targets:
                 self._memory[targets[index]][:] = page
 
-    def load(self, pages, seeds, sources):
+    def load(self, refs, seeds, sources):
+        pages = [ref.page for ref in refs]
         for number, source in zip(pages, sources or (), strict=False):
             self._page(number)[:] = self._memory[source]
         copies, seeds = map(self._page, pages), [self._pool_seeds.get(seed, seed) for seed in seeds]
         return [page[-1] == hash((seed, *page[:-1])) for page, seed in zip(copies, seeds, strict=True)]
+
+    def wipe(self, addresses):
+        for address in addresses:
+            self._memory[address][:] = [GARBAGE] * len(self._memory[address])
 
 
 class FakeStore:

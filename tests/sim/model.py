@@ -33,8 +33,7 @@ class FakeExecutor:
         while step.outcome is None:
             self.before_step()
             first = self._queue.popleft()
-            for (source, target), rank in product(first.plan.copies, range(len(self._addresses))):
-                self.page(target, rank)[:] = self.page(source, rank)
+            self._prepare_pages(first.plan)
             first.outcome = result = StepResult([])
             for chunk in first.plan.chunks:
                 drawn = self._compute(chunk)
@@ -42,6 +41,13 @@ class FakeExecutor:
                 if drawn and self._world.traits.max_drafts:
                     result.drafts[chunk.request_id] = self._draft(chunk, drawn)
             self._drawn = result.tokens or self._drawn
+
+    def _prepare_pages(self, plan):
+        size, ranks = self._spec.tokens_per_block, range(len(self._addresses))
+        for page, rank in product([*plan.new_pages(size), *(copy.target for copy in plan.copies)], ranks):
+            self.page(page, rank)[:] = [GARBAGE] * (size + 1)
+        for (source, target, count), rank in product(plan.copies, ranks):
+            self.page(target, rank)[:count] = self.page(source, rank)[:count]
 
     def _compute(self, chunk):
         """Anything wrong in what it reads spoils what it writes and what it draws, as in a real model."""

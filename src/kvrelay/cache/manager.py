@@ -10,7 +10,7 @@ from kvrelay.config.settings import KvCacheConfig
 from kvrelay.core.eviction import Clock
 from kvrelay.core.hashing import digest
 from kvrelay.core.layout import CacheSpec, HasPage, PageRef
-from kvrelay.core.step import NO_PAGE
+from kvrelay.core.step import NO_PAGE, PageCopy
 
 Hole = tuple[int, int]
 """The (block, layer group) of a page that a table needs and the cache lacks."""
@@ -71,7 +71,7 @@ class CacheManager:
         self.retention.reuse(table.content, refs)
         return refs
 
-    def reuse_partial(self, table: PageTable) -> tuple[int, list[tuple[int, int]]]:
+    def reuse_partial(self, table: PageTable) -> tuple[int, list[PageCopy]]:
         """Add the next block as a copy of one that begins alike: (tokens gained, copies).
 
         The caller takes over a hold on each copy's source.
@@ -87,7 +87,7 @@ class CacheManager:
         for page in sources:
             self.pool.hold(page)
         self.grow(table, block * self.spec.tokens_per_block + 1)
-        return gained, [(source, pages[block]) for source, pages in zip(sources, table.pages, strict=True)]
+        return gained, [PageCopy(page, pages[block], gained) for page, pages in zip(sources, table.pages, strict=True)]
 
     def _is_cached(self, block_hash: bytes) -> bool:
         return all(self.pool.find((group, block_hash)) is not None for group in self._groups)

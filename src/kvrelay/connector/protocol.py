@@ -1,6 +1,6 @@
 """Checks a connector at start-up, and gives the scheduler one protocol for both styles."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,8 @@ class Connector:
     """Always speaks in reservations."""
     worker: KvCacheConnectorWorker
     uses_layer_hooks: bool
+    vet: Callable[[Sequence[PageRef]], list[PageRef]] = list
+    """Gives those of the pages that arrived which may be used, for a connector that is not known to check them."""
 
     @property
     def asks_late(self) -> bool:

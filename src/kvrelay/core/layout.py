@@ -97,6 +97,10 @@ class CacheSpec:
     def sliding_groups(self) -> tuple[int, ...]:
         return tuple(index for index, group in enumerate(self.groups) if group.window is not None)
 
+    def used_head_bytes(self, group: int) -> int:
+        """The rest of each head is padding, which is zero. Only a group with fewer layers than the others has any."""
+        return self.head_bytes // self.layers_per_page * len(self.groups[group].layers)
+
     def blocks_for(self, num_tokens: int) -> int:
         return ceil_div(num_tokens, self.tokens_per_block)
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
+from kvrelay.core.layout import ceil_div
 from kvrelay.core.request import Image, Logprobs
 from kvrelay.core.sampling import SamplingParams
 
@@ -68,11 +69,30 @@ class Chunk(NamedTuple):
         return drawn[: next((i + 1 for i, draft in enumerate(drafts) if draft != drawn[i]), len(drawn))]
 
 
+class PageCopy(NamedTuple):
+    """The first `num_tokens` slots of one page, to another."""
+
+    source: int
+    target: int
+    num_tokens: int
+
+
 @dataclass(frozen=True, slots=True)
 class StepPlan:
     chunks: tuple[Chunk, ...]
-    copies: tuple[tuple[int, int], ...] = ()
-    """(source page, target page), to be done before the chunks."""
+    copies: tuple[PageCopy, ...] = ()
+    """To be done before the chunks."""
+
+    def new_pages(self, tokens_per_block: int) -> list[int]:
+        """Those whose first slot a chunk writes. They are zeroed first, so that no page keeps another's bytes."""
+        size = tokens_per_block
+        return [
+            page
+            for chunk in self.chunks
+            if -chunk.start % size < len(chunk.tokens)
+            for pages in chunk.pages
+            for page in pages[ceil_div(chunk.start, size) : ceil_div(chunk.end, size)]
+        ]
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,4 +107,6 @@ class StepResult:
     """Guesses at what follows the accepted tokens."""
     failures: dict[int, str] = field(default_factory=dict)
     """Why a request cannot go on. Nothing that its chunk computed is kept."""
+    overflows: dict[int, int] = field(default_factory=dict)
+    """By request, the first position whose KV or logits were not finite. Nothing from there on is right."""
     images_encoded: int = 0

@@ -19,7 +19,10 @@ _UNKNOWN_TOKEN = array("i", [0])
 
 
 class Drafter:
-    """At each position the draft layer takes the model's features there, and the token that comes next."""
+    """At each position the draft layer takes the model's features there, and the token that comes next.
+
+    If it overflows, the request goes on: its KV is kept finite like any other, and only the guesses suffer.
+    """
 
     def __init__(self, model: PagedModel, memory: KvMemory, max_draws: int, max_num_tokens: int) -> None:
         self._model, self._memory = model, memory
@@ -53,7 +56,7 @@ class Drafter:
             rows[first : first + len(chunk.tokens)] = np.arange(source, source + len(chunk.tokens))
         self._features[: len(rows)] = features[upload(torch.from_numpy(rows), features.device)]
         last_rows = [first + len(chunk.tokens) - 1 for chunk, first in zip(chunks, packed.first_rows, strict=False)]
-        return self.runner.run(packed), last_rows
+        return self.runner.run(packed).hidden, last_rows
 
     def _guess(self, streams: list[Chunk], hidden: Tensor) -> list[list[int]]:
         guesses = [self._model.pick_drafts(hidden)]
@@ -65,7 +68,7 @@ class Drafter:
                 else self._memory.scratch_chunk()
                 for index, chunk in enumerate(streams)
             ]
-            hidden = self.runner.run(self.runner.pack(chunks))[: len(streams)]
+            hidden = self.runner.run(self.runner.pack(chunks)).hidden[: len(streams)]
             guesses.append(self._model.pick_drafts(hidden))
         return list(torch.stack(guesses, dim=1).tolist())
 

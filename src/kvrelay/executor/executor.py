@@ -14,7 +14,7 @@ from kvrelay.executor.grammars import Grammars
 from kvrelay.executor.images import ImageRows
 from kvrelay.executor.inputs import StepInputs
 from kvrelay.executor.memory import KvMemory
-from kvrelay.executor.results import LogprobsCopy, RunningStep
+from kvrelay.executor.results import LogprobsCopy, Overflows, RunningStep
 from kvrelay.executor.runner import LayerHooks, Runner, take_rows
 from kvrelay.executor.sampler import sample
 from kvrelay.kernels.paged import upload
@@ -50,8 +50,9 @@ class ModelExecutor:
     @torch.inference_mode()
     def launch(self, plan: StepPlan) -> RunningStep:
         step = RunningStep()
-        for source, target in plan.copies:
-            self.memory.copy(source, target)
+        self.memory.clear(plan.new_pages(self.memory.spec.tokens_per_block))
+        for copy in plan.copies:
+            self.memory.copy(copy)
         if plan.chunks:
             self._compute(plan.chunks, step)
         step.mark_end(self.model.device)
@@ -61,15 +62,20 @@ class ModelExecutor:
         packed = self._runner.pack(chunks)
         if any(chunk.images for chunk in chunks):
             self._insert_images(chunks, packed.first_rows, step)
-        hidden, features = self.model.split_features(self._runner.run(packed))
+        output, overflowed = self._runner.run(packed)
+        hidden, features = self.model.split_features(output)
+        group = self.model.attached.tensor_group
+        overflows = step.overflows = Overflows(
+            chunks, packed.first_rows, group.sum(overflowed) if group else overflowed
+        )
         self._inserts = None
         draw_rows: list[int] = []
         for chunk, first in zip(chunks, packed.first_rows, strict=False):
             end = first + len(chunk.tokens)
             draw_rows += range(end - len(chunk.draws), end)
             if chunk.scores is not None:
-                step.scores[chunk.request_id] = self._score(chunk, hidden[first:end])
-        tokens = self._draw(self.model.logits(take_rows(hidden, draw_rows)), chunks, step) if draw_rows else None
+                step.scores[chunk.request_id] = self._score(chunk, hidden, first, overflows)
+        tokens = self._draw(self._logits(hidden, draw_rows, overflows), chunks, step) if draw_rows else None
         if self._drafter:
             # What is drafted depends on what was accepted, so here the host waits for the device.
             drawn = [] if tokens is None else tokens.tolist()
@@ -88,6 +94,11 @@ class ModelExecutor:
     def _forward(self, tokens: Tensor, inputs: StepInputs, attend: Attend) -> Tensor:
         return self.model.forward(tokens, inputs.batch.positions, attend, inputs.adapters, self._inserts)
 
+    def _logits(self, hidden: Tensor, rows: list[int], overflows: Overflows) -> Tensor:
+        logits = self.model.logits(take_rows(hidden, rows))
+        overflows.check_logits(rows, logits)
+        return logits
+
     def _draw(self, logits: Tensor, chunks: Sequence[Chunk], step: RunningStep) -> Tensor:
         draws = [draw for chunk in chunks for draw in chunk.draws]
         masks = self._grammars.masks(chunks, step.known.failures) if self._grammars else None
@@ -99,11 +110,11 @@ class ModelExecutor:
             step.logprobs = LogprobsCopy(logits, tokens, counts)
         return tokens
 
-    def _score(self, chunk: Chunk, hidden: Tensor) -> list[LogprobsCopy]:
+    def _score(self, chunk: Chunk, hidden: Tensor, first_row: int, overflows: Overflows) -> list[LogprobsCopy]:
         following = [*chunk.tokens[1:], *([] if chunk.next_token is None else [chunk.next_token])]
         copies = []
         for start in range(0, len(following), _SCORED_ROWS):
             tokens = upload(torch.tensor(following[start : start + _SCORED_ROWS]), hidden.device)
-            logits = self.model.logits(hidden[start : start + len(tokens)])
+            logits = self._logits(hidden, [first_row + start + row for row in range(len(tokens))], overflows)
             copies.append(LogprobsCopy(logits, tokens, [chunk.scores] * len(tokens)))
         return copies

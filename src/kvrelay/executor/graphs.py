@@ -10,10 +10,9 @@ from itertools import product
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from kvrelay.core.step import Chunk
-from kvrelay.executor.inputs import PER_TOKEN_FIELDS, PackedStep, StepInputs, pack, unpack
+from kvrelay.executor.inputs import PER_TOKEN_FIELDS, PackedStep, StepInputs, StepOutputs, pack, unpack
 from kvrelay.executor.memory import KvMemory
 
 _BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 384, 512)
@@ -28,14 +27,14 @@ _MAX_DECODED_TOKENS = 9
 
 class _Graph(NamedTuple):
     graph: torch.cuda.CUDAGraph
-    hidden: Tensor
+    outputs: StepOutputs
 
 
 class StepGraphs:
     """One graph for each of a few sizes. They share their inputs and their working memory."""
 
     def __init__(
-        self, forward: Callable[[StepInputs], Tensor], memory: KvMemory, max_batch_size: int, max_seq_len: int
+        self, forward: Callable[[StepInputs], StepOutputs], memory: KvMemory, max_batch_size: int, max_seq_len: int
     ) -> None:
         self._forward, self._scratch, spec = forward, memory.scratch_chunk, memory.spec
         self._idle_decode = memory.scratch_chunk()
@@ -67,12 +66,12 @@ class StepGraphs:
             return replace(pack([*chunks, *[self._idle_decode] * (size - num_tokens)]), graph=(size, 0))
         return None
 
-    def replay(self, step: PackedStep) -> Tensor:
-        """The hidden states, which hold until the next replay."""
+    def replay(self, step: PackedStep) -> StepOutputs:
+        """The result holds until the next replay."""
         self._load(step)
-        graph, hidden = self._graphs[step.graph]
+        graph, outputs = self._graphs[step.graph]
         graph.replay()
-        return hidden
+        return outputs
 
     def _capture(self, decodes: int, prefill_tokens: int) -> _Graph:
         step = pack([*[self._idle_decode] * decodes, *([self._scratch(prefill_tokens)] if prefill_tokens else [])])

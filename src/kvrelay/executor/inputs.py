@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from kvrelay.core.step import Chunk
 from kvrelay.kernels.paged import FlatBatch, Span
 
 NOT_FED = -1
-PER_TOKEN_FIELDS = 5
+PER_TOKEN_FIELDS = 6
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,13 +29,20 @@ class StepInputs:
 @dataclass(frozen=True, slots=True)
 class PackedStep:
     buffer: Tensor
-    """int32, on the host: tokens, fed_by, adapters, positions and table starts, and then the page tables."""
+    """int32, on the host: tokens, fed_by, adapters, positions, table starts, zeros for overflows, and page tables."""
     spans: Sequence[Span]
     first_rows: list[int]
     """For each chunk, in the order given, the row of its first token."""
     num_tokens: int
     graph: Hashable | None = None
     """The graph for which it is padded."""
+
+
+class StepOutputs(NamedTuple):
+    hidden: Tensor
+    """[tokens, width]"""
+    overflowed: Tensor
+    """See `FlatBatch`."""
 
 
 def pack(chunks: Sequence[Chunk]) -> PackedStep:
@@ -56,6 +64,7 @@ def pack(chunks: Sequence[Chunk]) -> PackedStep:
         np.repeat([chunk.adapter for chunk in ordered], lengths),
         np.arange(first_token) + np.repeat(positions - first_tokens, lengths),
         np.repeat(table_starts, lengths),
+        np.zeros(first_token, np.int32),
         np.stack([np.frombuffer(b"".join(pages), np.int32) for pages in groups], axis=1).ravel(),
     )
     return PackedStep(torch.from_numpy(np.concatenate(fields, dtype=np.int32)), spans, first_rows, first_token)
@@ -63,6 +72,6 @@ def pack(chunks: Sequence[Chunk]) -> PackedStep:
 
 def unpack(buffer: Tensor, spans: Sequence[Span], num_groups: int) -> StepInputs:
     size = PER_TOKEN_FIELDS * (spans[-1].first_token + spans[-1].num_tokens)
-    tokens, fed_by, adapters, positions, table_starts = buffer[:size].view(PER_TOKEN_FIELDS, -1)
-    batch = FlatBatch(spans, positions, table_starts, buffer[size:].view(-1, num_groups))
+    tokens, fed_by, adapters, positions, table_starts, overflowed = buffer[:size].view(PER_TOKEN_FIELDS, -1)
+    batch = FlatBatch(spans, positions, table_starts, buffer[size:].view(-1, num_groups), overflowed)
     return StepInputs(tokens, fed_by, adapters, batch)

@@ -1,6 +1,8 @@
 """The KV cache's memory, and how much of it there is."""
 
 from array import array
+from collections.abc import Sequence
+from itertools import compress
 
 import torch
 
@@ -8,11 +10,12 @@ from kvrelay.config.memory import available_memory
 from kvrelay.config.settings import KvCacheConfig
 from kvrelay.config.sizes import GIB, format_size
 from kvrelay.connector.values import Region
-from kvrelay.core.layout import CacheSpec
-from kvrelay.core.step import Chunk, Draw
+from kvrelay.core.layout import CacheSpec, PageRef
+from kvrelay.core.step import Chunk, Draw, PageCopy
 from kvrelay.errors import ConfigError
 from kvrelay.kernels import huge_pages
-from kvrelay.kernels.paged import paged_layers
+from kvrelay.kernels.finite import vet_pages
+from kvrelay.kernels.paged import paged_layers, upload
 
 _DEFAULT_CPU_BYTES = 2 * GIB
 _DEFAULT_MAX_PAGES = 1 << 17
@@ -37,8 +40,20 @@ class KvMemory:
         tensor = self.pages[: self.num_pages, : self.spec.page_bytes]
         return Region(tensor.data_ptr(), self.spec.page_stride_bytes, self.num_pages, tensor)
 
-    def copy(self, source: int, target: int) -> None:
-        self.pages[target].copy_(self.pages[source])
+    def clear(self, pages: list[int]) -> None:
+        if pages:
+            self.pages.view(torch.int64).index_fill_(0, upload(torch.tensor(pages), self.pages.device), 0)
+
+    def copy(self, copy: PageCopy) -> None:
+        """The source's later slots are another prompt's, so they stay behind."""
+        runs = self.spec.num_kv_heads * self.spec.layers_per_page * 2
+        slots = self.pages[:, : self.spec.kv_bytes].unflatten(1, (runs, self.spec.tokens_per_block, -1))
+        self.pages[copy.target].zero_()
+        slots[copy.target, :, : copy.num_tokens] = slots[copy.source, :, : copy.num_tokens]
+
+    def finite(self, refs: Sequence[PageRef]) -> list[PageRef]:
+        """Those of some loaded pages that may be used. It waits for the device."""
+        return list(compress(refs, vet_pages(self.spec, self.pages, refs).tolist())) if refs else []
 
     def scratch_chunk(self, num_tokens: int = 1, start: int = 0, draws: tuple[Draw, ...] = ()) -> Chunk:
         """Work that touches no request's pages."""

@@ -1,5 +1,6 @@
 """A step's results on their way to the host."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.core.request import Logprobs
-from kvrelay.core.step import StepResult
+from kvrelay.core.step import Chunk, StepResult
 
 
 class LogprobsCopy:
@@ -29,6 +30,29 @@ class LogprobsCopy:
         }
 
 
+class Overflows:
+    """Finds the tokens of a step whose KV or logits are not finite."""
+
+    def __init__(self, chunks: Sequence[Chunk], first_rows: Sequence[int], in_kv: Tensor) -> None:
+        self._chunks, self._first_rows = chunks, first_rows
+        self._in_kv = in_kv.to("cpu", non_blocking=True)
+        self._peaks: list[tuple[Sequence[int], Tensor]] = []
+
+    def check_logits(self, rows: Sequence[int], logits: Tensor) -> None:
+        self._peaks.append((rows, logits.amax(-1).to("cpu", non_blocking=True)))  # NaN if any is
+
+    def read(self) -> dict[int, int]:
+        """See `StepResult.overflows`."""
+        rows = self._in_kv.numpy().nonzero()[0].tolist()
+        for checked, peaks in self._peaks:
+            rows += [row for row, peak in zip(checked, peaks.tolist(), strict=True) if not math.isfinite(peak)]
+        positions = {}
+        for chunk, first in zip(self._chunks, self._first_rows, strict=False) if rows else ():
+            if own := [row - first for row in rows if 0 <= row - first < len(chunk.tokens)]:
+                positions[chunk.request_id] = chunk.start + min(own)
+        return positions
+
+
 @dataclass
 class RunningStep:
     """Filled in as the step is launched. Tensors are on the host, and hold their values once the device is done."""
@@ -38,6 +62,7 @@ class RunningStep:
     tokens: Tensor | None = None
     logprobs: LogprobsCopy | None = None
     scores: dict[int, list[LogprobsCopy]] = field(default_factory=dict)
+    overflows: Overflows | None = None
     _ended: torch.cuda.Event | None = None
 
     def mark_end(self, device: torch.device) -> None:
@@ -54,6 +79,7 @@ class RunningStep:
             self.known,
             tokens=[] if self.tokens is None else self.tokens.tolist(),
             logprobs=self.logprobs.read() if self.logprobs else {},
+            overflows=self.overflows.read() if self.overflows else {},
             scores={
                 key: [row for copy in copies for row in copy.read().values()] for key, copies in self.scores.items()
             },

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvrelay.core.step import Chunk
 from kvrelay.executor.graphs import StepGraphs
-from kvrelay.executor.inputs import NOT_FED, PackedStep, StepInputs, pack, unpack
+from kvrelay.executor.inputs import NOT_FED, PackedStep, StepInputs, StepOutputs, pack, unpack
 from kvrelay.executor.memory import KvMemory
 from kvrelay.kernels.attention_cpu import CpuAttention
 from kvrelay.kernels.paged import FlatBatch, PagedAttention, Scoring, upload
@@ -43,13 +43,13 @@ class Runner:
     def pack(self, chunks: Sequence[Chunk]) -> PackedStep:
         return (self._graphs and self._graphs.pack(chunks)) or pack(chunks)
 
-    def run(self, step: PackedStep) -> Tensor:
+    def run(self, step: PackedStep) -> StepOutputs:
         """The result holds until the next run."""
         if self._graphs and step.graph is not None:
             return self._graphs.replay(step)
         return self._forward(unpack(upload(step.buffer, self._device), step.spans, len(self._memory.spec.groups)))
 
-    def _forward(self, inputs: StepInputs) -> Tensor:
+    def _forward(self, inputs: StepInputs) -> StepOutputs:
         attention, hooks = self._attention(inputs.batch), self._hooks
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
@@ -61,7 +61,7 @@ class Runner:
             return out
 
         tokens = torch.where(inputs.fed_by == NOT_FED, inputs.tokens, self.drawn[inputs.fed_by])
-        return self._model_forward(tokens, inputs, attend)
+        return StepOutputs(self._model_forward(tokens, inputs, attend), inputs.batch.overflowed)
 
 
 def take_rows(tensor: Tensor, rows: list[int]) -> Tensor:

@@ -1,5 +1,7 @@
 """What the sender and the receiver share."""
 
+import asyncio
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from kvrelay.connector import CacheSpec
@@ -9,6 +11,7 @@ from kvrelay.pool.background import Background
 from kvrelay.pool.figures import Figures
 from kvrelay.pool.keys import KeySpace
 from kvrelay.pool.memory import PageMover
+from kvrelay.pool.staging import Staging
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,3 +30,9 @@ class Dock:
 
     def cells(self, bay: int, count: int) -> list[int]:
         return [bay + index * self.spec.page_stride_bytes for index in range(count)]
+
+    async def recycle(self, bays: Staging, bay: int, count: int, copies: Iterable[asyncio.Future[None]] = ()) -> None:
+        """The transfer engine shows this memory to its peers, so pages stay in it no longer than their hand-off."""
+        await asyncio.gather(*copies, return_exceptions=True)
+        await self.background.copy(lambda: self.mover.wipe(self.cells(bay, count)))
+        bays.give_back([bay])

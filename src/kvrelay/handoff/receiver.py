@@ -112,7 +112,10 @@ class Receiver:
                 self._breakers.peer_failed(server)
             raise
         finally:
-            (self._bays.set_aside if batch.may_be_written else self._bays.give_back)([bay])
+            if batch.may_be_written:
+                self._bays.set_aside([bay])
+            else:
+                dock.background.start(dock.recycle(self._bays, bay, len(refs)))
 
     async def _fetch(self, batch: _Batch, claim: Claim) -> None:
         keys = self._dock.keys
@@ -135,9 +138,9 @@ class Receiver:
         batch.may_be_written = False
 
     async def _verify(self, batch: _Batch, progress: _Progress) -> None:
-        dock, pages = self._dock, [ref.page for ref in batch.refs]
+        dock = self._dock
         seeds = [seed_from(key, dock.keys.heads.start) for key in batch.keys]
-        passed = await dock.background.copy(lambda: dock.mover.load(pages, seeds, batch.cells))
+        passed = await dock.background.copy(lambda: dock.mover.load(batch.refs, seeds, batch.cells))
         progress.arrived += [ref for ref, is_good in zip(batch.refs, passed, strict=True) if is_good]
         if not all(passed):
             raise WireError("a page failed its check")

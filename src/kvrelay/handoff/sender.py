@@ -56,11 +56,13 @@ class Sender:
     @asynccontextmanager
     async def stage(self, claim_id: bytes, keys: Sequence[str]) -> AsyncIterator[list[int]]:
         await self._wait_for_hold(claim_id)
-        [bay] = await self._bays.take(1)
+        dock, [bay] = self._dock, await self._bays.take(1)
+        held = self._held.get(claim_id)
         try:
-            yield await self._copy_out(self._held.get(claim_id), keys, bay)
+            yield await self._copy_out(held, keys, bay)
         finally:
-            self._bays.give_back([bay])
+            count = min(len(keys), dock.pages_per_batch)
+            dock.background.start(dock.recycle(self._bays, bay, count, list(held.copies) if held else ()))
 
     async def _wait_for_hold(self, claim_id: bytes) -> None:
         with suppress(TimeoutError):

@@ -15,7 +15,7 @@ from kvrelay.kernels.paged import FlatBatch, PagedLayer, Scoring, Span
 
 _TASK_TOKENS = 64
 """Of one span, that a thread takes at a time. They share the cost of fetching each key."""
-_POINTERS = ("out", "memory", "q", "k", "v", "sinks", "spans", "tables")
+_POINTERS = ("out", "memory", "q", "k", "v", "sinks", "spans", "tables", "overflowed")
 _NUMBERS = (
     *("num_spans", "num_groups", "page_stride", "head_stride", "tokens_per_block", "window"),
     *("heads", "kv_heads", "dim", "type", "table_rows", "num_pages", "threads"),
@@ -34,7 +34,7 @@ class CpuAttention:
     def __init__(self, batch: FlatBatch) -> None:
         self._library = native.library()
         self._in_torch = TorchAttention(batch)
-        self._tables = batch.tables.contiguous()
+        self._tables, self._overflowed = batch.tables.contiguous(), batch.overflowed
         self._tasks = array("q", chain.from_iterable(_cut(batch.spans)))
 
     def __call__(self, layer: PagedLayer, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
@@ -53,6 +53,7 @@ class CpuAttention:
             sinks=None if sinks is None else sinks.data_ptr(),
             spans=self._tasks.buffer_info()[0],
             tables=self._tables.data_ptr() + layer.group * self._tables.itemsize,
+            overflowed=self._overflowed.data_ptr(),
             num_spans=len(self._tasks) // len(Span._fields),
             num_groups=self._tables.shape[1],
             page_stride=layer.page_stride * item_bytes,

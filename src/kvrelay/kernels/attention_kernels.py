@@ -20,9 +20,17 @@ def _key_offsets(
     return pages * PAGE_STRIDE + positions % BLOCK * DIM
 
 
-@triton.jit(do_not_specialize=["num_tokens"], do_not_specialize_on_alignment=_UNALIGNED[:3])
+@triton.jit
+def _write_finite(paged, values, mask, overflowed):
+    """What is not finite is written as 0, and its token is noted."""
+    is_finite = tl.abs(values.to(tl.float32)) < float("inf")
+    tl.store(paged, tl.where(is_finite, values, tl.zeros_like(values)), mask=mask)
+    tl.store(overflowed, 1, mask=tl.max((mask & ~is_finite).to(tl.int32), 1) > 0)
+
+
+@triton.jit(do_not_specialize=["num_tokens"], do_not_specialize_on_alignment=[*_UNALIGNED[:3], "overflowed"])
 def move_kv(
-    k, v, memory, positions, table_starts, tables, num_tokens,
+    k, v, memory, positions, table_starts, tables, overflowed, num_tokens,
     TO_PAGES: tl.constexpr, TOKENS: tl.constexpr,
     GROUPS: tl.constexpr, PAGE_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, BLOCK: tl.constexpr,
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
@@ -38,8 +46,9 @@ def move_kv(
     dense = (tokens.to(tl.int64)[:, None] * KV_HEADS + head) * DIM + dims[None, :]
     mask = real[:, None] & (dims < DIM)[None, :]
     if TO_PAGES:
-        tl.store(paged, tl.load(k + dense, mask=mask), mask=mask)
-        tl.store(paged + BLOCK * DIM, tl.load(v + dense, mask=mask), mask=mask)
+        keys, values = tl.load(k + dense, mask=mask), tl.load(v + dense, mask=mask)
+        _write_finite(paged, keys, mask, overflowed + tokens)
+        _write_finite(paged + BLOCK * DIM, values, mask, overflowed + tokens)
     else:
         tl.store(k + dense, tl.load(paged, mask=mask), mask=mask)
         tl.store(v + dense, tl.load(paged + BLOCK * DIM, mask=mask), mask=mask)

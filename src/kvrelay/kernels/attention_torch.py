@@ -53,13 +53,19 @@ class TorchAttention:
         new_rows, bundles = self._by_group[layer.group]
         keys = layer.memory.view(-1, dim)
         values = keys[layer.tokens_per_block :]
-        keys[new_rows], values[new_rows] = k, v
+        keys[new_rows], values[new_rows] = self._finite(k), self._finite(v)
         out = torch.empty_like(q)
         for bundle in bundles:
             shape = (len(bundle.tokens), kv_heads, -1, dim)
             gathered = self._gather(keys, values, bundle.rows)
             _attend_bundle(out, q, gathered[0].view(shape), gathered[1].view(shape), bundle, layer.window, scoring)
         return out
+
+    def _finite(self, new: Tensor) -> Tensor:
+        if new.sum(dtype=torch.float32).isfinite():  # one pass, where nearly all steps end
+            return new
+        self._batch.overflowed[~new.isfinite().flatten(1).all(1)] = 1
+        return new.nan_to_num(0, 0, 0)
 
     def _gather(self, keys: Tensor, values: Tensor, rows: Tensor) -> Tensor:
         """In float32 whatever the model's type: torch's CPU attention is several times faster in it.

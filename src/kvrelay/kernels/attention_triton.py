@@ -142,8 +142,8 @@ class TritonAttention:
         self, layer: PagedLayer, k: Tensor, v: Tensor, positions: Tensor, table_starts: Tensor, *, to_pages: bool
     ) -> None:
         kernels.move_kv[triton.cdiv(len(k), _MOVED_TOKENS), k.shape[1]](
-            k, v, layer.memory, positions, table_starts, self._batch.tables[:, layer.group], len(k),
-            TO_PAGES=to_pages, TOKENS=_MOVED_TOKENS, **self._geometry(layer, k),
+            k, v, layer.memory, positions, table_starts, self._batch.tables[:, layer.group], self._batch.overflowed,
+            len(k), TO_PAGES=to_pages, TOKENS=_MOVED_TOKENS, **self._geometry(layer, k),
         )  # fmt: skip
 
     def _geometry(self, layer: PagedLayer, k: Tensor) -> dict[str, Any]:

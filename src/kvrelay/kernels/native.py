@@ -33,6 +33,7 @@ _BUILD_TIMEOUT_S = 120
 _NO_MEMORY, _NO_SUCH_PAGE = 1, 2
 _POINTER, _NUMBER = ctypes.c_void_p, ctypes.c_int64
 _SIGNATURES = {
+    "all_finite": [_POINTER, _NUMBER] + [ctypes.c_uint32] * 3,
     "attend": [_POINTER],
     "linear": [_POINTER] * 4 + [_NUMBER] * 5,
     "rms_norm": [_POINTER] * 3 + [_NUMBER] * 4 + [ctypes.c_float],
@@ -51,7 +52,7 @@ def processor_features() -> frozenset[str]:
 
 @cache
 def library() -> ctypes.CDLL | None:
-    """Its functions release the GIL, trust the addresses and sizes given, and return what `check` takes."""
+    """Its functions release the GIL, and trust the addresses and sizes given. `check` takes a status."""
     compiler = os.environ.get("CC") or "cc"
     for names in (names for names in INSTRUCTION_SETS if processor_features().issuperset(names)):
         try:

@@ -29,6 +29,8 @@ class FlatBatch:
     """int32 [tokens]: the row of `tables` that has block 0 of the token's request."""
     tables: Tensor
     """int32 [blocks of all requests, layer groups]: pages."""
+    overflowed: Tensor
+    """int32 [tokens], 0 at first. Attention sets it for a token whose key or value is not finite."""
     ends_in_padding: bool = False
     """For a CUDA graph: the last span is an upper bound, and only tokens with its first one's table are real."""
 
@@ -57,7 +59,11 @@ class PagedAttention(Protocol):
     """Made once a step from the `FlatBatch`, and called once a layer."""
 
     def __call__(self, layer: PagedLayer, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
-        """Write `k` and `v` to their pages, then attend. All are contiguous [tokens, heads, dim]."""
+        """Write `k` and `v` to their pages, then attend. All are contiguous [tokens, heads, dim].
+
+        What is not finite is written as 0, and noted in `FlatBatch.overflowed`. A mask would not hide it from earlier
+        tokens, since infinity times a weight of 0 is NaN.
+        """
         ...
 
 

@@ -43,6 +43,8 @@ def build_engine(
 
 def make_engine(parts: Parts, executor: Executor, on_shutdown: Callable[[], None] | None = None) -> Engine:
     settings, connector = parts.settings, parts.connector
+    if connector and settings.kv_connector_config and settings.kv_connector_config.connector_module:
+        connector = replace(connector, vet=parts.executor.memory.finite)
     spills = connector is not None and connector.scheduler.save_when == "evicted"
     pool = PagePool(parts.num_pages, time.monotonic, num_spare=parts.num_spare, spills=spills)
     cache = CacheManager(parts.executor.memory.spec, pool, settings.kv_cache_config, time.monotonic)

@@ -166,7 +166,7 @@ class Loader:
         pages = [page for page in sources if page.ref in claimed]
         if not pages:
             return 0
-        targets, seeds = [page.ref.page for page in pages], [checksum_seed(page.key) for page in pages]
+        targets, seeds = [page.ref for page in pages], [checksum_seed(page.key) for page in pages]
         addresses = [sources[page] for page in pages] if sources[pages[0]] else None
         with self._client.figures.timing("verify"):
             passed = await self._route.background.copy(lambda: self._route.mover.load(targets, seeds, addresses))

@@ -10,6 +10,7 @@ from typing import Protocol, Self
 import numpy as np
 
 from kvrelay.config.sizes import MIB
+from kvrelay.core.layout import PageRef
 
 _MADV_POPULATE_WRITE = 23
 _POPULATE_BYTES = 4 * MIB
@@ -25,9 +26,15 @@ class PageMover(Protocol):
     def save(self, pages: Sequence[int], seeds: Sequence[int], targets: Sequence[int] | None) -> None:
         """Write each page's checksums into it, then copy it to its target address, if there are any."""
 
-    def load(self, pages: Sequence[int], seeds: Sequence[int], sources: Sequence[int] | None) -> list[bool]:
-        """Copy each page from its source address, if there are any, then check the copy that the model will read."""
+    def load(self, refs: Sequence[PageRef], seeds: Sequence[int], sources: Sequence[int] | None) -> list[bool]:
+        """Copy each page from its source address, if there are any, then check the copy that the model will read.
+
+        A page passes if its checksums hold and its KV is finite. Its padding is zeroed.
+        """
         ...
+
+    def wipe(self, addresses: Sequence[int]) -> None:
+        """Zero the copy of a page at each of these addresses in host memory."""
 
 
 class HostMemory:

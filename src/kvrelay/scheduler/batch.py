@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from kvrelay.cache.pages import PagePool
 from kvrelay.cache.table import PageTable
-from kvrelay.core.step import Chunk, StepPlan
+from kvrelay.core.step import Chunk, PageCopy, StepPlan
 from kvrelay.scheduler.sequence import Sequence
 
 
@@ -15,7 +15,7 @@ class Batch:
     """Tokens not yet charged."""
     planned_at: float
     entries: list[tuple[Sequence, PageTable, Chunk]] = field(default_factory=list)
-    copies: list[tuple[int, int]] = field(default_factory=list)
+    copies: list[PageCopy] = field(default_factory=list)
     held: list[int] = field(default_factory=list)
     """Pages that the device may touch until this step ends, and that no request holds for it."""
     pages_wanted: int = 0

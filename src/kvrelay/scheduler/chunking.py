@@ -41,4 +41,4 @@ def _begin(cache: CacheManager, seq: Sequence, table: PageTable, batch: Batch) -
         seq.num_scheduled += gained
         seq.count_cached(replace(seq.cached, device=seq.cached.device + gained))
         batch.copies += copies
-        batch.held += [source for source, _ in copies]
+        batch.held += [copy.source for copy in copies]

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable
 
 from kvrelay.cache.manager import CacheManager
+from kvrelay.connector.protocol import Connector
 from kvrelay.connector.values import LoadReport
 from kvrelay.core.layout import PageRef
 from kvrelay.core.request import CachedTokens
@@ -15,7 +16,10 @@ log = logging.getLogger(__name__)
 
 
 class Resumption:
-    def __init__(self, cache: CacheManager, loads: Loads, in_flight: StepsInFlight) -> None:
+    def __init__(
+        self, cache: CacheManager, loads: Loads, in_flight: StepsInFlight, connector: Connector | None
+    ) -> None:
+        self._vet = connector.vet if connector else list
         self._cache, self._loads, self._in_flight = cache, loads, in_flight
         self._held_back: dict[int, LoadReport] = {}
         """Of loads that ended before the model had computed its share of them."""
@@ -28,7 +32,7 @@ class Resumption:
             if load and load.is_awaited and load.seq.num_settled < load.trimmed_to:
                 self._held_back.setdefault(report.reservation_id, report)
             elif load:
-                arrived = load.arrived(report)
+                arrived = self._vet(load.arrived(report))
                 self._loads.publish(load, arrived, report)
                 if load.is_awaited:
                     self._resume(load, arrived, report)

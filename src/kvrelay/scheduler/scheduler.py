@@ -62,7 +62,7 @@ class Scheduler:
         self._running: dict[int, Sequence] = {}
         """Oldest first."""
         self._in_flight = StepsInFlight(cache.pool)
-        self.resumption = Resumption(cache, self.loads, self._in_flight)
+        self.resumption = Resumption(cache, self.loads, self._in_flight, connector)
         self._must_drain = False
         self._outputs: list[Output] = []
         self._counts: Counter[str] = Counter()

@@ -23,22 +23,27 @@ class Settling:
             seq.scores[chunk.start :] = result.scores[seq.id]
         if result.failures and seq.id in result.failures:
             return Failure(seq.id, "invalid", result.failures[seq.id])
-        outputs = self._append(seq, chunk, result, first_draw) if chunk.draws else []
+        sound_end = result.overflows.get(seq.id, chunk.end)
+        if sound_end < chunk.end - chunk.num_drafts:
+            return Failure(seq.id, "invalid", _overflow_message(self._cache.spec.dtype, sound_end), "prompt")
+        outputs = self._append(seq, chunk, result, first_draw, sound_end) if chunk.draws else []
         seq.settle(chunk, result.drafts.get(seq.id, ()))
         self._publish(seq, table, outputs)
         return outputs
 
-    def _append(self, seq: Sequence, chunk: Chunk, result: StepResult, first_draw: int) -> list[Token]:
+    def _append(self, seq: Sequence, chunk: Chunk, result: StepResult, first_draw: int, sound_end: int) -> list[Token]:
+        """A draft that overflowed is like one that was rejected. If the reply does go that way, the next step fails."""
         outputs = []
         drawn = result.tokens[first_draw : first_draw + len(chunk.draws)]
-        for draw, token in enumerate(chunk.accepted(drawn) if len(drawn) > 1 else drawn, first_draw):
+        accepted = chunk.accepted(drawn)[: len(drawn) - (chunk.end - sound_end)] if len(drawn) > 1 else drawn
+        for draw, token in enumerate(accepted, first_draw):
             outputs.append(seq.append(token, result.logprobs.get(draw)))
             if seq.has_finished:
                 break
         self._counts["generation_tokens_total"] += len(outputs)
         if len(drawn) > 1:
             self._counts["draft_tokens_proposed_total"] += chunk.num_drafts
-            self._counts["draft_tokens_accepted_total"] += len(chunk.accepted(drawn)) - 1
+            self._counts["draft_tokens_accepted_total"] += len(accepted) - 1
         return outputs
 
     def _publish(self, seq: Sequence, table: PageTable, outputs: list[Token]) -> None:
@@ -54,3 +59,8 @@ class Settling:
             outputs[0] = replace(outputs[0], ticket=self._handoffs.hold(seq))
         if has_new_blocks:
             self._cache.slide(table, seq.num_settled)
+
+
+def _overflow_message(dtype: str, position: int) -> str:
+    advice = "; serve the model with dtype bfloat16 or float32" if dtype == "float16" else ""
+    return f"the model's values overflowed {dtype} at token {position} of this request{advice}"

@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvrelay.config.memory import available_memory
-from kvrelay.connector import KvCacheLayout
+from kvrelay.connector import KvCacheLayout, PageRef
 from kvrelay.kernels.checksum import bindings, weighted_sums
+from kvrelay.kernels.finite import vet_page
 from kvrelay.pool.memory import populate_soon
 
 
@@ -34,14 +35,19 @@ class CpuMover:
             if targets:
                 ctypes.memmove(targets[index], page.ctypes.data, page.size)
 
-    def load(self, pages: Sequence[int], seeds: Sequence[int], sources: Sequence[int] | None) -> list[bool]:
+    def load(self, refs: Sequence[PageRef], seeds: Sequence[int], sources: Sequence[int] | None) -> list[bool]:
         passed = []
         for index, binding in enumerate(bindings(seeds, self._spec.num_kv_heads)):
-            page = self._pages[pages[index]]
+            page = self._pages[refs[index].page]
             if sources:
                 ctypes.memmove(page.ctypes.data, sources[index], page.size)
-            passed.append(np.array_equal(self._stored(page), self._sums(page) + binding))
+            is_intact = np.array_equal(self._stored(page), self._sums(page) + binding)
+            passed.append(is_intact and vet_page(self._spec, page, refs[index].group))
         return passed
+
+    def wipe(self, addresses: Sequence[int]) -> None:
+        for address in addresses:
+            ctypes.memset(address, 0, self._spec.page_bytes)
 
     def _sums(self, page: NDArray[np.uint8]) -> NDArray[np.uint64]:
         return weighted_sums(page[: self._spec.kv_bytes], self._spec.num_kv_heads)

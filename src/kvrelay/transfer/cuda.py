@@ -1,5 +1,6 @@
 """Moves pages of a cache on the GPU by DMA, and checks them there, beside the model's own stream."""
 
+import ctypes
 import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -10,9 +11,10 @@ import torch
 from torch import Tensor
 
 from kvrelay.config.sizes import format_size
-from kvrelay.connector import KvCacheLayout
+from kvrelay.connector import KvCacheLayout, PageRef
 from kvrelay.kernels.checksum import bindings, multipliers
 from kvrelay.kernels.checksum_triton import weighted_sums
+from kvrelay.kernels.finite import vet_pages
 from kvrelay.kernels.paged import upload
 from kvrelay.transfer.cuda_copies import queue_copies
 
@@ -50,7 +52,7 @@ class CudaMover:
         self._multipliers = torch.from_numpy(multipliers(spec.head_bytes // 4).view(np.int64)).to(self._device)
         self._threads = threading.local()
         self._link, self._link_lock = torch.cuda.Stream(self._device), threading.Lock()
-        self.load([0], [0], None)  # compiles the kernel, which the first hit should not wait for
+        self.load([PageRef(0, 0, b"", 0)], [0], None)  # compiles the kernels, which the first hit should not wait for
 
     def save(self, pages: Sequence[int], seeds: Sequence[int], targets: Sequence[int] | None) -> None:
         with self._own_stream() as stream:
@@ -59,11 +61,12 @@ class CudaMover:
             if targets:
                 queue_copies(targets, self._addresses(pages), self._spec.page_bytes, stream)
 
-    def load(self, pages: Sequence[int], seeds: Sequence[int], sources: Sequence[int] | None) -> list[bool]:
+    def load(self, refs: Sequence[PageRef], seeds: Sequence[int], sources: Sequence[int] | None) -> list[bool]:
         """Batches take the link in turn, since side by side they would also end together, and leave it idle.
 
         A batch's check is queued in its turn too. Queued later, it was seen to wait for the next batch's copies.
         """
+        pages = [ref.page for ref in refs]
         with self._own_stream() as stream, self._link_lock:
             try:
                 if sources:
@@ -72,7 +75,12 @@ class CudaMover:
             finally:
                 stream.wait_stream(self._link)
             bound = (self._stored[indices] - self._sums(indices)).to("cpu", non_blocking=True)
-        return list((bound.numpy() == self._bindings(seeds).numpy()).all(1).tolist())
+            is_finite = vet_pages(self._spec, self._pages, refs).to("cpu", non_blocking=True)
+        return list(((bound.numpy() == self._bindings(seeds).numpy()).all(1) & is_finite.numpy()).tolist())
+
+    def wipe(self, addresses: Sequence[int]) -> None:
+        for address in addresses:
+            ctypes.memset(address, 0, self._spec.page_bytes)
 
     def _upload(self, tensor: Tensor) -> Tensor:
         return upload(tensor, self._device)

@@ -21,6 +21,7 @@ typedef struct {
     const float *sinks;  // or null
     const Span *spans;
     const int32_t *tables;  // from this layer group's first entry on
+    int32_t *overflowed;  // by token
     int64_t num_spans, num_groups, page_stride, head_stride, tokens_per_block, window, heads, kv_heads, dim, type;
     int64_t table_rows, num_pages, threads;
     float scale, softcap;  // a window or a cap of 0 is none
@@ -268,12 +269,24 @@ static int attend_span(const Call *c, const Span *span, int64_t head) {
     return DONE;
 }
 
+// What is not finite is written as 0. Gives whether there was any.
+static int write_row(const Call *c, char *to, const char *from) {
+    ints any = {0};
+    for (int64_t d = 0; d < c->dim; d += LANES) {
+        vec values = load(from, d, c->type);
+        ints overflowed = values - values != 0;
+        store(to, d, choose(overflowed, splat(0), values), c->type);
+        any |= overflowed;
+    }
+    return any_lane(any);
+}
+
 static void write_span(const Call *c, const Span *span, int64_t head) {
     for (int64_t token = 0; token < span->num_tokens; token++) {
         int64_t from = ((span->first_token + token) * c->kv_heads + head) * row_bytes(c);
         char *key = key_at(c, span, head, span->position + token);
-        memcpy(key, c->k + from, row_bytes(c));
-        memcpy(key + key_to_value(c), c->v + from, row_bytes(c));
+        if (write_row(c, key, c->k + from) | write_row(c, key + key_to_value(c), c->v + from))
+            __atomic_store_n(c->overflowed + span->first_token + token, 1, __ATOMIC_RELAXED);
     }
 }
 

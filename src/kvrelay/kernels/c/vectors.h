@@ -47,6 +47,12 @@ INLINE vec choose(ints is_first, vec first, vec second) {
     return (vec)((is_first & (ints)first) | (~is_first & (ints)second));
 }
 
+INLINE int any_lane(ints flags) {
+    int32_t any = 0;
+    for (int lane = 0; lane < LANES; lane++) any |= flags[lane];
+    return any != 0;
+}
+
 INLINE half_vec load_half(const void *from) {
     half_vec shorts;
     memcpy(&shorts, from, sizeof shorts);

@@ -1,0 +1,52 @@
+"""Vets a page that was loaded. A checksum shows only that its bytes are those that some server stored.
+
+A server of version 0.1.0 could store KV that had overflowed, and left whatever was there before in the padding.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kvrelay.core.layout import CacheSpec, PageRef
+from kvrelay.kernels import native
+from kvrelay.kernels.paged import upload
+
+
+class Bits(NamedTuple):
+    """Of the floats in a 32-bit word. Adding 1 to an exponent carries into the sign only for infinity and NaN."""
+
+    exponents: int
+    lowest_bits: int
+    signs: int
+
+
+BITS = {
+    "float32": Bits(0x7F80_0000, 0x0080_0000, 0x8000_0000),
+    "bfloat16": Bits(0x7F80_7F80, 0x0080_0080, 0x8000_8000),
+    "float16": Bits(0x7C00_7C00, 0x0400_0400, 0x8000_8000),
+}
+
+
+def vet_page(spec: CacheSpec, page: NDArray[np.uint8], group: int) -> bool:
+    """Zero the padding of a page in host memory, and give whether its KV is finite."""
+    heads, used = page[: spec.kv_bytes].view("<u4").reshape(spec.num_kv_heads, -1), spec.used_head_bytes(group) // 4
+    heads[:, used:] = 0
+    bits, library = BITS[spec.dtype], native.library()
+    if library and heads.size % native.LANES == 0:
+        return bool(library.all_finite(heads.ctypes.data, heads.size, *bits))
+    return not np.bitwise_or.reduce((heads & bits.exponents) + bits.lowest_bits, axis=None) & bits.signs
+
+
+def vet_pages(spec: CacheSpec, memory: Tensor, refs: Sequence[PageRef]) -> Tensor:
+    """The same for pages of `memory`, which is uint8 [pages, bytes] on any device. Gives bool [refs] there."""
+    if memory.is_cpu:
+        return torch.tensor([vet_page(spec, memory[ref.page].numpy(), ref.group) for ref in refs])
+    from kvrelay.kernels.finite_triton import vet_heads  # CPU builds of torch come without Triton
+
+    used = [spec.used_head_bytes(group) // 4 for group in range(len(spec.groups))]
+    pages = upload(torch.tensor([(ref.page, used[ref.group]) for ref in refs]), memory.device)
+    return vet_heads(memory, pages, spec.num_kv_heads, spec.head_bytes // 4, *BITS[spec.dtype]).all(1)
