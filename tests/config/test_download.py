@@ -7,17 +7,42 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import pytest
 
 COMMIT, UNMIRRORED_COMMIT = "c" * 40, "d" * 40
 WEIGHTS = bytes(3 << 20)
+
+
+def as_file(**values):
+    return json.dumps(values).encode()
+
+
+def index_of(*files):
+    return as_file(weight_map={f"tensor{number}": file for number, file in enumerate(files)})
+
+
+LLAMA = {"config.json": as_file(model_type="llama")}
+WHOLE = LLAMA | {"model.safetensors": WEIGHTS}
+REFUSED = {
+    "architecture": {"config.json": as_file(model_type="deepseek_v3")},
+    "RoPE type dynamic": {"config.json": as_file(model_type="llama", rope_scaling={"type": "dynamic", "factor": 2})},
+    "hf_quant_config.json": {"hf_quant_config.json": as_file(quantization={"quant_algo": "FP8"})},
+    "PEFT adapter": {"adapter_config.json": as_file(peft_type="LORA"), "adapter_model.safetensors": b"lora"},
+}
 REPOSITORIES = {
-    "both": {"config.json": b"{}", "model.safetensors": WEIGHTS, "pytorch_model.bin": b"old", "onnx/a.json": b"[]"},
-    "old": {"config.json": b"{}", "pytorch_model.bin": b"old"},
-    "mirrored": {"config.json": b"{}", "model.safetensors": b"new"},
-    "unlisted": {"config.json": b"{}", "model.safetensors": b"new"},
+    "both": WHOLE | {"pytorch_model.bin": b"old", "onnx/a.json": b"[]"},
+    "old": LLAMA | {"pytorch_model.bin": b"old"},
+    "mirrored": LLAMA | {"model.safetensors": b"new"},
+    "unlisted": LLAMA | {"model.safetensors": b"new"},
+    "indexed": {
+        **LLAMA,
+        "model.safetensors.index.json": index_of("model-1.safetensors", "mtp.safetensors", "more/[2].safetensors"),
+        **{name: name.encode() for name in ("model-1.safetensors", "mtp.safetensors", "more/[2].safetensors")},
+        **{name: name.encode() for name in ("model-old.safetensors", "consolidated.safetensors")},
+    },
+    **{f"refused{number}": WHOLE | files for number, files in enumerate(REFUSED.values())},
 }
 # The hub's client reads its address as it is imported, so this needs a process of its own.
 SCRIPT = """
@@ -26,7 +51,8 @@ from kvrelay.model import download, files
 logging.basicConfig(format="%(message)s")
 logging.getLogger("kvrelay").setLevel("INFO")
 download.LOG_EVERY_S = 0
-print(*sorted(path.name for path in files.resolve_model(sys.argv[1], allow_bin=True).iterdir()))
+folder = getattr(files, sys.argv[2])(sys.argv[1])
+print(*sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()))
 """
 
 
@@ -51,8 +77,8 @@ class Hub(BaseHTTPRequestHandler):
             return None
         files = REPOSITORIES[path[0]]
         match path[1:]:
-            case ["resolve", _, name]:
-                return files[name]
+            case ["resolve", _, *name]:
+                return files[unquote("/".join(name))]
             case ["tree", commit, *_] if commit == UNMIRRORED_COMMIT or path[0] == "unlisted":
                 return None
             case ["tree", *_]:
@@ -74,10 +100,10 @@ def digest(data):
 
 @pytest.fixture
 def resolve(tmp_path):
-    def resolve(name, **variables):
+    def resolve(name, function="resolve_model", **variables):
         inherited = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
         ours = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path), "no_proxy": "127.0.0.1"}
-        command = [sys.executable, "-c", SCRIPT, name]
+        command = [sys.executable, "-c", SCRIPT, name, function]
         return subprocess.run(command, env=inherited | ours | variables, capture_output=True, text=True, timeout=120)
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
@@ -99,8 +125,22 @@ def test_a_download_is_logged_and_a_cached_model_is_silent(resolve):
         assert (again.stdout, again.stderr) == (first.stdout, "")
 
 
-def test_the_older_format_is_taken_only_where_there_is_no_other(resolve):
-    assert resolve("test/old").stdout == "config.json pytorch_model.bin\n"
+def test_a_heads_pickle_is_taken_only_where_there_is_nothing_else(resolve):
+    assert resolve("test/old", "resolve_head").stdout == "config.json pytorch_model.bin\n"
+    assert resolve("test/both", "resolve_head").stdout == "config.json model.safetensors\n"
+
+
+@pytest.mark.parametrize("function", ["resolve_model", "resolve_head"])
+def test_the_weights_are_those_that_the_index_names(function, resolve):
+    names = "config.json model-1.safetensors model.safetensors.index.json more/[2].safetensors mtp.safetensors"
+    assert resolve("test/indexed", function).stdout.split() == names.split()
+
+
+@pytest.mark.parametrize(("number", "words"), list(enumerate(REFUSED)))
+def test_a_refusal_comes_before_the_weights(number, words, resolve, tmp_path):
+    errors = resolve(f"test/refused{number}").stderr
+    assert not list(tmp_path.rglob("*.safetensors"))
+    assert words in errors.splitlines()[-1]
 
 
 def test_a_mirror_that_names_a_newer_commit_than_it_has_gives_the_one_that_it_has(resolve):

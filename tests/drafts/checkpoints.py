@@ -1,24 +1,15 @@
-"""Makes variants of a checkpoint, and runs a head outside the engine."""
+"""Makes and runs heads outside the engine."""
 
 import json
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from kvrelay.config.settings import SpeculativeConfig
 from kvrelay.model.drafts.load import load_draft
 from kvrelay.model.load import load_module
 from tests.support.drafts import eagle3
 from tests.support.models import reference_model
-
-
-def variant(source, folder, tensors=None, **config):
-    """A copy with some tensors and config keys replaced. None removes one."""
-    folder.mkdir(exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(_merge(read_config(source), config)))
-    weights = _merge(load_file(source / "model.safetensors"), tensors or {})
-    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
-    return folder
 
 
 def save_random_head(folder, model):
@@ -30,10 +21,6 @@ def save_random_head(folder, model):
 
 def read_config(folder):
     return json.loads((folder / "config.json").read_text())
-
-
-def _merge(old, changes):
-    return {key: value for key, value in (old | changes).items() if value is not None}
 
 
 def load(model, config, dummy=False, dtype=None):

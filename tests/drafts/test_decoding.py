@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.drafts.checkpoints import save_random_head, variant
+from tests.drafts.checkpoints import save_random_head
 from tests.drafts.checks import (
     assert_drafts_are_right,
     assert_drafts_are_right_under_pressure,
@@ -14,7 +14,7 @@ from tests.drafts.checks import (
 )
 from tests.drafts.references import PlainEagle3
 from tests.support.drafts import KNOWN_PROMPTS, eagle3
-from tests.support.models import random_prompt
+from tests.support.models import edited_copy, random_prompt
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def test_drafts_stop_short_of_the_end_of_the_context(limit, dense, start_engine)
 
 def test_a_head_narrower_than_its_target_with_fewer_query_heads(dense, start_engine, tmp_path):
     shape = {"hidden_size": 32, "target_hidden_size": 64, "num_attention_heads": 2}
-    head = save_random_head(variant(dense.head, tmp_path, **shape), dense.model)
+    head = save_random_head(edited_copy(dense.head, tmp_path, **shape), dense.model)
     engine = start_engine(dense.model, speculative_config=eagle3(head))
 
     narrow = replace(dense, reference=PlainEagle3(dense.model, head))

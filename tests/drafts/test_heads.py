@@ -12,10 +12,10 @@ from examples import distil_eagle3 as example
 from kvrelay.config.settings import SpeculativeConfig
 from kvrelay.model.drafts.eagle3_config import read_eagle3_config
 from kvrelay.model.drafts.load import load_draft
-from tests.drafts.checkpoints import drafts_of, load, read_config, variant
+from tests.drafts.checkpoints import drafts_of, load, read_config
 from tests.drafts.references import PlainEagle3
 from tests.support.drafts import KNOWN_PROMPTS, TAPS, eagle3
-from tests.support.models import VOCAB, random_prompt, reference_model, reference_tokens
+from tests.support.models import VOCAB, edited_copy, random_prompt, reference_model, reference_tokens
 
 PROMPTS = [random_prompt(length, seed=7) for length in (2, 20, 90)]
 TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
@@ -48,6 +48,7 @@ def test_a_head_drafts_what_its_reference_drafts(pair):
         ({"rope_theta": 50.0}, {}),
         ({"rms_norm_eps": 0.5}, {}),
         ({TAPS_KEY: [1, 0]}, {"fc.weight": noise(64, 128)}),
+        ({"model_type": "qwen2"}, {"midlayer.self_attn.v_proj.bias": 5 * noise(32)}),
         ({}, {"fc.bias": noise(64)}),
         ({}, {"embed_tokens.weight": noise(VOCAB, 64)}),
         ({"draft_vocab_size": None}, {"d2t": None, "t2d": None, "lm_head.weight": noise(VOCAB, 64)}),
@@ -56,12 +57,35 @@ def test_a_head_drafts_what_its_reference_drafts(pair):
     ids=lambda changes: "+".join(changes),
 )
 def test_each_variant_of_eagle3_is_followed(config, tensors, dense, tmp_path):
-    folder = variant(dense.head, tmp_path, tensors, **config)
+    folder = edited_copy(dense.head, tmp_path, tensors, **config)
     head, plain = load(dense.model, eagle3(folder)), load(dense.model, dense.config)
 
     assert drafts(head) == expected(PlainEagle3(dense.model, folder))
     assert drafts(head) != drafts(plain)
     assert tensors or head.identity != plain.identity
+
+
+@pytest.mark.parametrize("label", ["phi3", "qwen2", "qwen3"])
+def test_a_head_may_carry_its_targets_label(label, dense, tmp_path):
+    folder = edited_copy(dense.head, tmp_path, model_type=label, sliding_window=32768, use_sliding_window=False)
+    head = load(dense.model, eagle3(folder))
+    assert drafts(head) == expected(dense.reference)
+    assert head.identity == load(dense.model, dense.config).identity
+
+
+def test_a_heads_width_need_not_be_a_multiple_of_its_heads(dense, tmp_path):
+    shapes = {"q": (6 * 16, 128), "o": (64, 6 * 16)}
+    tensors = {f"midlayer.self_attn.{name}_proj.weight": 0.2 * noise(*shape) for name, shape in shapes.items()}
+    folder = edited_copy(dense.head, tmp_path, tensors, num_attention_heads=6)
+    assert drafts(load(dense.model, eagle3(folder))) == expected(PlainEagle3(dense.model, folder))
+
+
+def test_a_heads_rope_is_read_like_a_models(dense, tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "attn_factor": 0.5}
+    folder = edited_copy(dense.head, tmp_path, rope_theta=None, rope_parameters={"rope_theta": 50.0}, rope_scaling=yarn)
+    head = load(dense.model, eagle3(folder))
+    assert head.rotary_emb.attention_scaling == pytest.approx(0.5 * 1.138629)
+    assert json.loads(head.identity)["rope_parameters"]["rope_theta"] == 50
 
 
 def test_the_layout_of_eagles_authors_is_read(dense, tmp_path):
@@ -70,8 +94,8 @@ def test_the_layout_of_eagles_authors_is_read(dense, tmp_path):
         name: tensor.half() if tensor.is_floating_point() else tensor
         for name, tensor in load_file(dense.head / "model.safetensors").items()
     }
-    rounded = variant(dense.head, tmp_path / "rounded", {name: tensor.float() for name, tensor in halves.items()})
-    folder = variant(dense.head, tmp_path, architectures=["LlamaForCausalLM"], torch_dtype="float16", head_dim=None)
+    rounded = edited_copy(dense.head, tmp_path / "rounded", {name: tensor.float() for name, tensor in halves.items()})
+    folder = edited_copy(dense.head, tmp_path, architectures=["LlamaForCausalLM"], torch_dtype="float16", head_dim=None)
     (folder / "model.safetensors").unlink()
     torch.save(halves, folder / "pytorch_model.bin")
 
@@ -81,12 +105,12 @@ def test_the_layout_of_eagles_authors_is_read(dense, tmp_path):
 
 
 def test_specforge_counts_the_outputs_of_layers(dense, tmp_path):
-    folder = variant(dense.head, tmp_path, **{TAPS_KEY: None, "eagle_config": {TAPS_KEY: [0, 0, 0]}})
+    folder = edited_copy(dense.head, tmp_path, **{TAPS_KEY: None, "eagle_config": {TAPS_KEY: [0, 0, 0]}})
     assert load(dense.model, eagle3(folder)).tapped_layers == (1, 1, 1)
 
 
 def test_the_layout_of_speculators_is_read(dense, tmp_path):
-    same = variant(dense.head, tmp_path / "same", norm_before_residual=True)
+    same = edited_copy(dense.head, tmp_path / "same", norm_before_residual=True)
     layer, tensors = read_config(dense.head), load_file(dense.head / "model.safetensors")
     config = {key: layer.pop(key) for key in (TAPS_KEY, "draft_vocab_size", "architectures")}
     config |= {"speculators_model_type": "eagle3", "target_hidden_size": None, "transformer_layer_config": layer}
@@ -98,7 +122,7 @@ def test_the_layout_of_speculators_is_read(dense, tmp_path):
 
 
 def test_an_mtp_layer_is_found_across_shards(mtp, tmp_path):
-    tensors = load_file(variant(mtp.model, tmp_path) / "model.safetensors")
+    tensors = load_file(edited_copy(mtp.model, tmp_path) / "model.safetensors")
     files = {name: f"model-0000{index % 2 + 1}-of-00002.safetensors" for index, name in enumerate(tensors)}
     for file in set(files.values()):
         save_file({name: tensors[name] for name in files if files[name] == file}, tmp_path / file, {"format": "pt"})

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from kvrelay.errors import ConfigError
-from tests.drafts.checkpoints import load, variant
+from tests.drafts.checkpoints import load
 from tests.support.drafts import DRAFT_VOCAB, eagle3
-from tests.support.models import save_tiny_model
+from tests.support.models import edited_copy, save_tiny_model
 
 EAGLE_1 = {"architectures": ["LlamaForCausalLM"], "draft_vocab_size": None}
 
@@ -47,6 +47,8 @@ def test_settings_that_cannot_work(config, words, llama):
         ({"use_sliding_window": True}, {}, "sliding window"),
         ({"partial_rotary_factor": 0.5}, {}, "partial_rotary_factor"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, {}, "RoPE type dynamic"),
+        ({"rope_scaling": {"rope_type": "linear", "factor": 2.0, "alpha": 3}}, {}, "RoPE key alpha"),
+        ({"model_type": "qwen3"}, {"midlayer.self_attn.q_norm.weight": torch.ones(16)}, "variant, such as .*q_norm"),
         ({"hidden_size": "wide"}, {}, "config.json is not valid"),
         ({"intermediate_size": 32}, {}, r"mlp.down_proj.weight has shape \[64, 128\], and the config means \[64, 32\]"),
         ({}, {"d2t": None}, "lacks 1 tensors, such as d2t"),
@@ -56,7 +58,13 @@ def test_settings_that_cannot_work(config, words, llama):
 )
 def test_heads_that_do_not_fit(config, tensors, words, dense, tmp_path):
     with pytest.raises(ConfigError, match=words):
-        load(dense.model, eagle3(variant(dense.head, tmp_path, tensors, **config)))
+        load(dense.model, eagle3(edited_copy(dense.head, tmp_path, tensors, **config)))
+
+
+@pytest.mark.parametrize("name", ["adapter_config.json", "hf_quant_config.json"])
+def test_a_file_that_changes_a_heads_weights_is_not_ignored(name, dense, tmp_path):
+    with pytest.raises(ConfigError, match=name):
+        load(dense.model, eagle3(edited_copy(dense.head, tmp_path, files={name: {"peft_type": "LORA"}})))
 
 
 @pytest.mark.parametrize("layers", [1, 2])
@@ -74,7 +82,7 @@ class Touching:
 
 
 def test_missing_and_damaged_files_are_named_and_a_pickle_is_never_run(dense, tmp_path):
-    weights = variant(dense.head, tmp_path) / "model.safetensors"
+    weights = edited_copy(dense.head, tmp_path) / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:5000])
     with pytest.raises(ConfigError, match=r"cannot read .*model\.safetensors"):
         load(dense.model, eagle3(tmp_path))
@@ -100,13 +108,13 @@ def test_missing_and_damaged_files_are_named_and_a_pickle_is_never_run(dense, tm
 )
 def test_mtp_layers_that_do_not_fit(config, tensors, words, mtp, tmp_path):
     with pytest.raises(ConfigError, match=words):
-        load(variant(mtp.model, tmp_path, tensors, **config), mtp.config)
+        load(edited_copy(mtp.model, tmp_path, tensors, **config), mtp.config)
 
 
 def test_mtp_needs_glm_and_a_layer_in_its_own_checkpoint(mtp, llama, tmp_path):
     with pytest.raises(ConfigError, match="saved without its MTP layer"):
         load(save_tiny_model(tmp_path / "glm", "glm4_moe", num_nextn_predict_layers=1), mtp.config)
     with pytest.raises(ConfigError, match="not supported for model_type 'llama'"):
-        load(variant(llama, tmp_path / "llama", num_nextn_predict_layers=1), mtp.config)
+        load(edited_copy(llama, tmp_path / "llama", num_nextn_predict_layers=1), mtp.config)
     with pytest.raises(ConfigError, match="leave speculative_model out"):
         load(mtp.model, mtp.config | {"speculative_model": str(llama)})

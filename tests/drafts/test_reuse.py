@@ -4,11 +4,10 @@ import pytest
 import torch
 
 from kvrelay.core.request import CachedTokens
-from tests.drafts.checkpoints import variant
 from tests.drafts.checks import assert_right, counts, greedy
 from tests.support.drafts import KNOWN_PROMPTS, eagle3
 from tests.support.engines import BLOCK, whole_blocks
-from tests.support.models import random_prompt
+from tests.support.models import edited_copy, random_prompt
 
 LONG = KNOWN_PROMPTS[-1]
 
@@ -86,14 +85,14 @@ def test_hits_with_and_without_speculation_differ_by_a_block_at_most(dense, star
 def test_only_servers_with_the_same_head_hit_each_other(dense, start, tmp_path):
     others = [
         None,
-        eagle3(variant(dense.head, tmp_path / "weights", {"midlayer.hidden_norm.weight": torch.ones(64)})),
-        eagle3(variant(dense.head, tmp_path / "rope", rope_theta=500.0)),
-        eagle3(variant(dense.head, tmp_path / "taps", eagle_aux_hidden_state_layer_ids=[1, 1, 0])),
+        eagle3(edited_copy(dense.head, tmp_path / "weights", {"midlayer.hidden_norm.weight": torch.ones(64)})),
+        eagle3(edited_copy(dense.head, tmp_path / "rope", rope_theta=500.0)),
+        eagle3(edited_copy(dense.head, tmp_path / "taps", eagle_aux_hidden_state_layer_ids=[1, 1, 0])),
     ]
     for config in (dense.config, *others):
         assert start(dense, speculative_config=config).generate(LONG).cached == CachedTokens()
 
-    moved = eagle3(variant(dense.head, tmp_path / "copy"), max_draft_len=5)
+    moved = eagle3(edited_copy(dense.head, tmp_path / "copy"), max_draft_len=5)
     assert start(dense, speculative_config=moved).generate(LONG).cached == CachedTokens(pool=whole_blocks(LONG))
 
 

@@ -1,17 +1,14 @@
 """Every architecture against transformers' `generate`, token for token, on prompts several windows long."""
 
-import json
-
 import pytest
 import torch
 from transformers import AutoConfig
 
 from kvrelay.core.request import CachedTokens
-from kvrelay.errors import ConfigError
 from kvrelay.model.architectures import DENSE, MIXTURES_OF_EXPERTS
 from kvrelay.model.fingerprint import KV_SHAPING_KEYS
 from tests.support.engines import whole_blocks
-from tests.support.models import WINDOW, random_prompt, reference_model, reference_tokens, save_tiny_model
+from tests.support.models import WINDOW, edited_copy, random_prompt, reference_model, reference_tokens, save_tiny_model
 
 SERVED = DENSE + MIXTURES_OF_EXPERTS
 
@@ -60,27 +57,16 @@ def test_sliding_layers_of_qwen_follow_its_config(start_engine, tmp_path):
     assert start_engine(model).generate(prompt).tokens == reference_tokens(model, prompt)
 
 
-@pytest.mark.parametrize(
-    ("changes", "words"),
-    [
-        ({"model_type": "llama4_text", "architectures": ["Llama4ForCausalLM"]}, "Llama4ForCausalLM"),
-        ({"model_type": "unheard_of"}, "unheard_of"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "RoPE type dynamic"),
-        ({"layer_types": ["full_attention", "chunked_attention"]}, "layer type chunked_attention"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized"),
-    ],
-)
-def test_what_could_give_wrong_logits_is_refused_by_name(changes, words, llama, start_engine, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(json.loads((llama / "config.json").read_text()) | changes))
-    with pytest.raises(ConfigError, match=words):
-        start_engine(tmp_path, load_format="dummy")
+@pytest.mark.parametrize("head_dim", [16, None])
+def test_mistral_with_layer_types_has_windows_only_where_they_say(head_dim, tiny_model, start_engine, tmp_path):
+    """transformers loads it as another class, Ministral's."""
+    model, prompt = tiny_model("ministral"), random_prompt(4 * WINDOW)
+    labelled = edited_copy(model, tmp_path / "labelled", model_type="mistral", head_dim=head_dim)
+    cold, hit = (start_engine(labelled, pool=tmp_path / "pool").generate(prompt) for _ in range(2))
 
-
-def test_a_checkpoint_that_lacks_tensors_is_refused(start_engine, tmp_path):
-    config = save_tiny_model(tmp_path) / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"num_hidden_layers": 3}))
-    with pytest.raises(ConfigError, match="lacks 9 tensors"):
-        start_engine(tmp_path)
+    assert cold.tokens == hit.tokens == reference_tokens(model, prompt)
+    assert hit.cached == CachedTokens(pool=whole_blocks(prompt))
+    assert AutoConfig.from_pretrained(labelled).model_type in SERVED
 
 
 SHOWN_BY_THE_WEIGHTS = {

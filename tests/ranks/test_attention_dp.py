@@ -9,7 +9,7 @@ from kvrelay.core.sampling import SamplingParams
 from kvrelay.errors import ConfigError
 from kvrelay.scheduler.owners import OwnerChoice
 from tests.ranks.test_tensor_parallel import check, prompts_of
-from tests.support.models import random_prompt, reference_tokens
+from tests.support.models import random_prompt, reference_tokens, save_tiny_model
 
 TWO_OWNERS = {"tensor_parallel_size": 2, "enable_attention_dp": True}
 
@@ -40,6 +40,14 @@ def test_two_owners_equal_transformers_and_share_pages_with_one_rank(model_type,
     check(one, model, prompts_of(1000), hits=False)
     check(two, model, prompts_of(1000), hits=True)
     assert two.metric("pages_in_use") == 0
+
+
+def test_three_owners_divide_experts_whose_width_is_a_power_of_two(start_engine, tmp_path):
+    """As with Mixtral's 14,336, a third of it is no whole number of the 16 bytes that torch wants in a row."""
+    model = save_tiny_model(tmp_path / "model", "mixtral", intermediate_size=128)
+    three = start_engine(model, tensor_parallel_size=3, enable_attention_dp=True, pool=tmp_path / "pool")
+    check(three, model, prompts_of(0), hits=False)
+    check(start_engine(model, pool=tmp_path / "pool"), model, prompts_of(0), hits=True)
 
 
 def test_an_owner_whose_transfers_are_stuck_holds_nobody_up(gemma, start_engine, tmp_path):

@@ -59,6 +59,22 @@ def test_two_halves_give_the_logits_of_the_whole(model_type, tied, tmp_path):
     assert halves[0].num_parameters() < 0.52 * whole.num_parameters()
 
 
+@pytest.mark.parametrize("model_type", MIXTURES_OF_EXPERTS)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.2)])
+@pytest.mark.parametrize("size", [3, 5])
+def test_uneven_shares_of_experts_add_up_to_the_whole(model_type, dtype, tolerance, size, tmp_path):
+    folder = save_tiny_model(tmp_path, model_type, intermediate_size=64, moe_intermediate_size=64)
+    whole, *shares = (load_with_random_biases(folder).to(dtype).model.layers[-1] for _ in range(size + 1))
+    for rank, layer in enumerate(shares):
+        sharding.cut_mlps([layer], ThreadGroup(rank, [None] * size, None))
+    hidden = 0.3 * torch.randn(1, 20, 64, dtype=dtype)
+
+    def output(layer):
+        return (out[0] if isinstance(out := layer.mlp(hidden), tuple) else out).float()
+
+    torch.testing.assert_close(sum(map(output, shares)), output(whole), atol=tolerance, rtol=0)
+
+
 def test_a_size_that_does_not_fit_the_heads_is_refused(llama, start_engine):
     with pytest.raises(ConfigError, match=r"size 3 does not divide the model's 2 KV heads.*one of 1, 2"):
         start_engine(llama, tensor_parallel_size=3)

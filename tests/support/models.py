@@ -1,9 +1,11 @@
 """Tiny random models, and transformers' own answers for them."""
 
+import json
 import random
 from functools import cache
 
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -31,6 +33,7 @@ ARCHITECTURES = {
     "qwen2": {},
     "qwen3": {"head_dim": 32},
     "mistral": {"sliding_window": WINDOW},
+    "ministral": {"head_dim": 16, "sliding_window": WINDOW, "layer_types": [_SLIDING, _FULL]},
     "phi3": {"sliding_window": WINDOW},
     "mixtral": {"num_local_experts": 4},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
@@ -81,3 +84,18 @@ def reference_tokens(folder, prompt, count=8):
 def random_prompt(length, seed=0):
     rng = random.Random(seed)
     return [rng.randrange(3, VOCAB) for _ in range(length)]
+
+
+def edited_copy(source, folder, tensors=None, files=None, **config):
+    """A checkpoint with some tensors and config keys replaced, and more JSON `files`. None removes one."""
+
+    def merge(old, changes):
+        return {key: value for key, value in (old | changes).items() if key not in changes or value is not None}
+
+    folder.mkdir(exist_ok=True)
+    config = merge(json.loads((source / "config.json").read_text()), config)
+    for name, values in {"config.json": config, **(files or {})}.items():
+        (folder / name).write_text(json.dumps(values))
+    weights = merge(load_file(source / "model.safetensors"), tensors or {})
+    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder

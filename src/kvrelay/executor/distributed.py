@@ -9,6 +9,7 @@ import msgspec
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.rendezvous import rendezvous
 
 from kvrelay.errors import ConfigError, EngineError
 
@@ -22,12 +23,29 @@ _CPU_STEP_TIMEOUT = timedelta(hours=1)
 """An idle owner waits out another's whole step, and on a few cores one that is full of images takes many minutes."""
 
 
+class Rendezvous:
+    """Where ranks find each other, and can leave notes before they have a group."""
+
+    def __init__(self, url: str, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
+        with _blaming_a_rank():
+            self.store, _, _ = next(rendezvous(url, rank, size, timeout=_START_TIMEOUT))
+            self.store.set_timeout(_START_TIMEOUT)
+
+    def exchange(self, note: str) -> list[str]:
+        """Each rank's note."""
+        with _blaming_a_rank():
+            self.store.set(f"kvrelay/note/{self.rank}", note)
+            return [self.store.get(f"kvrelay/note/{rank}").decode() for rank in range(self.size)]
+
+
 class TorchGroup:
-    def __init__(self, rendezvous: str, rank: int, size: int, *, nccl: bool) -> None:
+    def __init__(self, meeting: str | Rendezvous, rank: int, size: int, *, nccl: bool) -> None:
         self.rank, self.size = rank, size
         timeout = _GPU_STEP_TIMEOUT if nccl else _CPU_STEP_TIMEOUT
         with _blaming_a_rank():
-            dist.init_process_group("gloo", rendezvous, _START_TIMEOUT, size, rank)
+            url, store = (meeting, None) if isinstance(meeting, str) else (None, meeting.store)
+            dist.init_process_group("gloo", url, _START_TIMEOUT, size, rank, store)
             self._host = dist.new_group(backend="gloo", timeout=timeout)
             self._device = dist.new_group(backend="nccl", timeout=timeout) if nccl else self._host
 

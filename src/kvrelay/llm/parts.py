@@ -107,12 +107,12 @@ def build_parts(settings: Settings, place: Place | None = None, wake: Callable[[
 
 
 def _traits(settings: Settings, model: PagedModel) -> ModelTraits:
-    longest: int = model.config.max_position_embeddings
+    longest = model.context.longest
     if settings.max_seq_len and settings.max_seq_len > longest:
         raise ConfigError(f"max_seq_len is {settings.max_seq_len}, but the model has only {longest} positions")
     return ModelTraits(
         vocab_size=model.config.vocab_size,
-        max_seq_len=settings.max_seq_len or longest,
+        max_seq_len=settings.max_seq_len or model.context.default,
         eos_tokens=model.eos_tokens,
         adapters=model.attached.adapters.digests if model.attached.adapters else {},
         image_token=model.vision.image_token if model.vision else -1,

@@ -31,13 +31,13 @@ _STOPPING_SECONDS = 25
 
 def follow(settings: Settings, launch: Launch) -> NoReturn:
     """Under torchrun, on a rank other than 0."""
-    from kvrelay.llm.team import call_rank_zero, check_settings, take_place
+    from kvrelay.llm.team import call_rank_zero, check_settings, join_launch
 
     folder = resolve_model(settings.model, weights=settings.load_format != "dummy")
     settings = settings.model_copy(update={"model": str(folder)})
     check_settings(settings)
-    place = take_place(settings, "env://", launch.rank, launch.local_rank)
-    link = call_rank_zero(place.group, _leave)
+    place, address = join_launch(settings, launch)
+    link = call_rank_zero(place.group, address, _leave)
     _live(link, lambda: _serve(settings, place, link))
 
 

@@ -16,10 +16,10 @@ import torch
 
 from kvrelay.config.settings import Settings
 from kvrelay.errors import ConfigError, EngineError
-from kvrelay.executor.distributed import TorchGroup
+from kvrelay.executor.distributed import Rendezvous, TorchGroup
 from kvrelay.llm.parts import Place
 from kvrelay.llm.rank_link import RankLink
-from kvrelay.llm.torchrun import launch_of_this_process
+from kvrelay.llm.torchrun import Launch, launch_of_this_process, meeting_address, route_collectives
 from kvrelay.model.load import pick_device, read_config
 from kvrelay.model.sharding import check_heads
 
@@ -50,8 +50,8 @@ class Team:
         if launch := launch_of_this_process():
             if launch.rank:
                 raise ConfigError("under torchrun, use `kvrelay serve`; `LLM` starts its ranks by itself")
-            self.place = take_place(settings, "env://", 0, launch.local_rank)
-            self.links = _accept_ranks(self.place.group, on_lost)
+            self.place, address = join_launch(settings, launch)
+            self.links = _accept_ranks(self.place.group, address, on_lost)
             return
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # all on one host, so no other need reach them
             os.environ.setdefault(name, "lo")
@@ -90,7 +90,15 @@ class Team:
         self.links[-1].send(msgspec.msgpack.encode(invitation))
 
 
-def take_place(settings: Settings, rendezvous: str, rank: int, local_rank: int) -> Place:
+def join_launch(settings: Settings, launch: Launch) -> tuple[Place, str]:
+    """Under torchrun. Gives this rank's place, and the address of rank 0."""
+    rendezvous = Rendezvous("env://", launch.rank, launch.size)
+    address = meeting_address(rendezvous.exchange)
+    route_collectives(address)
+    return take_place(settings, rendezvous, launch.rank, launch.local_rank), address
+
+
+def take_place(settings: Settings, rendezvous: str | Rendezvous, rank: int, local_rank: int) -> Place:
     """Each rank has the GPU of its number on its host, unless `device` names one for all to share."""
     size, is_shared, has_gpus = settings.tensor_parallel_size, ":" in settings.device, _has_a_gpu_each(settings)
     device = pick_device(f"cuda:{local_rank}" if has_gpus else settings.device)
@@ -103,11 +111,11 @@ def take_place(settings: Settings, rendezvous: str, rank: int, local_rank: int) 
     return Place(TorchGroup(rendezvous, rank, size, nccl=has_gpus), device)
 
 
-def call_rank_zero(group: TorchGroup, on_lost: OnLost) -> RankLink:
+def call_rank_zero(group: TorchGroup, address: str, on_lost: OnLost) -> RankLink:
     """Under torchrun. The counterpart of `_accept_ranks`."""
     port, token = group.compare_notes((0, b""), tuple[int, bytes])[0]
     try:
-        end = socket.create_connection((os.environ["MASTER_ADDR"], port), _CONNECT_SECONDS)
+        end = socket.create_connection((address, port), _CONNECT_SECONDS)
         end.sendall(token + bytes([group.rank]))
     except OSError as error:
         raise EngineError(f"rank {group.rank} cannot reach rank 0 at MASTER_ADDR: {error}") from None
@@ -115,13 +123,13 @@ def call_rank_zero(group: TorchGroup, on_lost: OnLost) -> RankLink:
     return RankLink(end, "rank 0", on_lost)
 
 
-def _accept_ranks(group: TorchGroup, on_lost: OnLost) -> list[RankLink]:
+def _accept_ranks(group: TorchGroup, address: str, on_lost: OnLost) -> list[RankLink]:
     """The port is open only until all have called, and only a member of the group knows the token."""
     token = secrets.token_bytes(_TOKEN_BYTES)
     ends: dict[int, socket.socket] = {}
-    family, *_, address = socket.getaddrinfo(os.environ["MASTER_ADDR"], 0, type=socket.SOCK_STREAM)[0]
+    family, *_, local = socket.getaddrinfo(address, 0, type=socket.SOCK_STREAM)[0]
     try:
-        with socket.create_server(address, family=family) as listener:
+        with socket.create_server(local, family=family) as listener:
             listener.settimeout(_CONNECT_SECONDS)
             group.compare_notes((listener.getsockname()[1], token), tuple[int, bytes])
             while len(ends) < group.size - 1:

@@ -1,4 +1,4 @@
-"""Fetches files from the Hugging Face hub, and shows progress only if something is really fetched."""
+"""Fetches files from the Hugging Face hub, and shows progress only if there is something to wait for."""
 
 import logging
 import time
@@ -13,7 +13,7 @@ from huggingface_hub.utils.tqdm import tqdm
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
 
-from kvrelay.config.sizes import format_size
+from kvrelay.config.sizes import MIB, format_size
 from kvrelay.errors import ConfigError
 
 log = logging.getLogger(__name__)
@@ -25,8 +25,9 @@ Report = Callable[[int], None]
 
 
 def download(model: str, patterns: list[str]) -> Path:
-    """The cached folder that holds the repository's top-level files that match `patterns`."""
-    snapshot = partial(snapshot_download, model, allow_patterns=patterns, ignore_patterns=["*/*"])
+    """The cached folder that holds the files that match `patterns`. Only top-level ones, unless a pattern has a /."""
+    ignored = [] if any("/" in pattern for pattern in patterns) else ["*/*"]
+    snapshot = partial(snapshot_download, model, allow_patterns=patterns, ignore_patterns=ignored)
     silent = _bar_class(lambda done: None)
     # The hub's errors share no base class, and differ between its releases.
     try:
@@ -70,7 +71,7 @@ def _bar_class(report: Report) -> type[tqdm]:
 
 @contextmanager
 def _progress(model: str, total: int) -> Iterator[Report]:
-    if not total:
+    if total < MIB:
         yield lambda done: None
         return
     log.info("downloading %s of %s", format_size(total), model)

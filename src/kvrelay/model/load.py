@@ -10,11 +10,14 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from kvrelay.core.layout import ITEM_BYTES, ceil_div
 from kvrelay.errors import ConfigError
 from kvrelay.kernels import huge_pages
-from kvrelay.model.architectures import WITH_IMAGES, check_config, check_model_type
+from kvrelay.model.architectures import WITH_IMAGES, decoder_section
+from kvrelay.model.checks import check_checkpoint
 from kvrelay.model.cpu_linear import replace_half_products
 from kvrelay.model.cpu_norm import fuse_norms
 from kvrelay.model.json_files import read_json
+from kvrelay.model.rope import correct_rope
 from kvrelay.model.vision import as_language_model
+from kvrelay.model.weights import check_tensors
 
 _DUMMY_SEED = 0
 
@@ -31,9 +34,14 @@ def pick_device(name: str) -> torch.device:
 
 def read_config(folder: Path) -> Any:
     """Code that comes with a checkpoint is never run."""
-    check_model_type(read_json(folder / "config.json"))
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    check_config(config)
+    check_checkpoint(folder)
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # transformers' validators raise many kinds
+        raise ConfigError(f"{folder / 'config.json'} is not valid: {error}") from error
+    correct_rope(config.get_text_config(), decoder_section(read_json(folder / "config.json")))
+    if config.model_type == "ministral" and config.head_dim is None:  # Mistral's class works it out, and this does not
+        config.head_dim = config.hidden_size // config.num_attention_heads
     return config
 
 
@@ -85,8 +93,7 @@ def _read_weights(loader: Any, folder: Path, config: Any, options: dict[str, Any
         )
     except Exception as error:  # transformers and safetensors raise many kinds for a bad file
         raise ConfigError(f"cannot load the weights in {folder}: {error}") from error
-    if missing := sorted(report["missing_keys"]):
-        raise ConfigError(f"the checkpoint in {folder} lacks {len(missing)} tensors, such as {missing[0]}")
+    check_tensors(folder, report["missing_keys"], report["unexpected_keys"])
     return module
 
 
@@ -95,11 +102,3 @@ def _pick_dtype(asked: str, config: Any) -> str:
     if dtype not in ITEM_BYTES:
         raise ConfigError(f"the model's dtype is {dtype}; choose one of {', '.join(ITEM_BYTES)}")
     return dtype
-
-
-def eos_tokens(folder: Path, config: Any) -> frozenset[int]:
-    generation = folder / "generation_config.json"
-    eos = read_json(generation).get("eos_token_id") if generation.is_file() else None
-    eos = config.eos_token_id if eos is None else eos
-    tokens = eos if isinstance(eos, list) else [eos]
-    return frozenset(token for token in tokens if token is not None and 0 <= token < config.vocab_size)

@@ -17,6 +17,7 @@ from kvrelay.model.drafts.head import DraftHead
 from kvrelay.model.group import Group
 from kvrelay.model.lora import Adapters
 from kvrelay.model.merged_projections import merge_projections
+from kvrelay.model.rope import context_of
 from kvrelay.model.shared_mlps import SharedMlps
 from kvrelay.model.vision import Vision
 
@@ -45,7 +46,7 @@ class Attachments:
 class PagedModel:
     def __init__(self, module: Any, eos_tokens: frozenset[int], folder: Path, attached: Attachments) -> None:
         self.module, self.eos_tokens, self.folder, self.attached = module, eos_tokens, folder, attached
-        self.config = module.config
+        self.config, self.context = module.config, context_of(module.config)
         self.device: torch.device = module.device
         self.dtype = str(module.dtype).removeprefix("torch.")
         self.vision, self.max_drafts = attached.vision, attached.max_drafts
@@ -149,7 +150,7 @@ class PagedModel:
         if self._attend is not None:
             return self._attend(layer, q, k, v, scoring)
         # A window as long as the context never slides.
-        self._specs[layer] = LayerSpec(window if window and window < self.config.max_position_embeddings else None)
+        self._specs[layer] = LayerSpec(window if window and window < self.context.longest else None)
         self._kv_shape, self._query_width = (k.shape[1], k.shape[2]), q.shape[1] * q.shape[2]
         return torch.zeros_like(q)
 

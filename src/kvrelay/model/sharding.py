@@ -1,6 +1,7 @@
 """Cuts a model's weights down to one rank's share, from outside, and adds the collectives that make up for it."""
 
 import copy
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from kvrelay.model.group import Group, share
 
 _WIDENING = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
 _NARROWING = ("o_proj", "down_proj")
+_ROW_ALIGNMENT_BYTES = 16
+"""torch's grouped product, which runs the experts, takes no other rows."""
 
 
 def check_heads(config: Any, size: int) -> None:
@@ -95,15 +98,18 @@ def _cut_inputs(linear: Any, group: Group) -> None:
     linear.in_features = linear.weight.shape[1]
 
 
-def _cut_experts(experts: nn.Module, group: Group) -> None:
-    if hasattr(experts, "gate_up_proj_bias"):  # gpt-oss: transposed, with gate and up in turns
-        _keep(experts, "gate_up_proj", 2, group, unit=2)
-        _keep(experts, "gate_up_proj_bias", 1, group, unit=2)
-        _keep(experts, "down_proj", 1, group)
+def _cut_experts(experts: Any, group: Group) -> None:
+    is_transposed = hasattr(experts, "gate_up_proj_bias")  # gpt-oss, which also has gate and up in turns
+    width = experts.down_proj.shape[1 if is_transposed else 2]
+    unit = math.gcd(width, _ROW_ALIGNMENT_BYTES // experts.down_proj.element_size())
+    if is_transposed:
+        _keep(experts, "gate_up_proj", 2, group, unit=2 * unit)
+        _keep(experts, "gate_up_proj_bias", 1, group, unit=2 * unit)
+        _keep(experts, "down_proj", 1, group, unit=unit)
         _add_once(experts, "down_proj_bias", group)
     else:
-        _keep(experts, "gate_up_proj", 1, group, (1, 1))
-        _keep(experts, "down_proj", 2, group)
+        _keep(experts, "gate_up_proj", 1, group, (1, 1), unit)
+        _keep(experts, "down_proj", 2, group, unit=unit)
 
 
 def _keep(module: nn.Module, name: str, dim: int, group: Group, parts: Sequence[int] = (1,), unit: int = 1) -> None:

@@ -7,24 +7,22 @@ from safetensors import safe_open
 from torch import Tensor
 
 from kvrelay.errors import ConfigError
-from kvrelay.model.json_files import read_json
-
-_PICKLE = "pytorch_model.bin"
-_INDEX = "model.safetensors.index.json"
+from kvrelay.model.files import HEAD_PICKLE
+from kvrelay.model.weights import INDEX, SINGLE_FILE, read_index
 
 
 def read_head(folder: Path) -> dict[str, Tensor]:
     if _safetensors_files(folder):
         return read_safetensors(folder)
-    if not (folder / _PICKLE).is_file():
-        raise ConfigError(f"it has neither model.safetensors nor {_PICKLE}")
+    if not (folder / HEAD_PICKLE).is_file():
+        raise ConfigError(f"it has neither model.safetensors nor {HEAD_PICKLE}")
     # The heads of EAGLE's authors come only as pickles. `weights_only` keeps any code in one from running.
     try:
-        tensors = dict(torch.load(folder / _PICKLE, map_location="cpu", weights_only=True))
+        tensors = dict(torch.load(folder / HEAD_PICKLE, map_location="cpu", weights_only=True))
     except Exception as error:  # the unpickler raises many kinds, and advises to turn that protection off
-        raise ConfigError(f"{_PICKLE} is damaged, or holds more than tensors ({type(error).__name__})") from None
+        raise ConfigError(f"{HEAD_PICKLE} is damaged, or holds more than tensors ({type(error).__name__})") from None
     if not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
-        raise ConfigError(f"{_PICKLE} holds more than tensors")
+        raise ConfigError(f"{HEAD_PICKLE} holds more than tensors")
     return tensors
 
 
@@ -42,7 +40,6 @@ def read_safetensors(folder: Path, prefix: str = "") -> dict[str, Tensor]:
 
 
 def _safetensors_files(folder: Path, prefix: str = "") -> list[Path]:
-    if (folder / "model.safetensors").is_file():
-        return [folder / "model.safetensors"]
-    files = read_json(folder / _INDEX)["weight_map"] if (folder / _INDEX).is_file() else {}
-    return sorted({folder / file for name, file in files.items() if name.startswith(prefix)})
+    if (folder / SINGLE_FILE).is_file():
+        return [folder / SINGLE_FILE]
+    return [folder / file for file in read_index(folder / INDEX, prefix)]

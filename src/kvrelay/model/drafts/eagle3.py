@@ -15,7 +15,7 @@ from kvrelay.model.drafts.head import DraftHead
 class Eagle3Layer(nn.Module):
     """Its attention reads the next token's embedding and the features side by side."""
 
-    def __init__(self, config: Eagle3Config) -> None:
+    def __init__(self, config: Eagle3Config, stored: Collection[str]) -> None:
         super().__init__()
         layer, width = config.layer, config.layer.hidden_size
         self.input_layernorm = LlamaRMSNorm(width, layer.rms_norm_eps)
@@ -23,7 +23,8 @@ class Eagle3Layer(nn.Module):
         self.self_attn = LlamaAttention(layer, layer_idx=0)
         for name in ("q_proj", "k_proj", "v_proj"):
             outputs = getattr(self.self_attn, name).out_features
-            setattr(self.self_attn, name, nn.Linear(2 * width, outputs, bias=layer.attention_bias))
+            has_bias = layer.attention_bias or f"layers.0.self_attn.{name}.bias" in stored  # Qwen2 has no key for it
+            setattr(self.self_attn, name, nn.Linear(2 * width, outputs, bias=has_bias))
         self.post_attention_layernorm = LlamaRMSNorm(width, layer.rms_norm_eps)
         self.mlp = LlamaMLP(layer)
         self._norm_before_residual = config.norm_before_residual
@@ -56,7 +57,7 @@ class Eagle3Head(DraftHead):
         self.fc_norm = nn.ModuleList(LlamaRMSNorm(target_width, eps) for _ in range(taps) if config.fc_norm)
         self.fc = nn.Linear(taps * target_width, width, bias="fc.bias" in stored)
         self.rotary_emb = LlamaRotaryEmbedding(layer)
-        self.layers = nn.ModuleList([Eagle3Layer(config)])
+        self.layers = nn.ModuleList([Eagle3Layer(config, stored)])
         self.norm = LlamaRMSNorm(width, eps)
         self.lm_head = nn.Linear(width, config.draft_vocab_size, bias=False) if has_lm_head else None
         self.register_buffer("d2t", torch.zeros(config.draft_vocab_size, dtype=torch.long) if is_reduced else None)

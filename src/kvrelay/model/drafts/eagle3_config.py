@@ -1,5 +1,6 @@
 """Reads the config.json of an EAGLE-3 head, in the spellings of the tools that train them."""
 
+import copy
 import json
 from dataclasses import dataclass
 from typing import Any
@@ -7,8 +8,11 @@ from typing import Any
 from transformers import LlamaConfig
 
 from kvrelay.errors import ConfigError
-from kvrelay.model.architectures import check_config, check_model_type
+from kvrelay.model.architectures import check_attention
+from kvrelay.model.rope import correct_rope
 
+_LABELS = ("llama", "phi3", "qwen2", "qwen3")
+"""Trainers copy `model_type` from the target, and build a Llama layer all the same. Its tensors show any other."""
 _TAPS = "eagle_aux_hidden_state_layer_ids"
 _NORM_OPTIONS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
 _KV_SHAPING_KEYS = ("head_dim", "max_position_embeddings", "rms_norm_eps", "rope_parameters")
@@ -51,18 +55,27 @@ def read_eagle3_config(raw: dict[str, Any], target: Any, attention: str) -> Eagl
 
 
 def _read_layer(section: dict[str, Any], attention: str) -> Any:
-    if (model_type := section.get("model_type")) != "llama":
-        raise ConfigError(f"a head of model_type {model_type!r} is not supported, only 'llama'")
-    check_model_type(section)
+    if (model_type := section.get("model_type")) not in _LABELS:
+        raise ConfigError(f"a head of model_type {model_type!r} is not supported, only {', '.join(_LABELS)}")
     if section.get("use_sliding_window") or "sliding_attention" in (section.get("layer_types") or ()):
         raise ConfigError("a head with a sliding window is not supported")
+    section = section | {"model_type": "llama"}
+    check_attention(section)
     try:
-        layer = LlamaConfig.from_dict(section, attn_implementation=attention)
+        layer = _llama_config(section, attention)
     except Exception as error:  # transformers' validators raise many kinds
         raise ConfigError(f"config.json is not valid: {error}") from error
-    check_config(layer)
-    if layer.rope_parameters.get("partial_rotary_factor", 1) != 1:
-        raise ConfigError("a head with partial_rotary_factor is not supported")
+    correct_rope(layer, section)
+    return layer
+
+
+def _llama_config(section: dict[str, Any], attention: str) -> Any:
+    """transformers wants a width that is a multiple of the heads, though the layer works with any."""
+    width, heads = section["hidden_size"], section["num_attention_heads"]
+    head_dim = section.get("head_dim") or width // heads
+    fitting = copy.deepcopy(section) | {"hidden_size": heads * head_dim, "head_dim": head_dim}
+    layer = LlamaConfig.from_dict(fitting, attn_implementation=attention)
+    layer.hidden_size = width
     return layer
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,14 @@ from torch import Tensor
 
 from kvrelay.config.settings import SpeculativeConfig
 from kvrelay.errors import ConfigError
+from kvrelay.model.checks import check_plain_weights
 from kvrelay.model.cpu_linear import replace_half_products
 from kvrelay.model.drafts.checkpoint import read_head, read_safetensors
 from kvrelay.model.drafts.eagle3 import Eagle3Head, eagle3_tensors
 from kvrelay.model.drafts.eagle3_config import layer_section, read_eagle3_config
 from kvrelay.model.drafts.head import DraftHead
 from kvrelay.model.drafts.mtp import MtpHead, check_mtp_config, mtp_tensors
-from kvrelay.model.files import resolve_model
+from kvrelay.model.files import resolve_head, resolve_model
 from kvrelay.model.json_files import read_json
 
 _DUMMY_SEED = 1
@@ -58,11 +60,16 @@ def _load_mtp(name: str | None, folder: Path, target: Any, attention: str, dummy
 
 
 def _load_eagle3(name: str, target: Any, attention: str, dummy: bool) -> DraftHead:
-    raw = read_json(resolve_model(name, weights=False) / "config.json")
-    _check_is_one_layer(raw)  # before a whole model is downloaded for nothing
-    stored = {} if dummy else read_head(resolve_model(name, allow_bin=True))
+    folder = resolve_model(name, weights=False)
+    raw = read_json(folder / "config.json")
+    read_config = partial(read_eagle3_config, raw, target.config.get_text_config(), attention)
+    # All that can be refused before the weights are downloaded for nothing.
+    _check_is_one_layer(raw)
+    check_plain_weights(folder, raw, layer_section(raw))
+    config = read_config() if _says_eagle3(raw) else None
+    stored = {} if dummy else read_head(resolve_head(name))
     _check_is_eagle3(raw, stored)
-    config = read_eagle3_config(raw, target.config.get_text_config(), attention)
+    config = config or read_config()
     tensors = eagle3_tensors(stored, config)
     with _building_like(target):
         head = Eagle3Head(config, target, attention, tensors)
