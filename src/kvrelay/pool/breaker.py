@@ -25,13 +25,15 @@ class Breakers:
         self._figures, self._clock = figures, clock
         self._rests: dict[str, _Rest] = {}
         self.index_is_up = True
+        self.takes_saves = True
+        """False until a probe passes, while loads go on."""
 
     @property
     def all_closed(self) -> bool:
-        return self.index_is_up and all(self.allows(peer) for peer in list(self._rests))
+        return self.index_is_up and self.takes_saves and all(self.allows(peer) for peer in list(self._rests))
 
     def index_failed(self, reason: str) -> None:
-        if self.index_is_up:
+        if self.index_is_up and self.takes_saves:
             log.warning("the pool is out of use, and prompts will be computed: %s", reason)
             self._figures.add("breaker_trips")
         self.index_is_up = False
@@ -40,6 +42,16 @@ class Breakers:
         if not self.index_is_up:
             log.warning("the pool answers again")
         self.index_is_up = True
+
+    def saves_failed(self, reason: str) -> None:
+        if self.index_is_up and self.takes_saves:
+            log.warning("the pool takes no pages, so none are saved: %s", reason)
+            self._figures.add("breaker_trips")
+        self.takes_saves = False
+
+    def saves_passed(self) -> None:
+        log.warning("the pool takes pages again")
+        self.takes_saves = True
 
     def allows(self, peer: str) -> bool:
         rest = self._rests.get(peer)

@@ -4,12 +4,13 @@ import asyncio
 import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from kvrelay.pool.background import MAX_DATA_CALLS, MAX_INDEX_CALLS, Background
 from kvrelay.pool.breaker import Breakers
 from kvrelay.pool.figures import Figures
-from kvrelay.pool.stores.protocol import Location, PageWrite, Read, Store, StoreError, Write
+from kvrelay.pool.stores.protocol import Location, PageWrite, Read, Store, StoreError, Unwritable, Write
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +20,7 @@ _PROBE_SECONDS = 0.5
 _PROBE_KEY = "kvrelay-probe"
 _MAX_DISTRUSTED = 1 << 16
 _MAX_WRITES = 4
+_MAX_LOOKUPS, _MAX_RENEWALS = 4, 2
 _BLAME_AFTER = 0.9
 """The share of the timeout that a call must itself have had, for its lateness to count against the store."""
 
@@ -35,6 +37,8 @@ class StoreClient:
         self.figures = Figures(self.now)
         self.breakers = Breakers(self.figures, self.now)
         self._index_calls = asyncio.Semaphore(MAX_INDEX_CALLS)
+        self.lookup_turns, self.renewal_turns = asyncio.Semaphore(_MAX_LOOKUPS), asyncio.Semaphore(_MAX_RENEWALS)
+        """Work that comes in bursts queues here, before its deadline begins, and leaves threads for loads."""
         self._reads = asyncio.Semaphore(MAX_DATA_CALLS - _MAX_WRITES)
         self._writes = asyncio.Semaphore(_MAX_WRITES)
         self._distrusted: dict[str, None] = {}
@@ -73,14 +77,22 @@ class StoreClient:
 
     async def write(self, pages: Sequence[PageWrite], timeout: float) -> list[Write]:
         """On StoreError the pages' memory may still be read."""
-        if not self.breakers.index_is_up:
+        if not (self.breakers.index_is_up and self.breakers.takes_saves):
             return [Write.FAILED] * len(pages)
         # A store ignores a second write of a key, so one whose copy is in doubt has to be removed first.
         if doubtful := [page.key for page in pages if page.key in self._distrusted]:
             for key in doubtful:
                 self._distrusted.pop(key, None)
-            await self.remove(doubtful, self.timeout)
-        return await self._call(self._writes, lambda: self._store.write(pages, self._page_bytes), timeout)
+            try:
+                await self.remove(doubtful, self.timeout)
+            except StoreError:
+                self.distrust(doubtful)
+                return [Write.FAILED] * len(pages)
+        try:
+            return await self._call(self._writes, lambda: self._store.write(pages, self._page_bytes), timeout)
+        except Unwritable as error:
+            self.breakers.saves_failed(str(error))
+            return [Write.FAILED] * len(pages)
 
     def distrust(self, keys: Iterable[str]) -> None:
         """The store lists these but did not deliver. If we compute them, our copies replace the stored ones."""
@@ -100,11 +112,18 @@ class StoreClient:
                 self.breakers.index_failed(str(error))
             else:
                 self.breakers.index_answered()
+                await self._probe_saves()
 
     def close(self) -> bool:
         """Begin no further call. Gives whether the store was answering."""
         self._is_closed = True
         return self.breakers.index_is_up
+
+    async def _probe_saves(self) -> None:
+        if not self.breakers.takes_saves:
+            with suppress(StoreError):
+                await self._call(self._writes, lambda: self._store.write([], self._page_bytes), self.timeout)
+                self.breakers.saves_passed()
 
     async def _ask_index(self, call: Callable[[], T], timeout: float) -> T:
         if not self.breakers.index_is_up:

@@ -207,8 +207,9 @@ class PoolScheduler(KvCacheConnectorScheduler):
             return NO_OFFER
         stored = self.lookups.stored(request, num_computed_tokens)
         if stored is None:
-            is_worth_waiting = self._worker.client.index_lag < max(self.slow_lookup_seconds, request.recompute_seconds)
-            return ASK_AGAIN if is_worth_waiting else NO_OFFER
+            patience = max(self.slow_lookup_seconds, request.recompute_seconds)
+            is_late = self._worker.client.index_lag >= patience or self.lookups.is_overdue(request, patience)
+            return NO_OFFER if is_late else ASK_AGAIN
         end = request.longest_prefix(lambda group, block: (group, block) in stored) if stored else 0
         return Offer(max(0, end - num_computed_tokens), self._config.async_load)
 

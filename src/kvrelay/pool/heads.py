@@ -19,5 +19,6 @@ async def renew_heads(client: StoreClient, keys: KeySpace, request: ConnectorReq
     # In slices, since Mooncake promises no order within one call.
     size = ceil_div(len(names), _SLICES) or 1
     with suppress(StoreError):
-        for start in reversed(range(0, len(names), size)):
-            await client.contains(names[start : start + size])
+        async with client.renewal_turns:
+            for start in reversed(range(0, len(names), size)):
+                await client.contains(names[start : start + size])

@@ -1,5 +1,7 @@
 """Asks the store which of a request's pages it has, without making the scheduler wait."""
 
+import logging
+import math
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -11,8 +13,13 @@ from kvrelay.pool.client import StoreClient
 from kvrelay.pool.keys import KeySpace
 from kvrelay.pool.stores.protocol import StoreError
 
+log = logging.getLogger(__name__)
+
+_WARNING_SECONDS = 60.0
 RENEW_SECONDS = 0.5
 """A lookup leases what it finds, and that lease is the reservation. It is renewed while the request waits."""
+FRESH_SECONDS = 1.0
+"""The lease. After it an answer is asked for again, since pages may have come or gone."""
 
 Stored = frozenset[tuple[int, int]]
 """(layer group, block)"""
@@ -24,9 +31,14 @@ Prepare = Callable[[list[str]], Awaitable[None]]
 class _Lookup:
     attempt: int
     start: int
-    asked_at: float
-    pending: Future[Stored] | None
+    asked_at: float = 0.0
+    pending: Future[Stored] | None = None
     stored: Stored | None = None
+    stored_at: float = 0.0
+    """When `stored` was asked for."""
+    is_overdue: bool = False
+    is_counted: bool = False
+    is_hit: bool = False
 
 
 class Lookups:
@@ -37,54 +49,82 @@ class Lookups:
     ) -> None:
         self._client, self._keys, self._background, self._prepare = client, keys, background, prepare
         self._wake = wake
+        self._next_warning = -math.inf
         self._lookups: dict[int, _Lookup] = {}
 
     def __len__(self) -> int:
         return len(self._lookups)
 
     def stored(self, request: ConnectorRequest, start: int) -> Stored | None:
-        """The latest answer, or None until there is one."""
+        """A fresh answer, or None until there is one.
+
+        One that has just come is used however old it is, or none would be while each step outlasts a lease.
+        """
         now, lookup = self._client.now(), self._lookups.get(request.request_id)
         if lookup is None or lookup.attempt != request.attempt:
-            first = self._background.start(self._ask(request, start, counted=True))
-            first.add_done_callback(lambda _: self._wake())
-            lookup = self._lookups[request.request_id] = _Lookup(request.attempt, start, now, first)
+            lookup = self._begin(request, _Lookup(request.attempt, start))
         elif start < lookup.start:  # its local hit is being evicted while it waits, so ask about all of it
-            whole = self._background.start(self._ask(request, 0, counted=False))
-            lookup = self._lookups[request.request_id] = _Lookup(request.attempt, 0, now, whole)
+            lookup = self._begin(request, _Lookup(request.attempt, 0, is_counted=True, is_hit=lookup.is_hit))
         if lookup.pending and lookup.pending.done():
-            lookup.stored, lookup.pending = lookup.pending.result(), None
-        elif lookup.pending is None and now - lookup.asked_at > RENEW_SECONDS:
-            lookup.asked_at = now
-            lookup.pending = self._background.start(self._ask(request, lookup.start, counted=False))
+            lookup.stored, lookup.stored_at, lookup.pending = lookup.pending.result(), lookup.asked_at, None
+        elif now - lookup.stored_at > FRESH_SECONDS:
+            lookup.stored = None
+        if lookup.pending is None and now - lookup.asked_at > RENEW_SECONDS:
+            self._begin(request, lookup)
         return lookup.stored
+
+    def is_overdue(self, request: ConnectorRequest, seconds: float) -> bool:
+        """Whether the answer that `stored` owes has taken longer than this, with its wait for a turn."""
+        lookup = self._lookups[request.request_id]
+        lookup.is_overdue = self._client.now() - lookup.asked_at > max(seconds, self._client.timeout)
+        return lookup.is_overdue
 
     def forget(self, request: ConnectorRequest) -> None:
         self._lookups.pop(request.request_id, None)
 
-    async def _ask(self, request: ConnectorRequest, start: int, *, counted: bool) -> Stored:
+    def _begin(self, request: ConnectorRequest, lookup: _Lookup) -> _Lookup:
+        self._lookups[request.request_id] = lookup
+        lookup.asked_at, lookup.pending = self._client.now(), self._background.start(self._ask(request, lookup))
+        lookup.pending.add_done_callback(lambda _: self._wake())
+        return lookup
+
+    async def _ask(self, request: ConnectorRequest, lookup: _Lookup) -> Stored:
         spec, figures, groups = request.spec, self._client.figures, range(len(request.spec.groups))
-        blocks = range(start // spec.tokens_per_block, spec.blocks_for(request.max_tokens))
+        blocks = range(lookup.start // spec.tokens_per_block, spec.blocks_for(request.max_tokens))
         pages = [(group, block) for block in blocks for group in groups]
         keys = self._keys.on_all_ranks([(group, request.block_hashes[block]) for group, block in pages])
         await self._prepare(keys)
         try:
-            with figures.timing("lookup"):
-                found = await self._client.contains(keys)
+            async with self._client.lookup_turns:
+                if self._lookups.get(request.request_id) is not lookup:  # nobody waits for it any more
+                    return self._skip(lookup)
+                with figures.timing("lookup"):
+                    found = await self._client.contains(keys)
         except StoreError:
             figures.add("lookup_failures")
             return frozenset()
         if (size := self._keys.size) > 1:
             found = [all(found[first : first + size]) for first in range(0, len(found), size)]
         stored = frozenset(compress(pages, found))
-        if counted:
+        if not lookup.is_hit:
             end = request.max_tokens
             if not all(found):
                 end = spec.longest_prefix(end, lambda group, block: block < blocks.start or (group, block) in stored)
-            figures.add("lookups")
-            figures.add("hits", end > start)
-            figures.add("holes", _has_hole(found, len(spec.groups), spec.blocks_for(end) - blocks.start))
+            lookup.is_hit = end > lookup.start
+            figures.add("hits", lookup.is_hit)
+            if not lookup.is_counted:
+                lookup.is_counted = True
+                figures.add("lookups")
+                figures.add("holes", _has_hole(found, len(spec.groups), spec.blocks_for(end) - blocks.start))
         return stored
+
+    def _skip(self, lookup: _Lookup) -> Stored:
+        if lookup.is_overdue:
+            self._client.figures.add("lookup_failures")
+            if self._client.now() >= self._next_warning:
+                self._next_warning = self._client.now() + _WARNING_SECONDS
+                log.warning("the pool is too slow for this many lookups, so some prompts are computed without one")
+        return frozenset()
 
 
 def _has_hole(found: list[bool], num_groups: int, usable_blocks: int) -> bool:

@@ -21,7 +21,7 @@ OPEN_REPLY_TOKENS = 4096
 class Verdict(Enum):
     ADMITTED = auto()
     PARKED = auto()
-    """It waits for a lookup or for another request. Those behind it may pass."""
+    """It is not admitted, but those behind it are still to be considered."""
     REJECTED = auto()
     """There is no budget or no room. Nobody passes, or a large request would never get in."""
 
@@ -36,25 +36,59 @@ class Admission:
         self._reserves_replies = settings.cache_transceiver_config is not None
         self._never_evicts = settings.scheduler_config.capacity_scheduler_policy == "guaranteed_no_evict"
         self._chunk_tokens, self._chunked_prefill = settings.max_num_tokens, settings.enable_chunked_prefill
+        self._max_running = settings.max_batch_size
         self._promised = 0
         self._is_alone = True
+        self._seats = 0
+        """Free in this round. A request that waits for a lookup keeps one, so only those about to run are looked up."""
+        self._asking: set[int] = set()
+        self._asked_before: set[int] = set()
+        """Those that waited for a lookup in the last round, and have not been reached in this one."""
+        self._is_closed = False
 
     def open(self, running: Collection[Sequence], has_handoffs: bool) -> None:
         """Begin a round of `consider`, by counting the pages that running requests are still to take."""
         self._promised = sum(self._pages_to_come(seq, seq.table) for seq in running if seq.table)
         self._is_alone = not (running or has_handoffs)
+        self._seats, self._is_closed = self._max_running - len(running), False
+        self._asked_before, self._asking = self._asking, set()
 
     def consider(self, seq: Sequence, batch: Batch) -> Verdict:
+        was_asking = seq.id in self._asked_before
+        self._asked_before.discard(seq.id)
+        if not self._is_closed and len(self._asking) < self._seats:
+            if (verdict := self._try(seq, batch)) is not Verdict.REJECTED:
+                return verdict
+        elif was_asking:
+            self._collect_answer(seq)
+        self._is_closed = True
+        return Verdict.PARKED if self._asked_before else Verdict.REJECTED
+
+    def _collect_answer(self, seq: Sequence) -> None:
+        """Even if it cannot be used now. Left to lie, it would later pass for new, or for a connector that hangs."""
+        if reservation := self._reserve(seq, self._local_hit(seq)):
+            self._loads.release(reservation)
+
+    def _reserve(self, seq: Sequence, start: int) -> Reservation | None:
+        reservation = self._loads.reserve(seq, start)
+        if reservation is None:
+            self._asking.add(seq.id)
+        return reservation
+
+    def _local_hit(self, seq: Sequence) -> int:
+        return self._cache.match(seq.content, seq.content.prefix.num_tokens) if self._cache.reuses else 0
+
+    def _try(self, seq: Sequence, batch: Batch) -> Verdict:
         if self._makers.is_waiting(seq):
             return Verdict.PARKED
-        start = self._cache.match(seq.content, seq.content.prefix.num_tokens) if self._cache.reuses else 0
+        start = self._local_hit(seq)
         if self._cache.reuses and self._makers.wait(seq, start):
             return Verdict.PARKED
         return self._ask_late(seq, start, batch) if self._asks_late else self._ask_first(seq, start, batch)
 
     def _ask_first(self, seq: Sequence, start: int, batch: Batch) -> Verdict:
         """Reserve, then charge the budget only for what is left to compute."""
-        reservation = self._loads.reserve(seq, start)
+        reservation = self._reserve(seq, start)
         if reservation is None:
             return Verdict.PARKED
         parks = reservation.is_async and reservation.end > start
@@ -123,3 +157,4 @@ class Admission:
         seq.is_loading, seq.load_start = bool(holes), reservation.start
         self._promised += self._pages_to_come(seq, table)
         self._is_alone = False
+        self._seats -= 1

@@ -13,6 +13,10 @@ class StoreError(Exception):
     """The store as a whole did not answer."""
 
 
+class Unwritable(StoreError):
+    """The store takes no pages, and has let go of their memory. It may still be readable."""
+
+
 class Location(NamedTuple):
     size: int
     peer: str = ""
@@ -43,6 +47,8 @@ class Write(Enum):
     DONE = auto()
     """Also if the key was there already: the first writer wins."""
     NO_ROOM = auto()
+    UNFINISHED = auto()
+    """Another writer has begun this key, and may be dead."""
     FAILED = auto()
 
 
@@ -55,7 +61,9 @@ class Store(Protocol):
 
     def read(self, keys: Sequence[str], addresses: Sequence[int], size: int) -> list[Read]: ...
 
-    def write(self, pages: Sequence[PageWrite], size: int) -> list[Write]: ...
+    def write(self, pages: Sequence[PageWrite], size: int) -> list[Write]:
+        """A store that has raised `Unwritable` is probed with no pages, and raises it for as long as that holds."""
+        ...
 
     def remove(self, keys: Sequence[str]) -> None: ...
 
