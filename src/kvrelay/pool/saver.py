@@ -25,6 +25,7 @@ _WARNING_SECONDS = 60.0
 _RETRY_PAUSE_SECONDS = 0.025
 _ROOM_SECONDS = 2.0
 """How long to retry with no page taken. Longer than a lease, since a pool evicts nothing that was just looked up."""
+_PASSING = (Write.NO_ROOM, Write.UNFINISHED)
 
 
 class _Queued(NamedTuple):
@@ -165,19 +166,22 @@ class Saver:
         patience_ends = self._client.now() + _ROOM_SECONDS
         while refused := await self._try_write(pages, timeout):
             if len(refused) < len(pages):  # each refusal makes the pool evict only a little
-                pages, patience_ends = refused, self._client.now() + _ROOM_SECONDS
+                pages, patience_ends = list(refused), self._client.now() + _ROOM_SECONDS
             if self._client.now() > patience_ends:
-                self._give_up(len(pages), "the pool has no room")
+                if Write.NO_ROOM in refused.values():
+                    self._give_up(len(pages), "the pool has no room")
+                else:  # a dead writer holds only these keys, so the pages that wait are still worth saving
+                    self._client.figures.add("save_failures", len(pages))
                 return
             await asyncio.sleep(_RETRY_PAUSE_SECONDS)
 
-    async def _try_write(self, pages: list[PageWrite], timeout: float) -> list[PageWrite]:
-        """Gives the pages for which there was no room."""
+    async def _try_write(self, pages: list[PageWrite], timeout: float) -> dict[PageWrite, Write]:
+        """Gives the pages that are worth another try."""
         with self._client.figures.timing("write"):
             results = await self._client.write(pages, timeout)
         self._route.count("saved", results.count(Write.DONE))
         self._client.figures.add("save_failures", results.count(Write.FAILED))
-        return [page for page, result in zip(pages, results, strict=True) if result is Write.NO_ROOM]
+        return {page: result for page, result in zip(pages, results, strict=True) if result in _PASSING}
 
     def _give_up(self, num_pages: int, reason: str) -> None:
         """The pages that wait would fare no better, and most are tails of the ones just lost."""

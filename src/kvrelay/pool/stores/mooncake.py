@@ -48,10 +48,9 @@ class MooncakeStore:
     def write(self, pages: Sequence[PageWrite], size: int) -> list[Write]:
         unique = {page.key: page for page in pages}
         results = self._put(list(unique.values()), size)
-        if evicted := self._lease(results):
-            again = self._put([unique[key] for key in evicted], size)
-            self._lease(again)
-            results |= again
+        if absent := self._lease(results):
+            again = self._put([unique[key] for key in absent], size)
+            results |= again | dict.fromkeys(self._lease(again), Write.UNFINISHED)
         if self._member.ledger:
             stored = self._store.batch_get_replica_desc(_done(results))
             self._member.ledger.count(place.transport_endpoint for page in stored.values() for place in _places(page))
@@ -77,11 +76,12 @@ class MooncakeStore:
     def _lease(self, results: dict[str, Write]) -> list[str]:
         """A put grants no lease, so a busy pool would make room for a prompt's tail by evicting its new head.
 
-        Gives the keys for which even this came too late.
+        Gives the keys that are not there: this came too late, or another writer has begun them, which a put calls
+        a success.
         """
         keys = _done(results)
         codes = self._store.batch_is_exist(keys) if keys else []
-        return [key for key, code in zip(keys, codes, strict=True) if code == 0]
+        return [key for key, code in zip(keys, codes, strict=True) if code in (0, _NOT_READY)]
 
     def _placement(self, pages: Sequence[PageWrite]) -> Any:
         library, config = self._member.library, self._config
