@@ -13,6 +13,7 @@ from typing import Any, Self
 from kvrelay.bench.client import ServerClient
 from kvrelay.bench.process import Process
 from kvrelay.config.load import load_settings
+from kvrelay.config.memory import available_memory
 from kvrelay.config.settings import Settings
 from kvrelay.llm.signals import signals_deferred
 
@@ -60,7 +61,9 @@ class Cluster:
         """
         if store == "mooncake":
             return {"pool": f"file://{self._start_master()}", "segment_size": size_bytes}
-        fits_in_memory = os.access(_SHARED_MEMORY, os.W_OK) and shutil.disk_usage(_SHARED_MEMORY).free > size_bytes
+        fits_in_memory = os.access(_SHARED_MEMORY, os.W_OK) and size_bytes < min(
+            shutil.disk_usage(_SHARED_MEMORY).free, available_memory()
+        )
         folder = self._temporary_folder(_SHARED_MEMORY if fits_in_memory else None)
         return {"pool": f"dir://{folder}", "kv_connector_config": {"folder_store": {"max_size": size_bytes}}}
 

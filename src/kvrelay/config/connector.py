@@ -35,6 +35,7 @@ class PoolConfig(Section):
 class FolderStoreConfig(PoolConfig):
     path: UserPath
     max_size: SizeOrAuto = "auto"
+    shared: bool = False
 
     @model_validator(mode="after")
     def _has_no_memory_to_lend(self) -> Self:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -10,12 +11,30 @@ _V2 = ("memory.max", "memory.current", "inactive_file")
 _V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
 
 
+class _Cgroup(NamedTuple):
+    limit: int
+    headroom: int
+
+
 def available_memory(root: Path = Path("/")) -> int:
     """In bytes: the least that the host and every enclosing cgroup have left."""
-    return max(0, min([psutil.virtual_memory().available, *_cgroup_headrooms(root)]))
+    return max(0, min([psutil.virtual_memory().available, *(group.headroom for group in _cgroups(root))]))
 
 
-def _cgroup_headrooms(root: Path) -> Iterator[int]:
+def memory_limit(root: Path = Path("/")) -> int:
+    """In bytes: the least that the host and every enclosing cgroup allow in all."""
+    return min([psutil.virtual_memory().total, *(group.limit for group in _cgroups(root))])
+
+
+def is_in_memory(path: Path) -> bool:
+    """Whether files there count against the memory of whoever writes them."""
+    real = path.resolve()
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if real.is_relative_to(mount.mountpoint)]
+    innermost = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return innermost is not None and innermost.fstype in ("tmpfs", "devtmpfs")
+
+
+def _cgroups(root: Path) -> Iterator[_Cgroup]:
     membership = root / "proc/self/cgroup"
     for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controllers, path = line.split(":", 2)
@@ -24,13 +43,14 @@ def _cgroup_headrooms(root: Path) -> Iterator[int]:
         mount, names = (root / "sys/fs/cgroup/memory", _V1) if controllers else (root / "sys/fs/cgroup", _V2)
         own = Path(path.lstrip("/"))
         for group in (own, *own.parents):
-            if (headroom := _headroom(mount / group, *names)) is not None:
-                yield headroom
+            if (figures := _read_cgroup(mount / group, *names)) is not None:
+                yield figures
 
 
-def _headroom(group: Path, limit: str, usage: str, reclaimable: str) -> int | None:
+def _read_cgroup(group: Path, limit: str, usage: str, reclaimable: str) -> _Cgroup | None:
     try:
         stat = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-        return int((group / limit).read_text()) - int((group / usage).read_text()) + int(stat.get(reclaimable, 0))
+        allowed = int((group / limit).read_text())
+        return _Cgroup(allowed, allowed - int((group / usage).read_text()) + int(stat.get(reclaimable, 0)))
     except (OSError, ValueError):  # not visible from this container, or the limit is "max"
         return None

@@ -16,9 +16,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from kvrelay.config.memory import available_memory, is_in_memory, memory_limit
 from kvrelay.config.sizes import GIB
 from kvrelay.errors import ConfigError
-from kvrelay.pool.stores.protocol import Location, PageWrite, Read, StoreError, Write, view
+from kvrelay.pool.stores.folder_access import Private, Shared
+from kvrelay.pool.stores.protocol import Location, PageWrite, Read, StoreError, Unwritable, Write, view
 
 _LAYOUT = "kvrelay-v1"
 _AUTO_MAX_BYTES = 32 * GIB
@@ -36,42 +38,43 @@ class _File(NamedTuple):
 
 
 class FolderStore:
-    def __init__(self, path: Path, max_bytes: int | None) -> None:
+    def __init__(self, path: Path, max_bytes: int | None, *, shared: bool = False) -> None:
         self._root = path / _LAYOUT
         self._pages, self._incoming = self._root / "pages", self._root / "incoming"
         self._reserving = threading.Lock()
         """Our own writers queue here, so that a long recount by one does not time the others out."""
         try:
-            self._make_folders()
+            self._access = (Shared if shared else Private)(path, self._root, (self._pages, self._incoming))
+            self._access.make_folders()
             self.max_bytes = self._agree_on_limit(max_bytes)
             self._sweep_incoming()
         except OSError as error:
             raise ConfigError(f"cannot use {path} as a pool: {error.strerror}") from None
 
     def contains(self, keys: Sequence[str]) -> list[bool]:
+        self._check()
         now = time.time_ns()
         # Earlier keys are heads, and are made younger than the tails behind them.
-        return [self._touch(key, now - index) for index, key in enumerate(keys)]
+        return [self._touch(keys[index], now - index) for index in reversed(range(len(keys)))][::-1]
 
     def locate(self, keys: Sequence[str]) -> list[Location | None]:
+        self._check()
         return [self._locate(key) for key in keys]
 
     def read(self, keys: Sequence[str], addresses: Sequence[int], size: int) -> list[Read]:
         return [self._read(key, view(address, size)) for key, address in zip(keys, addresses, strict=True)]
 
     def write(self, pages: Sequence[PageWrite], size: int) -> list[Write]:
-        results = {page.key: Write.DONE for page in pages}
-        new = [page for page in pages if not self._path(page.key).exists()]
-        results.update({page.key: Write.NO_ROOM for page in new})
         try:
-            temporaries = self._reserve(len(new), size)
-        except TimeoutError:
-            temporaries = []
+            if not pages:
+                self._probe()
+            return self._write_all(pages, size)
+        except FileNotFoundError as error:  # it was deleted under us, and the next write makes it again
+            if pages:
+                return [Write.FAILED] * len(pages)
+            raise Unwritable(self._explain(error)) from None
         except OSError as error:
-            raise StoreError(f"cannot write to {self._root}: {error}") from None
-        for page, temporary in zip(new, temporaries, strict=False):
-            results[page.key] = self._write(page, temporary, size)
-        return [results[page.key] for page in pages]
+            raise Unwritable(self._explain(error)) from None
 
     def remove(self, keys: Sequence[str]) -> None:
         for key in keys:
@@ -84,6 +87,25 @@ class FolderStore:
     def close(self, *, in_use: bool) -> None:
         """Nothing stays open between calls."""
 
+    def _check(self) -> None:
+        """Before each use, since anybody may make a folder of the same name once ours is deleted."""
+        try:
+            self._access.check()
+        except OSError as error:
+            raise StoreError(self._explain(error)) from None
+
+    def _explain(self, error: OSError) -> str:
+        return f"{self._root.parent}: {error.strerror or error}"
+
+    def _probe(self) -> None:
+        """Takes every step that a page would."""
+        for temporary in self._reserve(1, 1):
+            try:
+                temporary.write_bytes(b"0")
+                temporary.rename(self._path(temporary.name)).unlink()
+            finally:
+                temporary.unlink(missing_ok=True)
+
     def _path(self, key: str) -> Path:
         return self._pages / key
 
@@ -92,7 +114,9 @@ class FolderStore:
             os.utime(self._path(key), ns=(now_ns, now_ns))
         except FileNotFoundError:
             return False
-        except OSError:  # the file is there, but its time cannot be set
+        except OSError:  # the folder is read-only, or the file is another user's and takes only the kernel's time
+            with suppress(OSError):
+                os.utime(self._path(key))
             return self._locate(key) is not None
         return True
 
@@ -109,14 +133,33 @@ class FolderStore:
         except OSError:
             return Read.MISSING
 
+    def _write_all(self, pages: Sequence[PageWrite], size: int) -> list[Write]:
+        results = {page.key: Write.DONE for page in pages}
+        new = [page for page in pages if not self._path(page.key).exists()]
+        results.update({page.key: Write.NO_ROOM for page in new})
+        try:
+            temporaries = self._reserve(len(new), size)
+        except TimeoutError:
+            temporaries = []
+        try:
+            for page, temporary in zip(new, temporaries, strict=False):
+                results[page.key] = self._write(page, temporary, size)
+        except OSError:
+            for temporary in temporaries:
+                temporary.unlink(missing_ok=True)
+            raise
+        return [results[page.key] for page in pages]
+
     def _write(self, page: PageWrite, temporary: Path, size: int) -> Write:
         try:
-            with temporary.open("r+b") as file:
+            with os.fdopen(os.open(temporary, os.O_WRONLY | os.O_NOFOLLOW), "wb") as file:
                 file.write(view(page.address, size))
             temporary.rename(self._path(page.key))
         except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
             temporary.unlink(missing_ok=True)
-            return self._make_room_on_disk() if error.errno in (errno.ENOSPC, errno.EDQUOT) else Write.FAILED
+            return self._make_room_on_disk()
         return Write.DONE
 
     def _reserve(self, count: int, size: int) -> list[Path]:
@@ -124,7 +167,7 @@ class FolderStore:
         count = min(count, self.max_bytes // size)
         if not count:
             return []
-        self._make_folders()  # deleting the folder is how a pool is reset
+        self._access.make_folders()  # deleting the folder is how a pool is reset
         with self._reserving, self._locked() as counter:
             used = _get_count(counter)
             if used is None or used + count * size > self.max_bytes:
@@ -133,8 +176,8 @@ class FolderStore:
             _set_count(counter, used + count * size)
             paths = [self._incoming / secrets.token_hex(12) for _ in range(count)]
             for path in paths:
-                path.touch(mode=0o600)
-                os.truncate(path, size)
+                with os.fdopen(self._access.open(path), "wb", buffering=0) as file:
+                    file.truncate(size)
         return paths
 
     def _make_room_on_disk(self) -> Write:
@@ -170,22 +213,27 @@ class FolderStore:
         """The folder remembers the last limit given, or a server that names none could evict most of a large pool."""
         remembered = self._root / "limit"
         if asked is not None:
-            remembered.write_text(str(asked))
+            with os.fdopen(self._access.open(remembered), "w") as file:
+                file.write(str(asked))
+                file.truncate()
             return asked
         with suppress(OSError, ValueError):
             return int(remembered.read_text())
-        # From the file system's size and not its free space, so that all servers agree.
-        return min(_AUTO_MAX_BYTES, shutil.disk_usage(self._root).total // 4)
+        return self._default_limit()
 
-    def _make_folders(self) -> None:
-        self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._pages.mkdir(exist_ok=True)
-        self._incoming.mkdir(exist_ok=True)
+    def _default_limit(self) -> int:
+        # From the file system's size and not its free space, so that all servers agree.
+        limit = min(_AUTO_MAX_BYTES, shutil.disk_usage(self._root).total // 4)
+        if not is_in_memory(self._root):
+            return limit
+        # Such pages are charged to the writer's cgroup and cannot be dropped, so too many get the server killed.
+        stored = sum(file.size for file in _list(self._pages))
+        return min(limit, memory_limit() // 4, stored + available_memory() // 2)
 
     @contextmanager
     def _locked(self) -> Iterator[int]:
         """Gives the counter's file. A frozen holder of the lock costs the others a save, not a thread."""
-        counter = os.open(self._root / "size", os.O_RDWR | os.O_CREAT, 0o600)
+        counter = self._access.open(self._root / "size")
         deadline = time.monotonic() + _LOCK_SECONDS
         try:
             while not _try_lock(counter):
