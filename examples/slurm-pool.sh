@@ -80,7 +80,7 @@ kv_connector_config:
     run_dir: '${RUN_DIR//\'/\'\'}'
 EOF
 
-# Slurm runs this script on the first node.
+# Slurm runs this script on the first node. The master's HTTP port stays on its loopback, where the report finds it.
 kvrelay mooncake-master --host "${nodes[0]}" --rpc-port "$MASTER_PORT" --metrics-port "$METRICS_PORT" \
     --pool-file "$RUN_DIR/pool.json" --run-dir "$RUN_DIR" &>"$RUN_DIR/master.log" &
 master=$!

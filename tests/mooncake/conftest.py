@@ -1,9 +1,14 @@
+import os
+import shutil
+import subprocess
+from contextlib import ExitStack
 from itertools import count
 
 import pytest
 
 from kvrelay.pool.mooncake.client_config import CONFIG_VARIABLE
 from tests.mooncake.helpers import Prompt
+from tests.mooncake.hosts import two_hosts
 from tests.support.mooncake import Owner
 from tests.support.patience import be_patient
 
@@ -26,6 +31,22 @@ def patience():
 @pytest.fixture(autouse=True)
 def own_prompts(request):
     Prompt.seeds = (f"{request.node.name} {number}" for number in count())
+
+
+@pytest.fixture
+def hosts():
+    if os.geteuid():
+        pytest.skip("network namespaces need root")
+    give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+    if not (shutil.which("ip") and shutil.which("tc")):
+        give_up("needs ip and tc, from iproute2")
+    with ExitStack() as stack:
+        try:
+            pair = stack.enter_context(two_hosts())
+            pair[0].limit_sending("1gbit")
+        except subprocess.CalledProcessError as error:
+            give_up(f"{' '.join(error.cmd)}: {error.stderr}")
+        yield pair
 
 
 @pytest.fixture

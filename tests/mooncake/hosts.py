@@ -3,9 +3,12 @@
 import ctypes
 import os
 import secrets
+import socket
 import subprocess
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+import psutil
 
 _CLONE_NEWNET = 0x40000000
 
@@ -29,6 +32,29 @@ class Host:
     def limit_sending(self, rate):
         shaper = ("tbf", "rate", rate, "burst", "32kb", "latency", "1s")
         _run("tc", "-n", self.name, "qdisc", "replace", "dev", "wire", "root", *shaper)
+
+    def reaches(self, address, port):
+        with self.inside():
+            try:
+                socket.create_connection((address, port), timeout=10).close()
+            except ConnectionRefusedError:  # any other error would mean that the link itself is down
+                return False
+        return True
+
+    def ports_of(self, pid):
+        """Those on which a process on this host and its descendants listen."""
+        with self.inside():
+            rows = [
+                line.split()
+                for table in Path("/proc/thread-self/net").glob("tcp*")
+                for line in table.read_text().splitlines()
+            ]
+        family = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+        held = set()
+        for link in (link for each in family for link in Path(f"/proc/{each.pid}/fd").iterdir()):
+            with suppress(FileNotFoundError):
+                held.add(link.readlink().name)
+        return {int(row[1].rpartition(":")[2], 16) for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in held}
 
     @contextmanager
     def inside(self):
@@ -54,3 +80,12 @@ def two_hosts():
             host.ip("link", "set", "wire", "up")
             host.ip("link", "set", "lo", "up")
         yield first, second
+
+
+def add_link(first, second, name, *pairs):
+    """Each pair is the two hosts' addresses, with the length of their prefix."""
+    first.ip("link", "add", name, "type", "veth", "peer", "name", name, "netns", second.name)
+    for host, addresses in zip((first, second), zip(*pairs, strict=True), strict=True):
+        for address in addresses:
+            host.ip("address", "add", address, "dev", name, *["nodad"] * (":" in address))
+        host.ip("link", "set", name, "up")

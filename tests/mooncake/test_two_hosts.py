@@ -1,8 +1,5 @@
 """Real servers that can reach each other only over a link."""
 
-import os
-import shutil
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,29 +9,12 @@ import pytest
 
 from kvrelay.bench.cluster import Cluster
 from tests.mooncake.helpers import BLOCKS, TOKENS, Prompt, joining
-from tests.mooncake.hosts import two_hosts
 from tests.support.engines import BLOCK
 from tests.support.mooncake import Master
 from tests.support.servers import cached, complete, engine_process, start_server, token_ids
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.mooncake
-
-
-@pytest.fixture
-def hosts():
-    if os.geteuid():
-        pytest.skip("network namespaces need root")
-    give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-    if not (shutil.which("ip") and shutil.which("tc")):
-        give_up("needs ip and tc, from iproute2")
-    with ExitStack() as stack:
-        try:
-            pair = stack.enter_context(two_hosts())
-            pair[0].limit_sending("1gbit")
-        except subprocess.CalledProcessError as error:
-            give_up(f"{' '.join(error.cmd)}: {error.stderr}")
-        yield pair
 
 
 class Node:

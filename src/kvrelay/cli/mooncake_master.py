@@ -15,6 +15,9 @@ def mooncake_master(
     pool_file: Annotated[Path, Option(dir_okay=False, help="Where to publish the manifest that servers join by.")],
     host: Annotated[str, Option(help="The address to listen on. Mooncake has no authentication.")] = "127.0.0.1",
     rpc_port: Annotated[int, Option(min=1, max=65535)] = 50051,
+    metrics_host: Annotated[
+        str, Option(help="The address of the HTTP port. Whoever reaches it can remove pages.")
+    ] = "127.0.0.1",
     metrics_port: Annotated[int, Option(min=1, max=65535)] = 9004,
     protocol: Annotated[str, Option(help="How servers move pages between hosts: tcp or rdma.")] = "tcp",
     namespace: Annotated[str | None, Option(help="The servers' default. Only equal namespaces share pages.")] = None,
@@ -39,6 +42,7 @@ def mooncake_master(
         pool_file=expand_user(pool_file),
         host=host,
         rpc_port=rpc_port,
+        metrics_host=metrics_host,
         metrics_port=metrics_port,
         protocol="rdma" if protocol.lower() == "rdma" else "tcp",
         namespace=namespace,

@@ -12,6 +12,7 @@ from kvrelay.handoff.tickets import SIGNATURE_BYTES, Endpoint, Signer
 from kvrelay.handoff.wire import Copy, Holder, Staged, WireError
 from kvrelay.pool.mooncake.client_config import devices_for
 from kvrelay.pool.mooncake.library import import_engine, quieten
+from kvrelay.pool.mooncake.listeners import bind_to_interface, interface_of, listening_only_on
 
 _MAX_MESSAGE_BYTES = 1 << 16
 _MAX_CONNECTIONS = 256
@@ -33,12 +34,18 @@ class MooncakeWire:
         self._host, self._signer = host, signer
         self._num_connections = 0
         devices = devices_for(config.protocol, config.device_name)
+        interface = interface_of(host)
         self._engine = import_engine().TransferEngine()
         quieten()
-        if (code := self._engine.initialize(host, "P2PHANDSHAKE", config.protocol, devices)) != 0:
-            raise ConfigError(
-                f"Mooncake's transfer engine cannot start on {host} over {config.protocol} (error {code})"
-            )
+        try:
+            with listening_only_on(interface):
+                if (code := self._engine.initialize(host, "P2PHANDSHAKE", config.protocol, devices)) != 0:
+                    raise ConfigError(
+                        f"Mooncake's transfer engine cannot start on {host} over {config.protocol} (error {code})"
+                    )
+        except BaseException:
+            del self._engine  # which closes its ports, even while the error is kept
+            raise
         self._name = f"{host}:{self._engine.get_rpc_port()}"
 
     def register(self, address: int, size: int) -> None:
@@ -73,7 +80,10 @@ class MooncakeWire:
             self._num_connections -= 1
 
         try:
-            self._server = await asyncio.start_server(serve, self._host, 0)
+            self._server = await asyncio.start_server(serve, self._host, 0, start_serving=False)
+            for listener in self._server.sockets:  # an address alone can be reached through any interface
+                bind_to_interface(listener, interface_of(listener.getsockname()[0]))
+            await self._server.start_serving()
         except OSError as error:
             raise ConfigError(f"cannot listen for hand-offs on {self._host}: {error.strerror}") from None
         return Endpoint(*self._server.sockets[0].getsockname()[:2])

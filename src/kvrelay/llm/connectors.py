@@ -65,10 +65,7 @@ def connect_courier(
     wire, timeout = MooncakeWire(config, host, signer), config.kv_transfer_timeout_ms / 1000
     if context.rank == 0:
         signer.warn_if_weak()
-        log.warning(
-            "hand-offs are offered at %s; Mooncake has no authentication, and listens on all interfaces",
-            host,
-        )
+        log.info("hand-offs are offered at %s", host)
     return Courier(context, timeout, signer, wire, pool_device(device), Background(), pool.keys if pool else None)
 
 
@@ -86,7 +83,7 @@ def _join_folder(config: FolderStoreConfig, context: ConnectorContext, device: t
     max_bytes, page_bytes = None if config.max_size == "auto" else config.max_size, context.spec.page_bytes
     if max_bytes is not None and max_bytes < page_bytes:
         raise ConfigError(f"max_size of {format_size(max_bytes)} is less than one page, of {format_size(page_bytes)}")
-    store = FolderStore(config.path, max_bytes if config.saves else None)
+    store = FolderStore(config.path, max_bytes if config.saves else None, shared=config.shared)
     connector, keys = _pool(context, config, store, device)
     description = f"folder {config.path} of up to {format_size(store.max_bytes)}, role {config.role}"
     return Joined(connector, description, keys)
@@ -101,8 +98,8 @@ def _join_mooncake(config: MooncakeStoreConfig, context: ConnectorContext, devic
     config = config.model_copy(update={"namespace": config.namespace or manifest.namespace})
     member = Member(client)
     if config.run_dir:
-        facts = {"role": config.role, "metrics_port": manifest.metrics_port, "page_bytes": context.spec.page_bytes}
-        member.keep_record(config.run_dir, **facts)
+        metrics = {"metrics_host": manifest.metrics_host, "metrics_port": manifest.metrics_port}
+        member.keep_record(config.run_dir, role=config.role, page_bytes=context.spec.page_bytes, **metrics)
     has_groups = len(context.spec.groups) * context.tensor_parallel_size > 1
     store = MooncakeStore(member, config, manifest, pool_device(device).pinner, has_groups=has_groups)
     connector, keys = _pool(context, config, store, device, in_place=not config.stage_through_host)
@@ -110,7 +107,7 @@ def _join_mooncake(config: MooncakeStoreConfig, context: ConnectorContext, devic
         f"Mooncake at {client.master_server_address} over {client.protocol}, role {config.role}, "
         f"lending {format_size(client.global_segment_size)}"
     )
-    return Joined(connector, description, keys, client.local_hostname.partition(":")[0])
+    return Joined(connector, description, keys, client.host)
 
 
 def _import_connector(config: KvConnectorConfig, context: ConnectorContext) -> Joined:

@@ -5,6 +5,7 @@ import os
 import secrets
 import socket
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,10 @@ class ClientConfig(BaseModel, frozen=True):
     global_segment_size: Size
     local_buffer_size: Size
     local_hostname: str
+
+    @property
+    def host(self) -> str:
+        return self.local_hostname.partition(":")[0]
 
 
 def wait_for_master(config: MooncakeStoreConfig) -> Manifest:
@@ -82,7 +87,7 @@ def render(config: MooncakeStoreConfig, manifest: Manifest, *, inherit: bool = T
         log.warning("%s wins over the settings: %s", CONFIG_VARIABLE, ", ".join([master, *changes]))
     _check_segment(client.global_segment_size)
     devices = devices_for(client.protocol, client.device_name)
-    return client.model_copy(update={"device_name": devices, "local_hostname": _unique(client.local_hostname)})
+    return client.model_copy(update={"device_name": devices, "local_hostname": _unique(_reachable_host(client))})
 
 
 def is_listening(address: str) -> bool:
@@ -136,9 +141,18 @@ def _address_towards(master: str) -> str:
         return str(probe.getsockname()[0])
 
 
-def _unique(hostname: str) -> str:
+def _reachable_host(client: ClientConfig) -> str:
+    """Debian resolves a host's own name to 127.0.1.1. Listening there would shut out the hosts that know it by name."""
+    with suppress(OSError, UnicodeError):  # a name that does not resolve is refused when it is listened on
+        address = socket.gethostbyname(client.host)
+        if address.startswith("127.") and client.host not in (address, "localhost"):
+            return _address_towards(client.master_server_address)
+    return client.host
+
+
+def _unique(host: str) -> str:
     """The port only names the segment, so clients that share a config file each get their own."""
-    return f"{hostname.partition(':')[0]}:{20000 + secrets.randbelow(45000)}"
+    return f"{host}:{20000 + secrets.randbelow(45000)}"
 
 
 def _auto_segment_bytes() -> int:

@@ -33,6 +33,8 @@ class Record(BaseModel, frozen=True):
     rank: int = 0
     role: Literal["both", "producer", "consumer", "capacity", "master"]
     master_server_address: str
+    metrics_host: str | None = None
+    """If None, the host of `master_server_address`."""
     metrics_port: Annotated[int, Field(ge=1, le=65535)] | None
     segment_name: str
     endpoint: str

@@ -22,6 +22,7 @@ class Manifest(BaseModel, frozen=True):
     protocol: Protocol = "tcp"
     namespace: str | None = None
     eviction_ratio: float | None = None
+    metrics_host: str | None = None
     metrics_port: int | None = None
     master_segment: str | None = None
     """Memory that the master lends. Pages go there first, so that they outlive the servers."""

@@ -42,6 +42,8 @@ class MasterOptions:
     eviction_ratio: float
     run_dir: Path | None
     segment_size: int
+    metrics_host: str = "127.0.0.1"
+    """Apart from `host`, since that port has routes that remove pages and no server needs it."""
 
 
 def run_master(options: MasterOptions, stop: threading.Event) -> None:
@@ -53,12 +55,13 @@ def run_master(options: MasterOptions, stop: threading.Event) -> None:
         protocol=options.protocol,
         namespace=options.namespace,
         eviction_ratio=options.eviction_ratio,
+        metrics_host=host if options.metrics_host == "0.0.0.0" else options.metrics_host,
         metrics_port=options.metrics_port,
     )
     with ExitStack() as stack:
         process = _MasterProcess(options)
         stack.callback(process.stop)
-        process.wait_until_listening(manifest.master_server_address, f"{host}:{options.metrics_port}")
+        process.wait_until_listening(manifest.master_server_address, f"{manifest.metrics_host}:{options.metrics_port}")
         manifest = _join(options, manifest, stack)
         stack.enter_context(_published(options.pool_file, manifest))
         log.info("the master is at %s; manifest: %s", manifest.master_server_address, options.pool_file)
@@ -71,7 +74,7 @@ class _MasterProcess:
         flags = {
             "rpc_address": options.host,
             "rpc_port": options.rpc_port,
-            "metrics_host": options.host,
+            "metrics_host": options.metrics_host,
             "metrics_port": options.metrics_port,
             "eviction_ratio": options.eviction_ratio,
             "default_kv_lease_ttl": LEASE_MS,
@@ -132,11 +135,16 @@ def _own_address() -> str:
 
 def _check_vacant(options: MasterOptions) -> None:
     """Or we would take another master's answer for ours, or overwrite a file that is not ours."""
-    for flag, port in (("--rpc-port", options.rpc_port), ("--metrics-port", options.metrics_port)):
+    for flags, host, port in (
+        ("--host, --rpc-port", options.host, options.rpc_port),
+        ("--metrics-host, --metrics-port", options.metrics_host, options.metrics_port),
+    ):
+        if not host:  # as from a variable that is not set, and it would mean every interface
+            raise ConfigError(f"the address to listen on is empty ({flags})")
         try:
-            socket.create_server((options.host, port)).close()
+            socket.create_server((host, port)).close()
         except OSError as error:
-            raise ConfigError(f"cannot listen on {options.host}:{port} ({flag}): {error.strerror}") from None
+            raise ConfigError(f"cannot listen on {host}:{port} ({flags}): {error.strerror}") from None
     if options.pool_file.exists() and options.pool_file.stat().st_size:
         other = read_manifest(options.pool_file).master_server_address
         if is_listening(other):
@@ -145,7 +153,7 @@ def _check_vacant(options: MasterOptions) -> None:
 
 def _join(options: MasterOptions, manifest: Manifest, stack: ExitStack) -> Manifest:
     """Lend memory and keep a record, if asked to."""
-    facts = {"role": "master", "metrics_port": options.metrics_port}
+    facts = {"role": "master", "metrics_host": manifest.metrics_host, "metrics_port": options.metrics_port}
     if options.segment_size:
         config = render(MooncakeStoreConfig(segment_size=options.segment_size), manifest, inherit=False)
         # The same name after a restart, since running servers do not read the manifest again.

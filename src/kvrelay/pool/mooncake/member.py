@@ -1,6 +1,5 @@
 """One process's membership of a Mooncake pool: its client, and the memory that it lends."""
 
-import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -9,11 +8,10 @@ from kvrelay.errors import ConfigError
 from kvrelay.pool.mooncake.client_config import ClientConfig
 from kvrelay.pool.mooncake.ledger import Ledger, file_name
 from kvrelay.pool.mooncake.library import import_store, quieten
+from kvrelay.pool.mooncake.listeners import interface_of, listening_only_on
 from kvrelay.pool.mooncake.manifest import write_atomically
 from kvrelay.pool.mooncake.neighbours import Door
 from kvrelay.pool.mooncake.segment import lend
-
-log = logging.getLogger(__name__)
 
 _never_closed: list[Any] = []
 """Destroying a client under a call crashes the process, and without a master it takes seconds. Exit frees these."""
@@ -24,13 +22,18 @@ class Member:
         self.config = config
         self.library = import_store()
         quieten()
+        interface = interface_of(config.host)
         self.store = self.library.MooncakeDistributedStore()
-        self._set_up()
+        try:
+            with listening_only_on(interface):
+                self._set_up()
+        except BaseException:
+            del self.store  # which closes its ports, even while the error is kept
+            raise
         size = config.global_segment_size
         self.segment = lend(self.library, self.store, size, config.protocol) if size else None
         self._door = Door(config.master_server_address, self.segment) if self.segment else None
         self.ledger: Ledger | None = None
-        log.warning("Mooncake has no authentication, and listens on all interfaces (two ports in 15000-17000)")
 
     def keep_record(self, run_dir: Path, **facts: object) -> None:
         config, segment = self.config, self.segment

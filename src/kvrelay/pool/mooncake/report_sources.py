@@ -56,11 +56,11 @@ def read_records(run_dir: Path) -> Records:
 
 def ask_master(records: list[Record]) -> list[LiveSegment] | None:
     """None unless the master that was last heard of answers in time, and is still this job's."""
-    newest = max(records, key=lambda record: (record.metrics_port is not None, record.updated_at))
+    newest = max(records, key=lambda each: (bool(each.metrics_port), bool(each.metrics_host), each.updated_at))
     if newest.metrics_port is None:
         return None
     segments: list[LiveSegment] = []
-    address = (newest.master_server_address.rpartition(":")[0], newest.metrics_port)
+    address = (newest.metrics_host or newest.master_server_address.rpartition(":")[0], newest.metrics_port)
     # In a thread, because a timeout covers neither a name lookup nor an answer that trickles in.
     thread = threading.Thread(target=_fetch, args=(*address, segments), daemon=True)
     thread.start()
