@@ -140,7 +140,7 @@ def test_a_folder_that_another_user_makes_in_place_of_ours_is_neither_read_nor_w
 
 
 @as_root
-@pytest.mark.parametrize("mode", [0o770, 0o2770, 0o777, 0o1777], ids=oct)
+@pytest.mark.parametrize("mode", [0o770, 0o775, 0o2770, 0o777, 0o1777], ids=oct)
 def test_users_who_share_a_folder_read_renew_and_evict_each_others_pages(public, mode):
     path = make(public / "pool", mode, 0, TEAM)
     groups = () if mode & 0o002 else (TEAM,)

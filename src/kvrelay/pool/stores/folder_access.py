@@ -40,7 +40,7 @@ class Private:
 
 
 class Shared:
-    """Everyone who can write to `path`: all that is made inside gets its group and its permissions."""
+    """Everyone who can write to `path`: all that is made inside gets its group, and is closed to the rest."""
 
     def __init__(self, path: Path, root: Path, inner: Sequence[Path]) -> None:
         self._path, self._folders = path, (root, *inner)
@@ -48,7 +48,8 @@ class Shared:
         self._group, self._mode = os.getegid(), 0o770
         with suppress(FileNotFoundError):
             status = path.stat()
-            self._group, self._mode = status.st_gid, status.st_mode & 0o777 | 0o700
+            self._group = status.st_gid
+            self._mode = 0o700 | sum(rights for rights in (0o070, 0o007) if status.st_mode & rights & 0o222)
         if root.is_dir() and (status := root.stat()).st_uid == os.geteuid() and status.st_mode & 0o777 != self._mode:
             for entry in (*root.glob("*/*"), *root.glob("*"), root):  # it was private until now
                 with suppress(FileNotFoundError):
