@@ -1,5 +1,7 @@
 """Errors whose message is written for the user, and is shown without a traceback."""
 
+from typing import Self
+
 
 class KvRelayError(Exception):
     """The base of every error that kvrelay raises on purpose."""
@@ -15,6 +17,17 @@ class RequestError(KvRelayError, ValueError):
     def __init__(self, field: str, message: str) -> None:
         super().__init__(message)
         self.field = field
+
+
+class ContextLengthError(RequestError):
+    """A prompt and its reply that do not fit. An agent answers this by shortening its conversation."""
+
+    OPENING = "This model's maximum context length is"
+
+    @classmethod
+    def of(cls, field: str, limit: int, what: str) -> Self:
+        """litellm looks for the opening words, and LangChain for "prompt is too long" if a gateway drops the code."""
+        return cls(field, f"{cls.OPENING} {limit} tokens, so the prompt is too long: {what}")
 
 
 class OverloadedError(KvRelayError):

@@ -3,6 +3,7 @@
 No small model chooses to think or to call a tool, so this is how those replies are made.
 """
 
+from functools import cached_property
 from unittest.mock import patch
 
 import openai
@@ -26,7 +27,7 @@ class ScriptedEngine:
         """What the next requests find."""
 
     def wait_ready(self):
-        return Ready("cpu", "float32", 49160, 4096, 32, 0, 0, 0, 0, None, adapters=("pirate",))
+        return Ready("cpu", "float32", 49160, 4096, 32, 4096, 0, 0, 0, None, adapters=("pirate",))
 
     def submit(self, request, deliver):
         self.requests.append(request)
@@ -43,16 +44,24 @@ class ScriptedEngine:
     def abort(self, request_id):
         pass
 
+    def close(self):
+        pass
+
 
 class ScriptedServer:
     def __init__(self, folder):
         (folder / "config.json").write_text('{"model_type": "llama"}')
         with patch("kvrelay.llm.frontend.EngineClient", ScriptedEngine):
             frontend = Frontend(Settings(model=str(folder)))
+        self.frontend = frontend
         self.engine, self.tokenizer = frontend.engine, frontend.tokenizer
         self.http = TestClient(create_app(frontend, MODEL_NAME, None))
         self.sdk = openai.OpenAI(base_url="http://testserver/v1", api_key="none", http_client=self.http, max_retries=0)
-        self._vocabulary = LLTokenizer((folder / "tokenizer.json").read_text(), eos_token=EOS, slices=[])
+        self._folder = folder
+
+    @cached_property
+    def _vocabulary(self):
+        return LLTokenizer((self._folder / "tokenizer.json").read_text(), eos_token=EOS, slices=[])
 
     def tokens(self, text):
         return self.tokenizer.encode(text, add_special_tokens=False)

@@ -1,6 +1,7 @@
 """Starting, stopping and dying."""
 
 import signal
+import time
 
 import httpx
 import openai
@@ -13,6 +14,7 @@ from tests.support.servers import (
     cached,
     complete,
     engine_process,
+    paused,
     sdk,
     start_server,
     token_ids,
@@ -25,9 +27,13 @@ ENDLESS = {"prompt": [3, 4, 5], "max_tokens": 130_000, "stream": True, "extra_bo
 @pytest.fixture(scope="module")
 def doomed(model, settings):
     """Servers that one test each may end. They load together."""
-    flags = {signal.SIGTERM: (), signal.SIGINT: (), signal.SIGHUP: (), "guarded": ("--api-key", "secret")}
     with Cluster() as cluster:
-        yield {name: start_server(cluster, model, *each, **settings) for name, each in flags.items()}
+        yield {
+            signal.SIGTERM: start_server(cluster, model, **settings),
+            signal.SIGINT: start_server(cluster, model, shutdown_timeout=1, **settings),
+            signal.SIGHUP: start_server(cluster, model, **settings),
+            "guarded": start_server(cluster, model, "--api-key", "secret", **settings),
+        }
 
 
 def assert_exits(server, engine, code):
@@ -47,7 +53,36 @@ def test_sigterm_stores_what_was_computed(doomed, tiny, model):
     assert (token_ids(reply), cached(reply)) == (reference_tokens(model, prompt), {"pool": 2048})
 
 
-def test_ctrl_c_ends_an_open_stream_and_stores_its_prompt(doomed, tiny):
+@pytest.mark.parametrize("signals_engine", [False, True], ids=["the server", "all its processes"])
+def test_sigterm_lets_a_running_reply_end(model, signals_engine):
+    with Cluster(environment={"OMP_NUM_THREADS": "1"}) as cluster:
+        server = start_server(cluster, model).wait_ready()
+        engine, stream = engine_process(server), complete(server, [3, 4, 5], 1000, stream=True)
+        with paused(engine):
+            server.process.popen.send_signal(signal.SIGTERM)
+            engine.terminate() if signals_engine else time.sleep(6)  # a reply may need more than a few seconds
+        tokens = [token for chunk in stream for token in token_ids(chunk)]
+        assert (len(tokens), tokens[:8]) == (1000, reference_tokens(model, [3, 4, 5]))
+        assert_exits(server, engine, 0)
+
+
+def test_a_stopping_server_says_so(model):
+    with Cluster() as cluster:
+        server = start_server(cluster, model).wait_ready()
+        engine = engine_process(server)
+        with sdk(server).completions.create(model=MODEL_NAME, **ENDLESS | {"max_tokens": 16_000}), paused(engine):
+            server.process.popen.send_signal(signal.SIGTERM)
+            eventually(lambda: "INFO stopping" in server.process.log_tail())
+            health = httpx.get(f"{server.url}/health")
+            assert (health.status_code, health.json()) == (503, {"status": "stopping", "pool": "none"})
+            with pytest.raises(openai.InternalServerError) as caught:
+                complete(server, [3] * 1_000_000)
+            assert (caught.value.status_code, caught.value.code) == (503, "shutting_down")
+            assert server.client.metrics()["requests_running"] == 1
+        assert_exits(server, engine, 0)
+
+
+def test_a_stream_that_outlasts_the_limit_is_ended_and_its_prompt_stored(doomed, tiny):
     server, prompt = doomed[signal.SIGINT].wait_ready(), random_prompt(257, seed=401)
     engine = engine_process(server)
     stream = complete(server, prompt, 130_000, stream=True)

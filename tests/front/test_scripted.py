@@ -67,8 +67,8 @@ def test_arguments_stream_before_the_call_is_complete(hermes):
 
 def test_a_call_that_is_cut_off_does_not_finish_as_one(hermes):
     count = len(hermes.tokens(ASK_WEATHER.partition("Z")[0]))
-    for limit, reason in (({"max_tokens": count}, "length"), ({"stop": "Z"}, "stop")):
-        [choice] = hermes.chat(ASK_WEATHER, tools=TOOLS, **limit).choices
+    for text, limit, reason in ((ASK_WEATHER, count, "length"), (ASK_WEATHER.partition("Z")[0], None, "stop")):
+        [choice] = hermes.chat(text, tools=TOOLS, max_tokens=limit).choices
         assert (choice.message.tool_calls[0].function.arguments, choice.finish_reason) == ('{"city": "', reason)
 
 

@@ -8,6 +8,7 @@ import pytest
 from starlette.responses import PlainTextResponse
 
 from kvrelay.server import web_server
+from kvrelay.server.drain import Drain
 from kvrelay.server.listener import Listener
 
 KEEP_ALIVE_S = 0.5
@@ -40,7 +41,7 @@ async def heard_until_closed(listener, first, *, drips):
 
 def test_headers_have_a_deadline_that_a_slow_reply_does_not(monkeypatch):
     monkeypatch.setattr(web_server, "KEEP_ALIVE_S", KEEP_ALIVE_S)
-    server = web_server.WebServer(slow_app, lambda: None, connections=10, files_each=1)
+    server = web_server.WebServer(slow_app, Drain(0, lambda: None), connections=10, files_each=1)
     server.capture_signals = nullcontext
 
     async def scenario(listener):
@@ -60,6 +61,6 @@ def test_headers_have_a_deadline_that_a_slow_reply_does_not(monkeypatch):
 def test_connections_are_as_many_as_the_hard_limit_on_files_allows(files_each):
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most - 1, most))
-    server = web_server.WebServer(slow_app, lambda: None, connections=most, files_each=files_each)
+    server = web_server.WebServer(slow_app, Drain(0, lambda: None), connections=most, files_each=files_each)
     assert resource.getrlimit(resource.RLIMIT_NOFILE) == (most, most)
     assert server.config.limit_concurrency == most // (files_each + 1)

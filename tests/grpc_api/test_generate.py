@@ -8,9 +8,9 @@ import torch
 from grpc import StatusCode
 from smg_grpc_proto.generated import trtllm_service_pb2 as pb
 
-from tests.grpc_api.helpers import CONTEXT, ENDLESS, chunks_of, failure_of, streamed_tokens
+from tests.grpc_api.helpers import CONTEXT, ENDLESS, GrpcServer, chunks_of, failure_of, streamed_tokens
 from tests.support.adapters import peft_tokens
-from tests.support.models import random_prompt, reference_model, reference_tokens
+from tests.support.models import random_prompt, reference_model, reference_tokens, save_tiny_model
 
 
 def test_a_reply_whole_and_then_streamed_from_the_cache(server, model):
@@ -159,7 +159,7 @@ def test_retention_and_times(server):
     [
         ({"tokenized": {}}, "tokenized.input_token_ids: the prompt is empty"),
         ({"tokenized": {"input_token_ids": [2**32 - 1]}}, "outside the vocabulary"),
-        ({"tokenized": {"input_token_ids": [3] * CONTEXT}}, f"more than the limit of {CONTEXT - 1}"),
+        ({"tokenized": {"input_token_ids": [3] * CONTEXT}}, f"maximum context length is {CONTEXT} tokens"),
         ({"max_tokens": 0}, "max_tokens must be an integer of at least 1"),
         ({"request_id": "x" * 2000}, "request_id: 2000 characters"),
         ({"sampling_config": {"beam_width": 2}}, "sampling_config.beam_width: beam search is not supported"),
@@ -217,3 +217,19 @@ def test_the_prompts_scores_are_limited_over_all_sequences(server):
     fields = {"sampling_config": {"num_return_sequences": 100}, "output_config": {"prompt_logprobs": 20}}
     code, details = failure_of(server.generate([3] * 1000, **fields))
     assert (code, details.startswith("prompt_logprobs: scoring")) == (StatusCode.INVALID_ARGUMENT, True)
+
+
+def test_a_seed_of_minus_one_is_random(server):
+    config = {"temperature": 5, "seed": 2**64 - 1}
+    assert len({tuple(server.complete([3], sampling_config=config).output_token_ids) for _ in range(2)}) == 2
+
+
+def test_a_checkpoint_that_asks_for_draws_gets_them(cluster, tmp_path):
+    folder = save_tiny_model(tmp_path)
+    (folder / "generation_config.json").write_text('{"do_sample": true, "temperature": 5.0, "top_k": 50}')
+    server = GrpcServer(cluster, folder).wait_ready()
+    configs = [{}, {"temperature": 5, "top_k": 50}, {"temperature": 0}]
+    default, spelt, greedy = (server.complete([3], sampling_config={"seed": 1, **each}) for each in configs)
+    server.process.stop()
+    assert default.output_token_ids == spelt.output_token_ids != greedy.output_token_ids
+    assert list(greedy.output_token_ids) == reference_tokens(folder, [3])

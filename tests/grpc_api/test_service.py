@@ -17,7 +17,8 @@ import kvrelay
 from kvrelay.bench.cluster import Cluster
 from tests.grpc_api.helpers import CONTEXT, ENDLESS, GrpcServer, failure_of
 from tests.support.models import random_prompt, reference_tokens
-from tests.support.servers import MODEL_NAME, engine_process
+from tests.support.servers import MODEL_NAME, engine_process, paused
+from tests.support.waiting import eventually
 
 KEY = [("authorization", "Bearer secret")]
 
@@ -27,7 +28,7 @@ def doomed(model, settings):
     """Servers that one test each may end. They load together."""
     with Cluster() as cluster:
         yield {
-            "open": GrpcServer(cluster, model, **settings),
+            "open": GrpcServer(cluster, model, shutdown_timeout=1, **settings),
             "guarded": GrpcServer(cluster, model, "--api-key", "secret", **settings),
         }
 
@@ -86,6 +87,21 @@ def test_sigterm_ends_an_open_stream_and_another_server_finds_its_prompt(doomed,
 
     reply = server.complete(prompt)
     assert (list(reply.output_token_ids), reply.cached_tokens) == (reference_tokens(model, prompt), 256)
+
+
+def test_sigterm_refuses_new_work_and_lets_a_running_reply_end(model, settings):
+    with Cluster() as cluster:
+        server = GrpcServer(cluster, model, **settings).wait_ready()
+        engine = engine_process(server)
+        responses = server.generate([3], 1000, streaming=True)
+        next(responses)
+        with paused(engine):
+            server.process.popen.send_signal(signal.SIGTERM)
+            eventually(lambda: server.health() != "OK")
+            assert server.health() == "UNAVAILABLE"
+            assert failure_of(server.generate([3])) == (StatusCode.UNAVAILABLE, "the server is shutting down")
+        assert list(responses)[-1].complete.completion_tokens == 1000
+        assert_exits(server, engine, 0)
 
 
 @pytest.mark.parametrize("metadata", [None, [("authorization", "Bearer wrong")], [("authorization", "secret")]])

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from contextlib import closing
 
+import httpx
 import pytest
 from typer.testing import CliRunner
 
@@ -38,10 +39,26 @@ def test_two_real_servers_that_share_a_pool(llama):
         assert [token for chunk in chunks for token in token_ids(chunk)] == expected
 
 
+def test_a_stopping_router_refuses_new_work_and_lets_a_running_reply_end(mock):
+    server = mock("s", Handler.pause_after_a_token)
+    with Cluster() as cluster:
+        router = cluster.start_router([server]).wait_ready()
+        stream = complete(router, [3], stream=True)
+        router.process.popen.terminate()
+        eventually(lambda: "INFO stopping" in router.process.log_tail())
+        health, refusal = httpx.get(f"{router.url}/health"), httpx.post(f"{router.url}/v1/completions", json={})
+        assert (health.status_code, health.json()["status"]) == (503, "stopping")
+        assert (refusal.status_code, refusal.json()["error"]["code"]) == (503, "shutting_down")
+        server.may_go_on.set()
+        assert list(stream)[-1].usage.prompt_tokens == 100
+        assert (router.process.popen.wait(60), len(server.requests)) == (0, 1)
+
+
 def test_a_router_that_is_stopped_ends_its_requests_and_releases_their_pages(mock):
     context, generation = mock("c"), mock("g", Handler.hang)
     with Cluster() as cluster:
-        router = cluster.start_router([generation], "--policy", "Least_Load", context=[context]).wait_ready()
+        flags = ("--policy", "Least_Load", "--shutdown-timeout", "0.5")
+        router = cluster.start_router([generation], *flags, context=[context]).wait_ready()
         with RouterClient(router.url) as client, client.open_request() as connection:
             eventually(lambda: generation.requests)
             assert router.process.stop() == 0

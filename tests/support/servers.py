@@ -1,5 +1,7 @@
 """Real servers for tests. Start them with `kvrelay.bench.cluster.Cluster`, and talk to them with these."""
 
+from contextlib import contextmanager
+
 import openai
 import psutil
 
@@ -54,3 +56,13 @@ def engine_process(server):
         return next((child for child in children if "kvrelay.llm.engine_process" in child.cmdline()), None)
 
     return eventually(find)
+
+
+@contextmanager
+def paused(process):
+    """So that a reply is sure to be running still, however fast the machine."""
+    process.suspend()
+    try:
+        yield
+    finally:
+        process.resume()

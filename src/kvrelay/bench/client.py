@@ -24,6 +24,8 @@ PEER_BLOCK_TOKENS = 256
 """Allowed for on a server that does not state its block size."""
 PEER_SAVE_WAIT_S = 2
 """Given to a server that does not say when its saves are done."""
+PLAIN_SAMPLING = {"temperature": 0, "repetition_penalty": 1.0}
+"""A checkpoint's own penalty would apply even to a greedy reply, and change both its tokens and the cost of a step."""
 
 
 class RefusedError(KvRelayError):
@@ -148,7 +150,9 @@ class ServerClient:
     def follow(self, reply: TimedReply, /, **fields: Any) -> Generator[None, None, None]:
         """Like `stream`, but pauses after each chunk that it adds to `reply`. Closing it cancels the request."""
         path = "/v1/chat/completions" if "messages" in fields else "/v1/completions"
-        body = msgspec.json.encode({**fields, "stream": True, "stream_options": {"include_usage": True}})
+        body = msgspec.json.encode(
+            {**PLAIN_SAMPLING, **fields, "stream": True, "stream_options": {"include_usage": True}}
+        )
         reply.sent_at = time.perf_counter()
         with self._request("POST", path, body) as response:
             for chunk in self._chunks(response):

@@ -35,6 +35,10 @@ def router(
             help="The longest wait for a reply, or a stream's next event.",
         ),
     ] = 1800,
+    shutdown_timeout: Annotated[
+        float,
+        Option(min=0, callback=finite, metavar="SECONDS", help="How long open requests may run on after a signal."),
+    ] = 120,
 ) -> None:
     """Give many servers one address."""
     if bool(context_server) != bool(generation_server) or bool(server) == bool(context_server):
@@ -50,5 +54,6 @@ def router(
             policy=policy.value,
             reply_timeout_s=reply_timeout,
             api_key=api_key,
+            shutdown_timeout_s=shutdown_timeout,
         )
         run_router(options, host, port)

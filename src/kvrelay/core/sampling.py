@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum, ReprEnum
 from numbers import Integral, Real
 
 from kvrelay.errors import RequestError
@@ -11,7 +12,25 @@ MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 64
 MAX_STOP_STRING_CHARS = 1024
 MAX_TOKEN_LIST = 4096
-_INT64 = 2**63 - 1
+MAX_INT = 2**63 - 1
+RANDOM_SEED = -1
+CHECKPOINT_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+"""Where these are not given, the checkpoint's `generation_config.json` may say."""
+
+
+class _UnsetFloat(float, ReprEnum):
+    """A default is an ordinary number to its readers, yet can be told from the same number given, even in a copy."""
+
+    ZERO = 0.0
+    ONE = 1.0
+
+    __repr__ = float.__repr__
+
+
+class _UnsetInt(IntEnum):
+    ZERO = 0
+
+    __repr__ = int.__repr__
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -20,20 +39,21 @@ class SamplingParams:
 
     max_tokens: int | None = 16
     """None generates until the context, or the cache, is full."""
-    temperature: float = 1.0
+    temperature: float = _UnsetFloat.ONE
     """0 is greedy."""
-    top_k: int = 0
+    top_k: int = _UnsetInt.ZERO
     """0 or -1 keeps every token."""
-    top_p: float = 1.0
-    min_p: float = 0.0
+    top_p: float = _UnsetFloat.ONE
+    min_p: float = _UnsetFloat.ZERO
     seed: int | None = None
+    """None or -1 takes a random one."""
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     ignore_eos: bool = False
     min_tokens: int = 0
-    repetition_penalty: float = 1.0
+    repetition_penalty: float = _UnsetFloat.ONE
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: dict[int, float] = field(default_factory=dict)
@@ -49,6 +69,13 @@ class SamplingParams:
         object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids or ()))
         self._check_numbers()
         self._check_lists()
+        if self.seed == RANDOM_SEED:
+            object.__setattr__(self, "seed", None)
+
+    @property
+    def unset_fields(self) -> frozenset[str]:
+        """Those of `CHECKPOINT_FIELDS` that were not given."""
+        return frozenset(name for name in CHECKPOINT_FIELDS if isinstance(getattr(self, name), _UnsetFloat | _UnsetInt))
 
     @property
     def reads_history(self) -> bool:
@@ -57,14 +84,14 @@ class SamplingParams:
 
     def _check_numbers(self) -> None:
         if self.max_tokens is not None:
-            check_range("max_tokens", self.max_tokens, 1, _INT64)
+            check_range("max_tokens", self.max_tokens, 1, MAX_INT)
         if self.seed is not None:
-            check_range("seed", self.seed, -_INT64 - 1, 2 * _INT64 + 1)
+            check_range("seed", self.seed, -MAX_INT - 1, 2 * MAX_INT + 1)
         for name, count in (("logprobs", self.logprobs), ("prompt_logprobs", self.prompt_logprobs)):
             if count is not None:
                 check_range(name, count, 0, MAX_LOGPROBS)
-        check_range("min_tokens", self.min_tokens, 0, self.max_tokens or _INT64)
-        check_range("top_k", self.top_k, -1, _INT64)
+        check_range("min_tokens", self.min_tokens, 0, self.max_tokens or MAX_INT)
+        check_range("top_k", self.top_k, -1, MAX_INT)
         check_range("temperature", self.temperature, 0.0, 100.0)
         check_range("top_p", self.top_p, 0.0, 1.0)
         check_range("min_p", self.min_p, 0.0, 1.0)
@@ -80,7 +107,7 @@ class SamplingParams:
         for name, tokens in (("stop_token_ids", self.stop_token_ids), ("logit_bias", self.logit_bias)):
             if len(tokens) > MAX_TOKEN_LIST:
                 raise RequestError(name, f"{name} takes at most {MAX_TOKEN_LIST} tokens")
-            _check_each(name, tokens, 0, _INT64)
+            _check_each(name, tokens, 0, MAX_INT)
         _check_each("logit_bias", self.logit_bias.values(), -100.0, 100.0)
 
 
@@ -100,5 +127,5 @@ def check_range(name: str, value: object, low: float, high: float) -> None:
     """Require `low <= value <= high`, and a whole number if `low` is one."""
     kind, noun = (Integral, "an integer") if isinstance(low, int) else (Real, "a number")
     if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high:  # type: ignore[operator]
-        limits = f"of at least {low}" if high == _INT64 else f"from {low} to {high}"
+        limits = f"of at least {low}" if high == MAX_INT else f"from {low} to {high}"
         raise RequestError(name, f"{name} must be {noun} {limits}, not {str(value)[:40]}")

@@ -13,9 +13,9 @@ import msgspec
 
 from kvrelay.config.load import load_settings
 from kvrelay.core.retention import Retention
-from kvrelay.core.sampling import SamplingParams
+from kvrelay.core.sampling import CHECKPOINT_FIELDS, SamplingParams
 from kvrelay.errors import RequestError
-from kvrelay.llm.batch import run_batch
+from kvrelay.llm.batch import Job, run_batch
 from kvrelay.llm.chat import Chat, ChatMessage
 from kvrelay.llm.dialect import Thinking
 from kvrelay.llm.frontend import CacheOptions, Extras, Frontend
@@ -29,6 +29,7 @@ Prompt = str | Sequence[int]
 Params = SamplingParams | Sequence[SamplingParams] | None
 RetentionLike = Retention | Mapping[str, Any] | None
 _NO_LISTS = (str, bytes, bytearray, Mapping)
+_DEFAULTS = SamplingParams()
 
 
 class LLM:
@@ -87,7 +88,7 @@ class LLM:
         grammar = self._grammar(json_schema, "no")
         jobs = zip(map(self._token_ids, batch), _params_for_each(sampling_params, len(batch), grammar), strict=True)
         cache = _cache_options(cache_salt, conversation_id, kv_cache_retention)
-        results = run_batch(self._frontend, jobs, cache, Extras(adapter=adapter), self._max_open)
+        results = self._run(jobs, cache, Extras(adapter=adapter), has_params=sampling_params is not None)
         return results[0] if is_single else results
 
     def chat(
@@ -106,8 +107,11 @@ class LLM:
         prompt = self._frontend.prompts.encode_chat(Chat(messages, chat_template_kwargs or {}))
         [params] = _params_for_each(sampling_params, 1, self._grammar(json_schema, prompt.thinking))
         cache = _cache_options(cache_salt, conversation_id, kv_cache_retention)
-        extras = Extras(adapter=adapter, images=prompt.images, markers=ReplyFormat(thinking=prompt.thinking).markers)
-        return run_batch(self._frontend, [(prompt.token_ids, params)], cache, extras, 1)[0]
+        form = ReplyFormat(thinking=prompt.thinking, opening=prompt.opening)
+        if params.grammar and json_schema is None:  # it binds the whole reply: the first space, and any thought
+            form = ReplyFormat(thinking="no" if prompt.thinking == "no" else "may_begin")
+        extras = Extras(adapter=adapter, images=prompt.images, form=form)
+        return self._run([(prompt.token_ids, params)], cache, extras, has_params=sampling_params is not None)[0]
 
     def reset_prefix_cache(self) -> None:
         """Empty the local cache, not the pool."""
@@ -126,6 +130,11 @@ class LLM:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _run(self, jobs: Iterable[Job], cache: CacheOptions, extras: Extras, *, has_params: bool) -> list[Result]:
+        if not has_params:
+            jobs = ((prompt, self._frontend.with_default_limit(params, prompt)) for prompt, params in jobs)
+        return run_batch(self._frontend, jobs, cache, extras, self._max_open)
 
     def _grammar(self, schema: Mapping[str, Any] | None, thinking: Thinking) -> str | None:
         try:
@@ -156,13 +165,21 @@ def _params_for_each(params: Params, count: int, grammar: str | None) -> Iterabl
         checked = _checked("sampling_params", each, SamplingParams)
         if grammar and checked.grammar:
             raise RequestError("json_schema", "a reply can have only one structure, but got json_schema and grammar")
-        return replace(checked, grammar=raw_grammar(checked.grammar) if checked.grammar else grammar)
+        return replace(checked, grammar=raw_grammar(checked.grammar) if checked.grammar else grammar, **_unset(each))
 
     if not isinstance(params, Sequence):
-        return [prepared(params or SamplingParams())] * count
+        return [prepared(params or _DEFAULTS)] * count
     if len(params) != count:
         raise RequestError("sampling_params", f"got {len(params)} sampling_params for {count} prompts")
     return list(map(prepared, params))
+
+
+def _unset(given: Any) -> dict[str, Any]:
+    """The defaults that `given` has left alone, which `_checked` makes plain numbers of."""
+    names = (
+        set(CHECKPOINT_FIELDS).difference(given) if isinstance(given, Mapping) else getattr(given, "unset_fields", ())
+    )
+    return {name: getattr(_DEFAULTS, name) for name in names}
 
 
 def _cache_options(salt: str | None, conversation_id: str | None, retention: RetentionLike) -> CacheOptions:

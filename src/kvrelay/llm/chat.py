@@ -7,7 +7,6 @@ from typing import Any
 from pydantic_core import from_json
 
 from kvrelay.errors import RequestError
-from kvrelay.llm.dialect import Dialect
 
 ChatMessage = Mapping[str, Any]
 
@@ -30,8 +29,7 @@ def require_content(message: ChatMessage) -> None:
 class TemplateMessages:
     """A template takes content as a string, or as parts if the model reads images, and arguments as an object."""
 
-    def __init__(self, messages: Sequence[ChatMessage], dialect: Dialect, *, reads_images: bool) -> None:
-        self._dialect = dialect
+    def __init__(self, messages: Sequence[ChatMessage], *, reads_images: bool) -> None:
         self._reads_images = reads_images
         self.image_sources: list[object] = []
         self.messages = list(map(self._message, messages))
@@ -48,8 +46,6 @@ class TemplateMessages:
         role = "system" if role == "developer" else role  # OpenAI's newer name, which templates lack
         plain = {**message, "role": role, "content": self._content(message.get("content"))}
         calls = plain.pop("tool_calls", None)  # some templates ask only whether the key is there
-        if (calls and not self._dialect.reads("tool_calls")) or (role == "tool" and not self._dialect.reads("tool")):
-            raise RequestError("messages", "this model's chat template cannot show tool calls or their results")
         return {**plain, "tool_calls": list(map(_call, calls))} if calls else plain
 
     def _content(self, content: object) -> str | list[dict[str, str]]:

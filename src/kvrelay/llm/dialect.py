@@ -1,5 +1,6 @@
 """How a model writes its thoughts and its tool calls, as told by its chat template."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,12 +9,17 @@ CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
 PYTHON_TAG = "<|python_tag|>"
 MARKERS = (THINK_OPEN, THINK_CLOSE, CALL_OPEN, CALL_CLOSE, PYTHON_TAG)
 """A model writes these within its turn, and none of them begins or ends one."""
+CALL_ID_CHARS = 9
+"""Mistral's templates take ids of just so many letters and digits, and no other template minds."""
 
 CallStyle = Literal["hermes", "llama3"]
 """Hermes (and Qwen) put `{"name", "arguments"}` between tags. Llama 3's whole reply is `{"name", "parameters"}`."""
 
 Thinking = Literal["no", "may_begin", "begun"]
 """Where a prompt leaves the model."""
+
+Opening = Literal["continues", "new", "after_space"]
+"""Whether a reply's text goes on from the prompt's, is a new text, or is one that the template puts a space before."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +33,13 @@ class Dialect:
     @property
     def thinks(self) -> bool:
         return THINK_CLOSE in self.template
+
+    @property
+    def thinking_switch(self) -> str | None:
+        """The variable that turns thought on and off: Qwen's and GLM's, or DeepSeek's."""
+        if self.reads("enable_thinking"):
+            return "enable_thinking"
+        return "thinking" if re.search(r"\sthinking is (not )?defined", self.template) else None
 
     @property
     def call_style(self) -> CallStyle | None:

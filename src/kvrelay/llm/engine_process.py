@@ -1,6 +1,7 @@
 """The engine's process: `python -m kvrelay.llm.engine_process FD`. Its first message is the settings, as JSON."""
 
 import logging
+import math
 import os
 import selectors
 import signal
@@ -22,6 +23,8 @@ from kvrelay.llm.messages import Command, Died, Event, Stop, decode_command, enc
 log = logging.getLogger("kvrelay.engine")
 
 DRAIN_SECONDS = 10.0
+_CLIENT_MARGIN_SECONDS = 5.0
+"""Beyond `shutdown_timeout`, for the client to end its requests and say stop."""
 _BUSY_POLL_SECONDS = 0.001
 """While a transfer or a lookup is all there is to wait for."""
 _IDLE_POLL_SECONDS = 0.1
@@ -35,11 +38,15 @@ class EngineLoop:
         self._selector = selectors.PollSelector()  # `Connection.poll` builds one on every call
         for source in (connection, doorbell):
             self._selector.register(source, selectors.EVENT_READ)
-        self._is_stopping = False
+        self._stops_at = math.inf
         self._sent: Stats | None = None
 
-    def stop(self, *_: object) -> None:
-        self._is_stopping = True
+    def stop(self, after_seconds: float = 0) -> None:
+        self._stops_at = min(self._stops_at, time.monotonic() + after_seconds)
+
+    @property
+    def _is_stopping(self) -> bool:
+        return time.monotonic() >= self._stops_at
 
     def run(self) -> None:
         wait = 0.0
@@ -113,8 +120,9 @@ def _serve(connection: Connection) -> None:
     doorbell = Doorbell()
     engine, ready = build_engine(settings, lambda error: _die(connection, error), doorbell.ring)
     loop = EngineLoop(engine, connection, doorbell)
+    # systemd and Slurm signal every process of a server at once, and its running replies still need the engine.
     for signal_number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(signal_number, loop.stop)
+        signal.signal(signal_number, lambda *_: loop.stop(settings.shutdown_timeout + _CLIENT_MARGIN_SECONDS))
     tune_interpreter()
     is_ready.set()
     _send(connection, ready)

@@ -14,7 +14,9 @@ from kvrelay.llm.generation import Generation
 from kvrelay.llm.image_budget import ImageBudget
 from kvrelay.llm.images import load_image_prompter
 from kvrelay.llm.prompts import PromptEncoder, utf8
+from kvrelay.llm.reply_format import ReplyFormat
 from kvrelay.llm.request_metrics import RequestMetrics
+from kvrelay.llm.sampling_defaults import SamplingDefaults
 from kvrelay.llm.signals import signals_deferred
 from kvrelay.llm.tokenizer import NoTokenizer, load_tokenizer
 from kvrelay.model.files import resolve_model
@@ -47,8 +49,8 @@ class Extras:
     images: tuple[Image, ...] = ()
     hands_off: bool = False
     ticket: str | None = None
-    markers: tuple[str, ...] = ()
-    """Special tokens to leave in the text."""
+    form: ReplyFormat | None = None
+    """Of a chat's reply."""
     arrived_at: float | None = None
     """By `time.monotonic`, so that the time to the first token includes making the prompt."""
 
@@ -61,6 +63,8 @@ class Frontend:
 
     def __init__(self, settings: Settings, log_level: str = "INFO") -> None:
         self.folder = folder = resolve_model(settings.model, weights=settings.load_format != "dummy")
+        self.defaults = SamplingDefaults.read(folder)
+        self._requires_salt = settings.require_cache_salt
         self._request_ids = itertools.count()
         self._image_budget = ImageBudget()
         self.metrics = RequestMetrics()
@@ -77,6 +81,10 @@ class Frontend:
     def encode(self, text: str) -> list[int]:
         return self.prompts.encode(text)
 
+    def with_default_limit(self, params: SamplingParams, prompt: list[int]) -> SamplingParams:
+        """For a request that names no `max_tokens`."""
+        return self.defaults.limit(params, min(self.info.max_seq_len, self.info.cache_tokens) - len(prompt))
+
     def start(
         self,
         prompt: list[int],
@@ -86,11 +94,11 @@ class Frontend:
         extras: Extras = NO_EXTRAS,
     ) -> Generation:
         """Submit a request. The caller passes what `deliver` gets on to the generation, on a thread of its choice."""
-        self._check(prompt, params, extras)
+        self._check(prompt, params, cache, extras)
         request = Request(
             next(self._request_ids),
             prompt,
-            params,
+            self.defaults.fill(params),
             cache.cache_salt,
             cache.conversation_id,
             cache.retention,
@@ -100,7 +108,7 @@ class Frontend:
             ticket=extras.ticket,
         )
         self._submit(request, self.metrics.watching(deliver, len(prompt), extras.arrived_at))
-        return Generation(request, self._abort, self.tokenizer, extras.markers)
+        return Generation(request, self._abort, self.tokenizer, extras.form)
 
     def close(self) -> None:
         self.engine.close()
@@ -119,7 +127,10 @@ class Frontend:
         self.engine.abort(request_id)
         self._image_budget.release(request_id)
 
-    def _check(self, prompt: list[int], params: SamplingParams, extras: Extras) -> None:
+    def _check(self, prompt: list[int], params: SamplingParams, cache: CacheOptions, extras: Extras) -> None:
+        if self._requires_salt and cache.cache_salt is None:
+            message = "require_cache_salt is set, and this request has no cache_salt; a router may have dropped it"
+            raise RequestError("cache_salt", message)
         self.prompts.check_length(prompt)
         if isinstance(self.tokenizer, NoTokenizer):
             if params.stop:

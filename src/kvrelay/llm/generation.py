@@ -1,19 +1,21 @@
 """One request's outputs, as text."""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from kvrelay.core.request import CachedTokens, Failure, FinishReason, Logprobs, Output, Request, Token
-from kvrelay.errors import EngineError, KvRelayError, OverloadedError, RequestError
+from kvrelay.errors import ContextLengthError, EngineError, KvRelayError, OverloadedError, RequestError
 from kvrelay.llm.detokenizer import Detokenizer
+from kvrelay.llm.reply_format import ReplyFormat
+from kvrelay.llm.reply_parser import Parts, ReplyParser
 from kvrelay.llm.stop_strings import StopStrings
 from kvrelay.llm.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, slots=True)
 class Delta:
-    """One generated token, and the text that became final with it."""
+    """One generated token, and the text that became final with it. In a chat, that is the content alone."""
 
     token: int
     text: str
@@ -21,6 +23,9 @@ class Delta:
     finish_reason: FinishReason | None
     offset: int = 0
     """Where the token's own text starts in the reply, even if that text is still held back."""
+    parts: Parts = field(default_factory=Parts)
+    """In a chat: the content again, with the reasoning and the calls."""
+    is_reasoning: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,11 +50,12 @@ class Result:
 class Generation:
     """A submitted request. Its owner passes each output to `accept`, and calls `cancel` if it leaves early.
 
-    Its text leaves out special tokens other than `markers`, unless the request asks for all.
+    Its text leaves out special tokens, unless the request asks for all. A chat reply has a `form`, by which it is taken
+    apart before stop strings are looked for, so that they end neither a thought nor a call.
     """
 
     def __init__(
-        self, request: Request, abort: Callable[[int], None], tokenizer: Tokenizer, markers: Collection[str] = ()
+        self, request: Request, abort: Callable[[int], None], tokenizer: Tokenizer, form: ReplyFormat | None = None
     ) -> None:
         self.request = request
         self.cached = CachedTokens()
@@ -59,6 +65,12 @@ class Generation:
         """Its owner may set them, from another request with the same prompt."""
         self._num_chars = 0
         self._abort = abort
+        self._parser = None if form is None else ReplyParser(form)
+        # A grammar has counted the reply's first space, which must then stay.
+        self._opening = "continues" if form is None or form.answer is not None else form.opening
+        self._written: list[str] = []
+        self._content_chars = 0
+        markers = form.markers if form else ()
         self._decode = tokenizer.decoder(markers if request.params.skip_special_tokens else None)
         self._stops = StopStrings(request.params.stop, shows_stop=request.params.include_stop_str_in_output)
 
@@ -66,6 +78,10 @@ class Generation:
     def stop_string(self) -> str | None:
         """The one that ended the reply."""
         return self._stops.found
+
+    @property
+    def made_calls(self) -> bool:
+        return self._parser is not None and self._parser.made_calls
 
     def accept(self, output: Output) -> Delta:
         """Raises if the output is a failure. Takes nothing after a delta with a finish reason."""
@@ -78,13 +94,12 @@ class Generation:
         self.num_tokens += 1
         offset, text = self._num_chars, self._text_of(output)
         self._num_chars += len(text)
-        text = self._stops.feed(text, may_stop=self.num_tokens > self.request.params.min_tokens)
-        if self._stops.found:
-            self.cancel()
-            return Delta(output.token, text, output.logprobs, "stop", offset)
-        if output.finish_reason:
-            text += self._stops.held
-        return Delta(output.token, text, output.logprobs, output.finish_reason, offset)
+        if offset == 0 and self._opening == "after_space":
+            text = text.removeprefix(" ")
+        if self._parser:
+            return self._chat_delta(self._parser, output, text, offset)
+        text, reason = self._up_to_stop(text, output)
+        return Delta(output.token, text, output.logprobs, reason, offset)
 
     def cancel(self) -> None:
         self._abort(self.request.id)
@@ -92,7 +107,7 @@ class Generation:
     def result(self, deltas: Sequence[Delta]) -> Result:
         """Join all that `accept` returned."""
         return Result(
-            text="".join(delta.text for delta in deltas),
+            text=self._before_content() + "".join(delta.text for delta in deltas),
             token_ids=[delta.token for delta in deltas],
             finish_reason=deltas[-1].finish_reason or "length",
             prompt_token_ids=list(self.request.prompt),
@@ -104,7 +119,30 @@ class Generation:
     @cached_property
     def _detokenizer(self) -> Detokenizer:
         # Made at the first token, by when the engine has checked the prompt's ids.
-        return Detokenizer(self._decode, self.request.prompt)
+        # SentencePiece begins a text with a space that is no part of it, and drops it only if it sees nothing before.
+        return Detokenizer(self._decode, () if self._opening == "new" else self.request.prompt)
+
+    def _chat_delta(self, parser: ReplyParser, output: Token, text: str, offset: int) -> Delta:
+        was_reasoning = parser.is_reasoning
+        self._written.append(text)
+        parser.feed(text, is_last=output.finish_reason is not None)
+        parts = parser.take()
+        self._content_chars += len(parts.content)
+        parts.content, reason = self._up_to_stop(parts.content, output)
+        is_reasoning = was_reasoning or parser.is_reasoning
+        return Delta(output.token, parts.content, output.logprobs, reason, offset, parts, is_reasoning)
+
+    def _up_to_stop(self, text: str, output: Token) -> tuple[str, FinishReason | None]:
+        text = self._stops.feed(text, may_stop=self.num_tokens > self.request.params.min_tokens)
+        if self._stops.found:
+            self.cancel()
+            return text, "stop"
+        return text + self._stops.held if output.finish_reason else text, output.finish_reason
+
+    def _before_content(self) -> str:
+        """The thought of a chat reply with no tools, as it was written."""
+        written = "".join(self._written)
+        return written[: len(written) - self._content_chars]
 
     def _text_of(self, output: Token) -> str:
         is_hidden = output.finish_reason == "stop" and not self.request.params.include_stop_str_in_output
@@ -114,5 +152,6 @@ class Generation:
 
 def _error_of(failure: Failure, request: Request) -> KvRelayError:
     if failure.kind == "invalid":
-        return RequestError(failure.field or ("grammar" if request.params.grammar else ""), failure.message)
+        kind = ContextLengthError if failure.message.startswith(ContextLengthError.OPENING) else RequestError
+        return kind(failure.field or ("grammar" if request.params.grammar else ""), failure.message)
     return OverloadedError(failure.message) if failure.kind == "overloaded" else EngineError(failure.message)

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 from kvrelay.core.hashing import digest
 from kvrelay.core.request import Image
-from kvrelay.errors import ConfigError, RequestError
+from kvrelay.errors import ConfigError, ContextLengthError, RequestError
 from kvrelay.llm.image_fetch import Fetcher
 from kvrelay.llm.image_sources import MAX_IMAGES, PictureReader, Undecoded
 from kvrelay.model.tiling import Tiling
@@ -88,8 +88,7 @@ def _either_way(size: tuple[int, int]) -> list[tuple[int, int]]:
 
 def _check_length(fewest: int, context: float) -> None:
     if fewest > context:
-        message = f"{fewest} or more tokens of text and images exceed the maximum context length of {context} tokens"
-        raise RequestError("messages", message)
+        raise ContextLengthError.of("messages", int(context), f"{fewest} or more tokens of text and images")
 
 
 @contextmanager

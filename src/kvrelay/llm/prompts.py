@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 
 from kvrelay.core.request import Image
 from kvrelay.core.vocabulary import check_ids
-from kvrelay.errors import RequestError
+from kvrelay.errors import ContextLengthError, RequestError
 from kvrelay.llm.chat import Chat, TemplateMessages
-from kvrelay.llm.dialect import Thinking
+from kvrelay.llm.chat_fitting import fit_to_template, spaces_replies
+from kvrelay.llm.dialect import Opening, Thinking
 from kvrelay.llm.images import ImagePrompter
 from kvrelay.llm.messages import Ready
 from kvrelay.llm.tokenizer import Tokenizer
@@ -25,6 +26,7 @@ class ChatPrompt:
     token_ids: list[int]
     images: tuple[Image, ...]
     thinking: Thinking
+    opening: Opening
 
 
 class PromptEncoder:
@@ -35,6 +37,8 @@ class PromptEncoder:
         self._images = images
         self._context = info.max_seq_len
         self._vocab_size = info.vocab_size
+        is_spaced = spaces_replies(self._render, reads_images=self.reads_images)
+        self._opening: Opening = "after_space" if is_spaced else "new"
 
     @property
     def reads_images(self) -> bool:
@@ -48,15 +52,16 @@ class PromptEncoder:
         if not chat.messages:
             raise RequestError("messages", "there must be at least one message")
         dialect = self._tokenizer.dialect
-        plain = TemplateMessages(chat.messages, dialect, reads_images=self.reads_images)
-        chat = replace(chat, messages=plain.messages, tools=list(chat.tools) if dialect.reads("tools") else [])
+        plain = TemplateMessages(chat.messages, reads_images=self.reads_images)
+        chat = fit_to_template(replace(chat, messages=plain.messages, tools=list(chat.tools)), dialect, self._render)
         text = self._render(chat)
         self._check_text("messages", text, must_fit)
         tokens = self._encode_if_users_spell_tokens(chat) or self._tokenizer.encode(text, add_special_tokens=False)
         context = self._context if must_fit else math.inf
         tokens, images = self._images.expand(tokens, plain.image_sources, context) if self._images else (tokens, ())
         thinking = dialect.thinking_after(text, plain.last_text if chat.continue_final_message else "")
-        return ChatPrompt(tokens, images, thinking)
+        begins_reply = chat.add_generation_prompt and not chat.continue_final_message
+        return ChatPrompt(tokens, images, thinking, self._opening if begins_reply else "continues")
 
     def check_length(self, prompt: Sequence[int]) -> None:
         """Spares the engine a prompt that would hold up a step just to be read."""
@@ -105,7 +110,7 @@ class PromptEncoder:
         return False
 
     def _too_long(self, field: str, what: str) -> RequestError:
-        return RequestError(field, f"{what} exceed the maximum context length of {self._context} tokens")
+        return ContextLengthError.of(field, self._context, what)
 
 
 def utf8(field: str, text: str) -> bytes:

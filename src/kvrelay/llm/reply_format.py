@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from kvrelay.llm.dialect import CALL_CLOSE, CALL_OPEN, THINK_CLOSE, THINK_OPEN, CallStyle, Thinking
+from kvrelay.llm.dialect import CALL_CLOSE, CALL_OPEN, THINK_CLOSE, THINK_OPEN, CallStyle, Opening, Thinking
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +20,7 @@ class Tool:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ReplyFormat:
     thinking: Thinking = "no"
+    opening: Opening = "continues"
     tools: tuple[Tool, ...] = ()
     call_style: CallStyle = "llama3"
     must_call: bool = False

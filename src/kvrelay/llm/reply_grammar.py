@@ -2,12 +2,16 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 from llguidance import regex_to_lark
 
+from kvrelay.errors import RequestError
 from kvrelay.llm.dialect import CALL_CLOSE, CALL_OPEN, PYTHON_TAG, THINK_CLOSE, THINK_OPEN
 from kvrelay.llm.grammars import json_rule, lark_grammar, text_rule
 from kvrelay.llm.reply_format import ReplyFormat, Tool
+from kvrelay.llm.tool_schemas import outline, without_hard_patterns
 
 AddedToken = Callable[[str], int | None]
 
@@ -21,6 +25,24 @@ def reply_grammar(form: ReplyFormat, added_token: AddedToken) -> str | None:
     restricts_calls = any(tool.strict or not tool.allowed or not form.parallel_calls for tool in form.tools)
     if form.answer is None and not form.must_call and not restricts_calls:
         return None
+    try:
+        return _grammar(_loosened(form, without_hard_patterns), added_token)
+    except RequestError:
+        if not form.must_call or all(tool.strict for tool in form.allowed_tools):
+            raise
+    return _grammar(_loosened(form, outline), added_token)
+
+
+def _loosened(form: ReplyFormat, loosen: Callable[[Any], Any]) -> ReplyFormat:
+    def loose(tool: Tool) -> Tool:
+        if tool.strict or not tool.parameters:
+            return tool
+        return replace(tool, parameters={**loosen(tool.parameters), "type": "object"})
+
+    return replace(form, tools=tuple(map(loose, form.tools))) if form.must_call else form
+
+
+def _grammar(form: ReplyFormat, added_token: AddedToken) -> str:
     lark = _Writer(form, added_token).lark()
     return lark_grammar(lark) if form.answer is None or form.must_call else lark_grammar(lark, answer=form.answer)
 

@@ -2,8 +2,10 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from string import whitespace
+from typing import Self
 
 from pydantic_core import from_json
 
@@ -28,6 +30,14 @@ class Parts:
     reasoning: str = ""
     content: str = ""
     calls: list[CallPart] = field(default_factory=list)
+
+    @classmethod
+    def joined(cls, pieces: Sequence[Self]) -> Self:
+        calls: dict[int, CallPart] = {}
+        for part in (part for piece in pieces for part in piece.calls):
+            calls.setdefault(part.index, CallPart(part.index, part.name)).arguments += part.arguments
+        reasoning, content = "".join(each.reasoning for each in pieces), "".join(each.content for each in pieces)
+        return cls(reasoning, content, list(calls.values()))
 
 
 class ReplyParser:

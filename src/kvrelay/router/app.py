@@ -10,6 +10,7 @@ from starlette.responses import JSONResponse, Response
 from kvrelay.router.call import Call
 from kvrelay.router.metrics import RouterCollector
 from kvrelay.router.router import Router
+from kvrelay.server.admission import is_stopping
 from kvrelay.server.guards import add_guards
 from kvrelay.server.responder import Responder
 
@@ -43,8 +44,9 @@ def _add_operator_routes(app: FastAPI, router: Router) -> None:
 
     @app.get("/health")
     @app.head("/health")
-    async def health() -> Response:
-        status, code = ("ok", 200) if router.can_serve else ("unavailable", 503)
+    async def health(request: Request) -> Response:
+        status = "stopping" if is_stopping(request) else "ok" if router.can_serve else "unavailable"
+        code = 200 if status == "ok" else 503
         up = sum(bool(backend.is_up) for backend in router.backends)
         return JSONResponse({"status": status, "servers": {"up": up, "down": len(router.backends) - up}}, code)
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
+from kvrelay.config.settings import SHUTDOWN_TIMEOUT_S
 from kvrelay.errors import ConfigError
 
 
@@ -14,6 +15,7 @@ class RouterOptions:
     policy: str
     reply_timeout_s: float
     api_key: str | None
+    shutdown_timeout_s: float = SHUTDOWN_TIMEOUT_S
 
 
 def base_urls(urls: list[str]) -> list[str]:

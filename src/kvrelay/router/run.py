@@ -10,6 +10,7 @@ from kvrelay.errors import ConfigError
 from kvrelay.router.app import create_app
 from kvrelay.router.options import RouterOptions
 from kvrelay.router.router import open_router
+from kvrelay.server.drain import Drain
 from kvrelay.server.listener import Listener
 from kvrelay.server.web_server import WebServer
 
@@ -37,8 +38,9 @@ def _refuse_own_address(options: RouterOptions, listener: Listener) -> None:
 async def _serve(options: RouterOptions, listener: Listener) -> None:
     async with open_router(options) as router:
         app = create_app(router, options.api_key)
+        drain = Drain(options.shutdown_timeout_s, router.end_requests)
         # A client needs a connection to a server too, and with no files left all servers would look down.
-        server = WebServer(app, router.end_requests, connections=MAX_CONNECTIONS, files_each=2)
+        server = WebServer(app, drain, connections=MAX_CONNECTIONS, files_each=2)
         gc.freeze()  # or each full collection would walk the imported libraries, and stall every stream
         sockets = [listener.open()]
         log.info("routing at %s, by the policy %s", listener.url, options.policy)

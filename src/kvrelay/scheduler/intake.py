@@ -9,7 +9,7 @@ from kvrelay.core.request import Request
 from kvrelay.core.step import BASE_MODEL
 from kvrelay.core.traits import ModelTraits
 from kvrelay.core.vocabulary import check_ids
-from kvrelay.errors import RequestError
+from kvrelay.errors import ContextLengthError, RequestError
 from kvrelay.scheduler.sequence import Sequence
 
 
@@ -53,17 +53,18 @@ class Intake:
     def _max_tokens(self, prompt: int, asked: int | None) -> int:
         context, budget = self._traits.max_seq_len, self._settings.max_num_tokens
         if not self._settings.enable_chunked_prefill and prompt > budget:
-            message = f"the prompt has {prompt} tokens, but with chunked prefill off max_num_tokens is {budget}"
-            raise RequestError("prompt", message)
+            what = f"it has {prompt} tokens, but with chunked prefill off max_num_tokens is {budget}"
+            raise ContextLengthError.of("prompt", budget, what)
         for field, reply in (("prompt", 1), ("max_tokens", asked or 1)):
             what = f"{prompt} prompt tokens and {reply} to generate"
             if prompt + reply > context:
-                raise RequestError(field, f"{what} exceed the maximum context length of {context} tokens")
+                raise ContextLengthError.of(field, context, what)
             pages, capacity = self._pages_needed(prompt, reply), self._cache.pool.capacity
             if pages > capacity:
                 spec = self._cache.spec
                 tokens = capacity // len(spec.groups) * spec.tokens_per_block
-                raise RequestError(field, f"{what} need {pages} pages; the KV cache has {capacity} ({tokens} tokens)")
+                what += f" need {pages} pages; the KV cache has {capacity} ({tokens} tokens)"
+                raise ContextLengthError.of(field, tokens, what)
         replies = range(1, context - prompt + 1)
         return asked or bisect_right(replies, capacity, key=lambda reply: self._pages_needed(prompt, reply))
 

@@ -7,11 +7,13 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from kvrelay import __version__
+from kvrelay.errors import RequestError
 from kvrelay.llm.frontend import Frontend
+from kvrelay.server.admission import is_stopping
 from kvrelay.server.bodies.cache import ReleaseBody
 from kvrelay.server.bodies.chat import ChatBody
 from kvrelay.server.bodies.completion import CompletionBody
-from kvrelay.server.body import read_body
+from kvrelay.server.body import read_body, read_field_names
 from kvrelay.server.completions import Completions
 from kvrelay.server.guards import add_guards
 from kvrelay.server.metrics import EngineCollector
@@ -75,10 +77,10 @@ def _operator_routes(frontend: Frontend) -> APIRouter:
 
     @routes.get("/health")
     @routes.head("/health", include_in_schema=False)
-    async def health() -> Response:
-        """200 while the engine can serve, else 503."""
-        status, code = ("unavailable", 503) if engine.stop_reason else ("ok", 200)
-        return JSONResponse({"status": status, "pool": engine.stats.pool}, code)
+    async def health(request: Request) -> Response:
+        """200 while the server takes requests, else 503."""
+        status = "stopping" if is_stopping(request) else "unavailable" if engine.stop_reason else "ok"
+        return JSONResponse({"status": status, "pool": engine.stats.pool}, 200 if status == "ok" else 503)
 
     @routes.get("/version")
     async def version() -> Response:
@@ -98,9 +100,21 @@ def _operator_routes(frontend: Frontend) -> APIRouter:
         return JSONResponse({"status": "ok"})
 
     @routes.post("/reset_prefix_cache")
-    async def reset_prefix_cache() -> Response:
-        """Empties this server's cache, not the pool."""
+    async def reset_prefix_cache(request: Request) -> Response:
+        """Empties this server's cache for every tenant, but not the pool."""
+        await _refuse_arguments(request)
         engine.reset_prefix_cache()
         return JSONResponse({"status": "ok"})
 
     return routes
+
+
+async def _refuse_arguments(request: Request) -> None:
+    """Whoever sends one means to empty less than everything."""
+    names = [*await read_field_names(request), *request.query_params]
+    if "x-cache-salt" in request.headers:
+        names.append("x-cache-salt")
+    if names:
+        name = names[0][:100]
+        message = f"/reset_prefix_cache empties the cache of every tenant, and takes no {name!r}; nothing was emptied"
+        raise RequestError(name, message)

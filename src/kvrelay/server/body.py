@@ -29,12 +29,22 @@ def body_limit(has_images: bool) -> int:
 
 
 async def read_body(request: Request, schema: type[Body], max_bytes: int = MAX_BODY_BYTES) -> Body:
+    raw = await _read_in_time(request, max_bytes)
+    return _decode(raw, schema) if len(raw) <= QUICK_BYTES else await asyncio.to_thread(_decode, raw, schema)
+
+
+async def read_field_names(request: Request) -> list[str]:
+    """Of a short body that may be left out."""
+    raw = (await _read_in_time(request, QUICK_BYTES)).removeprefix(codecs.BOM_UTF8)
+    return list(_parse(raw)) if raw.strip() else []
+
+
+async def _read_in_time(request: Request, max_bytes: int) -> bytes:
     try:
         async with asyncio.timeout(BODY_TIMEOUT_S):
-            raw = await _read_bytes(request, max_bytes)
+            return await _read_bytes(request, max_bytes)
     except (TimeoutError, ClientDisconnect):
         raise HttpError(408, f"the body did not arrive within {BODY_TIMEOUT_S} s") from None
-    return _decode(raw, schema) if len(raw) <= QUICK_BYTES else await asyncio.to_thread(_decode, raw, schema)
 
 
 async def _read_bytes(request: Request, max_bytes: int) -> bytes:

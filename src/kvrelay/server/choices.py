@@ -1,15 +1,16 @@
 """The JSON of one choice of a reply."""
 
-import uuid
+import secrets
+import string
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, Protocol
 
 from kvrelay.llm.detokenizer import Detokenizer
+from kvrelay.llm.dialect import CALL_ID_CHARS
 from kvrelay.llm.generation import Delta, Generation
-from kvrelay.llm.reply_format import ReplyFormat
-from kvrelay.llm.reply_parser import CallPart, Parts, ReplyParser
+from kvrelay.llm.reply_parser import CallPart, Parts
 from kvrelay.llm.tokenizer import Tokenizer
 from kvrelay.server.logprobs import Scored, chat_logprobs, completion_logprobs
 
@@ -73,29 +74,23 @@ class CompletionChoice:
 
 
 class ChatChoice:
-    def __init__(self, tokenizer: Tokenizer, form: ReplyFormat, *, is_streamed: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, *, is_streamed: bool) -> None:
         self.num_tokens = 0
         self.num_reasoning_tokens = 0
         self._tokenizer = tokenizer
-        self._parser = ReplyParser(form)
         self._is_streamed = is_streamed
 
     def add(self, deltas: Sequence[Delta], generation: Generation) -> Json:
         role = {} if self.num_tokens else {"role": "assistant"}
-        for delta in deltas:
-            self._read(delta)
+        self.num_tokens += len(deltas)
+        self.num_reasoning_tokens += sum(delta.is_reasoning for delta in deltas)
+        parts = Parts.joined([delta.parts for delta in deltas])
         finish_reason = deltas[-1].finish_reason
         return {
-            "delta" if self._is_streamed else "message": role | self._message(self._parser.take()),
+            "delta" if self._is_streamed else "message": role | self._message(parts),
             "logprobs": chat_logprobs(self._tokenizer, deltas) if deltas[0].logprobs else None,
-            "finish_reason": "tool_calls" if finish_reason == "stop" and self._parser.made_calls else finish_reason,
+            "finish_reason": "tool_calls" if finish_reason == "stop" and generation.made_calls else finish_reason,
         }
-
-    def _read(self, delta: Delta) -> None:
-        was_reasoning = self._parser.is_reasoning
-        self._parser.feed(delta.text, is_last=delta.finish_reason is not None)
-        self.num_tokens += 1
-        self.num_reasoning_tokens += was_reasoning or self._parser.is_reasoning
 
     def _message(self, parts: Parts) -> Json:
         message: Json = {"content": parts.content or (None if parts.calls else "")}
@@ -108,4 +103,8 @@ class ChatChoice:
         if part.name is None:
             return {**place, "function": {"arguments": part.arguments}}
         function = {"name": part.name, "arguments": part.arguments}
-        return {**place, "id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
+        return {**place, "id": _new_call_id(), "type": "function", "function": function}
+
+
+def _new_call_id() -> str:
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(CALL_ID_CHARS))

@@ -61,7 +61,8 @@ class Completions:
                 else:
                     await writer.json(await _whole(deltas, reply))
         except RequestError as error:
-            raise RequestError(body.name_of(error.field), str(error)) from None
+            error.field = body.name_of(error.field)
+            raise
 
     def _extras(self, body: Body) -> Extras:
         handoff = body.disaggregated_params

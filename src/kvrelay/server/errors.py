@@ -5,7 +5,8 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from kvrelay.errors import KvRelayError, OverloadedError, RequestError
+from kvrelay.errors import ContextLengthError, KvRelayError, OverloadedError, RequestError
+from kvrelay.server.drain import StoppingError
 
 
 class HttpError(KvRelayError):
@@ -32,6 +33,10 @@ def _as_http_error(error: Exception) -> HttpError:
     match error:
         case HttpError():
             return error
+        case ContextLengthError():
+            return HttpError(400, str(error), param=error.field, code="context_length_exceeded")
+        case StoppingError():
+            return HttpError(503, str(error), code="shutting_down")
         case RequestError():
             return HttpError(400, str(error), param=error.field or None)
         case OverloadedError():

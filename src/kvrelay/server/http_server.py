@@ -11,6 +11,7 @@ from kvrelay.llm.client import EngineClient
 from kvrelay.llm.frontend import Frontend
 from kvrelay.server import lifetime
 from kvrelay.server.app import create_app
+from kvrelay.server.drain import STOP_REASON, Drain
 from kvrelay.server.listener import Listener
 from kvrelay.server.web_server import WebServer
 
@@ -18,7 +19,8 @@ from kvrelay.server.web_server import WebServer
 class HttpServer:
     def __init__(self, frontend: Frontend, settings: Settings, model_name: str, api_key: str | None) -> None:
         app = create_app(frontend, model_name, api_key)
-        self._server = _EngineWatcher(app, frontend.engine, lifetime.max_connections(settings))
+        drain = Drain(settings.shutdown_timeout, partial(frontend.engine.end_requests, STOP_REASON))
+        self._server = _EngineWatcher(app, frontend.engine, drain, lifetime.max_connections(settings))
 
     def run(self, listener: Listener, announce: Callable[[], None]) -> str | None:
         """Returns why the engine died, if it did."""
@@ -29,14 +31,13 @@ class HttpServer:
 
 
 class _EngineWatcher(WebServer):
-    def __init__(self, app: ASGIApp, engine: EngineClient, connections: int) -> None:
-        super().__init__(app, partial(engine.end_requests, lifetime.STOP_REASON), connections=connections, files_each=1)
+    def __init__(self, app: ASGIApp, engine: EngineClient, drain: Drain, connections: int) -> None:
+        super().__init__(app, drain, connections=connections, files_each=1)
         self._engine = engine
         self.engine_failure: str | None = None
 
     async def on_tick(self, counter: int) -> bool:
-        # A supervisor may signal the engine together with us, which is no failure.
-        if self._engine.stop_reason and not self.should_exit:
+        if self._engine.stop_reason and not self._drain.is_stopping:
             self.engine_failure = self._engine.stop_reason
             await asyncio.sleep(lifetime.LINGER_S)
             return True

@@ -38,10 +38,12 @@ def chat_jobs(body: ChatBody, frontend: Frontend, extras: Extras) -> list[Job]:
     tokenizer, params = frontend.tokenizer, body.sampling_params()
     form = replace(body.call_format(tokenizer.dialect), answer=body.answer_lark())
     prompt = frontend.prompts.encode_chat(body.chat(tokenizer.dialect))
-    form = replace(form, thinking=prompt.thinking)
+    form = replace(form, thinking=prompt.thinking, opening=prompt.opening)
+    if body.reply_limit is None:
+        params = frontend.with_default_limit(params, prompt.token_ids)
     params = replace(params, grammar=reply_grammar(form, tokenizer.added_token))
-    extras = replace(extras, images=prompt.images, markers=form.markers)
-    new_choice = partial(ChatChoice, tokenizer, form, is_streamed=body.stream)
+    extras = replace(extras, images=prompt.images, form=form)
+    new_choice = partial(ChatChoice, tokenizer, is_streamed=body.stream)
     jobs = _Jobs(body.n)
     jobs.add(prompt.token_ids, params, extras, new_choice)
     return jobs.all

@@ -1,21 +1,16 @@
 """The limits that servers keep to, over HTTP and gRPC alike, and routers too."""
 
-import asyncio
 import resource
-from collections.abc import Callable
 
 from kvrelay.config.settings import Settings
 
-GRACE_S = 5
-"""How long open requests may run on after a signal."""
-CLOSE_S = GRACE_S + 2
-"""When connections are closed, for clients that do not even read their error."""
+CLOSE_S = 5
+"""How long clients have to read their last bytes, once a stopping server has no more to say."""
 LINGER_S = 2
 """How long the health check reports a dead engine before the process exits."""
 WRITE_TIMEOUT_S = 60
 """How long a client may read nothing, once its connection is full."""
 SPARE_CONNECTIONS = 1024
-STOP_REASON = "the server is shutting down"
 
 
 def max_connections(settings: Settings) -> int:
@@ -27,7 +22,3 @@ def raise_file_limit() -> int:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     return most
-
-
-def after_grace(end_requests: Callable[[], None]) -> None:
-    asyncio.get_running_loop().call_later(GRACE_S, end_requests)

@@ -29,6 +29,8 @@ def serve(settings: Settings, host: str, port: int, model_name: str, api_key: st
         listener.warn_if_unguarded(api_key)
         with loading(settings.model):
             frontend = cleanup.enter_context(closing(Frontend(settings)))
+        if defaults := frontend.defaults.describe():
+            log.info("sampling defaults from generation_config.json: %s", defaults)
         server = server_class(frontend, settings, model_name, api_key)
         gc.freeze()  # or each full collection would walk the imported libraries, and stall every stream
         engine_failure = server.run(listener, lambda: log.info("%s", summary(model_name, url, frontend.info)))

@@ -1,33 +1,30 @@
 """uvicorn, as servers and the router both run it."""
 
 import asyncio
-import logging
-import signal
-import socket
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from kvrelay.server import lifetime
+from kvrelay.server.admission import Admission
+from kvrelay.server.drain import Drain
 from kvrelay.server.signals import handle_stop_signals
-
-log = logging.getLogger(__name__)
 
 KEEP_ALIVE_S = 75
 """Longer than clients and proxies keep an idle connection, so that they never write to one that is closing."""
 
 
 class WebServer(uvicorn.Server):
-    """Runs until a signal comes. It calls `end_requests` when the grace is over, or at a second Ctrl-C."""
+    """Runs until a signal has come and `drain` is over. Its port stays open meanwhile, to say that it is stopping."""
 
-    def __init__(self, app: ASGIApp, end_requests: Callable[[], None], *, connections: int, files_each: int) -> None:
+    def __init__(self, app: ASGIApp, drain: Drain, *, connections: int, files_each: int) -> None:
         # One more file for each is left over for all other uses.
         affordable = lifetime.raise_file_limit() // (files_each + 1)
         config = uvicorn.Config(
-            app,
+            Admission(app, drain),
             http=_Connection,
             lifespan="off",
             ws="none",
@@ -39,25 +36,16 @@ class WebServer(uvicorn.Server):
             timeout_graceful_shutdown=lifetime.CLOSE_S,
         )
         super().__init__(config)
-        self._end_requests = end_requests
+        self._drain = drain
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         # uvicorn would raise the signal again on its way out, and cut short the last saves and releases.
-        handle_stop_signals(self.handle_exit)
+        handle_stop_signals(self._drain.on_signal)
         yield
 
-    def handle_exit(self, sig: int, frame: object) -> None:
-        # At a second Ctrl-C uvicorn would drop the connections, with a traceback for each.
-        if self.should_exit and sig == signal.SIGINT:
-            with suppress(RuntimeError):  # the loop has ended, and the requests with it
-                asyncio.get_running_loop().call_soon_threadsafe(self._end_requests)
-        self.should_exit = True
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        log.info("stopping")
-        lifetime.after_grace(self._end_requests)
-        await super().shutdown(sockets)
+    async def on_tick(self, counter: int) -> bool:
+        return self._drain.poll() or await super().on_tick(counter)
 
 
 class _Connection(H11Protocol):

@@ -108,11 +108,14 @@ class ConversationFields(ToolFields):
         effort = self.reasoning_effort
         if effort is None:
             return {}
-        if dialect.reads("reasoning_effort"):
-            return {"reasoning_effort": effort}
-        if effort == "none" and (dialect.reads("enable_thinking") or not dialect.thinks):
-            return {"enable_thinking": False}
-        raise RequestError("reasoning_effort", f"this model's chat template has no reasoning_effort of {effort}")
+        variables: JsonObject = {"reasoning_effort": effort} if dialect.reads("reasoning_effort") else {}
+        if switch := dialect.thinking_switch:
+            variables[switch] = effort != "none"
+        if variables or dialect.thinks == (effort != "none"):
+            return variables
+        reason = "cannot switch thinking off" if dialect.thinks else "knows no thinking"
+        message = f"this model's chat template {reason}, so it has no reasoning_effort of {effort}"
+        raise RequestError("reasoning_effort", message)
 
 
 class ChatBody(GenerationBody, ConversationFields):

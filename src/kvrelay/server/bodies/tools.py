@@ -55,8 +55,9 @@ class ToolFields(Fields):
 
     def call_format(self, dialect: Dialect) -> ReplyFormat:
         allowed = self._allowed_names()
-        if len(allowed) > 1 or (allowed and not self.must_call):
-            self._require_choosing(dialect)
+        if allowed and not self.must_call and dialect.call_style is None:
+            message = "this model writes calls in neither Hermes's nor Llama 3's format; set tool_choice to required"
+            raise RequestError("tool_choice", message)
         functions = [tool.function for tool in self.tools] if allowed or dialect.call_style else []
         return ReplyFormat(
             tools=tuple(Tool(each.name, each.parameters, each.strict, each.name in allowed) for each in functions),
@@ -79,11 +80,3 @@ class ToolFields(Fields):
         if self.must_call and not allowed:
             raise RequestError("tool_choice", "tool_choice asks for a call, but there is no tool to call")
         return allowed
-
-    def _require_choosing(self, dialect: Dialect) -> None:
-        if not dialect.reads("tools"):
-            message = "this model's chat template cannot show tools; name one function in tool_choice"
-            raise RequestError("tools", message)
-        if dialect.call_style is None and not self.must_call:
-            message = "this model writes calls in neither Hermes's nor Llama 3's format; set tool_choice to required"
-            raise RequestError("tool_choice", message)

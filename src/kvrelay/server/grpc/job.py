@@ -10,17 +10,20 @@ from smg_grpc_proto.generated.trtllm_service_pb2 import GenerateRequest, GuidedD
 
 from kvrelay.core.retention import Retention
 from kvrelay.core.sampling import MAX_STOP_STRINGS, MAX_TOKEN_LIST, SamplingParams
-from kvrelay.errors import RequestError
+from kvrelay.errors import ContextLengthError, RequestError
 from kvrelay.llm.choices import MAX_N, check_prompt_scores
 from kvrelay.llm.frontend import CacheOptions, Extras
 from kvrelay.llm.grammars import MAX_GRAMMAR_CHARS, ebnf_lark, json_grammar, lark_grammar, parse_schema, regex_grammar
 from kvrelay.llm.messages import Ready
+from kvrelay.llm.sampling_defaults import SamplingDefaults
 from kvrelay.server.bodies.cache import RetentionFields
 from kvrelay.server.grpc.unsupported import refuse_unsupported
 
 MAX_ID_CHARS = 1024
 MAX_RETENTION_CHARS = 16 * 1024
 _BAN = -100.0
+_RANDOM_SEED = 2**64 - 1
+"""What a client's -1 becomes in the unsigned field."""
 _SAMPLING_FIELDS = (
     "temperature",
     "top_k",
@@ -35,6 +38,7 @@ _SAMPLING_FIELDS = (
 
 FIELD_NAMES = {
     "prompt": "tokenized.input_token_ids",
+    "cache_salt": "cache_salt_id",
     "grammar": "guided_decoding",
     "adapter": "lora_config.task_id",
     "logit_bias": "embedding_bias or bad_token_ids",
@@ -51,7 +55,7 @@ class Job:
     num_sequences: int
 
 
-def read_job(request: GenerateRequest, info: Ready) -> Job:
+def read_job(request: GenerateRequest, info: Ready, defaults: SamplingDefaults) -> Job:
     """Slow if the request has a grammar."""
     refuse_unsupported(request)
     _check_sizes(request, info)
@@ -59,7 +63,7 @@ def read_job(request: GenerateRequest, info: Ready) -> Job:
     adapter = str(request.lora_config.task_id) if request.HasField("lora_config") else None
     job = Job(
         prompt=list(request.tokenized.input_token_ids),
-        params=_sampling_params(request, info),
+        params=_sampling_params(request, info, defaults),
         cache=CacheOptions(salt, retention=_retention(request.kv_cache_retention.config_json)),
         extras=Extras(adapter=adapter),
         num_sequences=request.sampling_config.num_return_sequences or 1,
@@ -70,9 +74,10 @@ def read_job(request: GenerateRequest, info: Ready) -> Job:
 
 def _check_sizes(request: GenerateRequest, info: Ready) -> None:
     """Before any list is unpacked into Python objects, which take many times the memory."""
+    if (length := len(request.tokenized.input_token_ids)) >= info.max_seq_len:
+        raise ContextLengthError.of("prompt", info.max_seq_len, f"{length} prompt tokens and 1 to generate")
     limits: list[tuple[str, Sized, int, str]] = [
         ("request_id", request.request_id, MAX_ID_CHARS, "characters"),
-        ("prompt", request.tokenized.input_token_ids, info.max_seq_len - 1, "tokens"),
         ("num_return_sequences", range(request.sampling_config.num_return_sequences), MAX_N, "sequences"),
         ("stop", request.stop, MAX_STOP_STRINGS, "strings"),
         ("stop_token_ids", request.stop_token_ids, MAX_TOKEN_LIST, "tokens"),
@@ -85,10 +90,12 @@ def _check_sizes(request: GenerateRequest, info: Ready) -> None:
             raise RequestError(field, f"{len(value)} {unit} are more than the limit of {limit}")
 
 
-def _sampling_params(request: GenerateRequest, info: Ready) -> SamplingParams:
+def _sampling_params(request: GenerateRequest, info: Ready, defaults: SamplingDefaults) -> SamplingParams:
     given = _given(request.sampling_config, *_SAMPLING_FIELDS)
-    if not given.keys() & {"temperature", "top_k", "top_p"}:
+    if not (given.keys() & {"temperature", "top_k", "top_p"} or defaults.asks_for_draws):
         given["temperature"] = 0.0
+    if given.get("seed") == _RANDOM_SEED:
+        del given["seed"]
     # A gateway fills in a max_tokens of its own, knowing nothing of the context. So it is a limit and not a claim.
     fits = len(request.tokenized.input_token_ids) + request.max_tokens <= info.max_seq_len
     return SamplingParams(

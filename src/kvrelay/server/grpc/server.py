@@ -1,9 +1,7 @@
 """Serves gRPC until a signal comes or the engine dies."""
 
 import asyncio
-import logging
 from collections.abc import Callable
-from functools import partial
 
 import grpc
 from smg_grpc_proto.generated.trtllm_service_pb2_grpc import add_TrtllmServiceServicer_to_server
@@ -17,8 +15,6 @@ from kvrelay.server.grpc.auth import RequireApiKey
 from kvrelay.server.grpc.service import Service
 from kvrelay.server.listener import Listener
 from kvrelay.server.signals import handle_stop_signals
-
-log = logging.getLogger(__name__)
 
 MAX_MESSAGE_BYTES = 16 * MIB
 _TICK_S = 0.1
@@ -38,16 +34,12 @@ class GrpcServer:
         self._service = Service(frontend, settings, model_name)
         self._interceptors = [RequireApiKey(api_key)] if api_key else []
         self._max_calls = lifetime.max_connections(settings)
-        self._is_signalled = False
         lifetime.raise_file_limit()
 
     def run(self, listener: Listener, announce: Callable[[], None]) -> str | None:
         """Returns why the engine died, if it did."""
-        handle_stop_signals(self._on_signal)
+        handle_stop_signals(self._service.drain.on_signal)
         return asyncio.run(self._serve(listener, announce))
-
-    def _on_signal(self, *_: object) -> None:
-        self._is_signalled = True
 
     async def _serve(self, listener: Listener, announce: Callable[[], None]) -> str | None:
         server = await self._start(listener)
@@ -55,8 +47,6 @@ class GrpcServer:
             announce()
             return await self._wait_for_end()
         finally:
-            log.info("stopping")
-            lifetime.after_grace(partial(self._engine.end_requests, lifetime.STOP_REASON))
             await server.stop(lifetime.CLOSE_S)
 
     async def _start(self, listener: Listener) -> grpc.aio.Server:
@@ -73,8 +63,9 @@ class GrpcServer:
         return server
 
     async def _wait_for_end(self) -> str | None:
-        while not self._is_signalled:  # a supervisor may signal the engine together with us, which is no failure
-            if failure := self._engine.stop_reason:
+        drain = self._service.drain
+        while not drain.poll():
+            if (failure := self._engine.stop_reason) and not drain.is_stopping:
                 await asyncio.sleep(lifetime.LINGER_S)
                 return failure
             await asyncio.sleep(_TICK_S)

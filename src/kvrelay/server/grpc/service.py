@@ -16,6 +16,7 @@ from kvrelay.llm.frontend import Frontend
 from kvrelay.llm.tokenizer import has_tokenizer
 from kvrelay.server import lifetime
 from kvrelay.server.delta_stream import MergedStream
+from kvrelay.server.drain import STOP_REASON, Drain
 from kvrelay.server.grpc import info
 from kvrelay.server.grpc.aborts import AbortedError, Aborts
 from kvrelay.server.grpc.job import FIELD_NAMES, Job, read_job
@@ -32,17 +33,20 @@ class Service:
         self._server_info = info.server_info(settings)
         self._tokenizer_chunks = cache(partial(info.tokenizer_chunks, frontend.folder))
         self._aborts = Aborts()
+        self.drain = Drain(settings.shutdown_timeout, lambda: frontend.engine.end_requests(STOP_REASON))
 
     async def Generate(self, request: pb.GenerateRequest, context: ServicerContext) -> None:
         async with _errors_as_status(context), self._aborts.watch(request.request_id):
-            await self._generate(request, context)
+            with self.drain.admit():
+                await self._generate(request, context)
 
     async def Abort(self, request: pb.AbortRequest, context: ServicerContext) -> pb.AbortResponse:
         found = self._aborts.abort(request.request_id)
         return pb.AbortResponse(success=found, message="aborted" if found else "no open request has this id")
 
     async def HealthCheck(self, request: object, context: ServicerContext) -> pb.HealthCheckResponse:
-        return pb.HealthCheckResponse(status="UNAVAILABLE" if self._frontend.engine.stop_reason else "OK")
+        is_down = self.drain.is_stopping or self._frontend.engine.stop_reason
+        return pb.HealthCheckResponse(status="UNAVAILABLE" if is_down else "OK")
 
     async def GetModelInfo(self, request: object, context: ServicerContext) -> pb.GetModelInfoResponse:
         return self._model_info
@@ -75,9 +79,8 @@ class Service:
                     await _write(context, response)
 
     async def _read(self, request: pb.GenerateRequest) -> Job:
-        if request.HasField("guided_decoding"):
-            return await asyncio.to_thread(read_job, request, self._frontend.info)
-        return read_job(request, self._frontend.info)
+        read = partial(read_job, request, self._frontend.info, self._frontend.defaults)
+        return await asyncio.to_thread(read) if request.HasField("guided_decoding") else read()
 
 
 async def _write(context: ServicerContext, message: object) -> None:
