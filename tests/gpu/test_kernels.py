@@ -12,7 +12,7 @@ from kvrelay.core.layout import CacheSpec, LayerGroup
 from kvrelay.core.step import NO_PAGE, Chunk
 from kvrelay.executor.inputs import pack, unpack
 from kvrelay.executor.memory import KvMemory
-from kvrelay.kernels import checksum
+from kvrelay.kernels import checksum, finite
 from kvrelay.kernels.attention_torch import TorchAttention
 from kvrelay.kernels.paged import Scoring
 
@@ -102,6 +102,46 @@ def test_splits_that_have_no_keys_are_left_out(behind, monkeypatch):
 def test_pages_beyond_32_bit_offsets_are_addressed_rightly():
     pages_in_10_gib = (10 << 30) // (2 * 2 * 2 * 32 * 128 * 2)
     assert attention_error("bfloat16", 8, 2, 128, MIXED, block=32, first=pages_in_10_gib) < 2e-2
+
+
+@pytest.mark.parametrize("part", [1, 2])
+def test_a_token_that_is_not_finite_is_flagged_and_spoils_no_earlier_one(part):
+    from kvrelay.kernels.attention_triton import TritonAttention
+
+    spec = CacheSpec((LayerGroup((0,)),), 16, 2, 24, "float16")
+    memory = KvMemory(spec, 3, DEVICE)
+    packed = pack([Chunk(0, 0, array("i", [0]) * 40, (array("i", [2, 0, 1]),))])
+    qkv = [torch.randn((40, count, 24), device=DEVICE).half() for count in (4, 2, 2)]
+
+    def attend(attention):
+        batch = unpack(packed.buffer.to(DEVICE, copy=True), packed.spans, 1).batch
+        return attention(batch)(memory.layers[0], *qkv, Scoring(0.2)), batch.overflowed.nonzero().flatten().tolist()
+
+    clean, flagged_when_clean = attend(TorchAttention)
+    qkv[part][33, 1, 23], qkv[part][37, 0, 0] = -torch.inf, torch.nan
+    got, flagged = attend(TritonAttention)
+
+    assert (flagged_when_clean, flagged) == ([], [33, 37])
+    torch.testing.assert_close(got[:33], clean[:33], rtol=0, atol=5e-3)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_loaded_pages_are_vetted_alike_on_both_devices(dtype):
+    from kvrelay.kernels.finite_triton import vet_heads
+
+    spec = CacheSpec((LayerGroup((0, 1, 2)), LayerGroup((3, 4))), 32, 2, 72, dtype)
+    kv = torch.randn((6, 2, 3, 2 * 32 * 72)).to(getattr(torch, dtype))
+    kv[0, 0, 0, :2] = torch.tensor([torch.finfo(kv.dtype).max, torch.finfo(kv.dtype).min])
+    kv[1, 1, 2, -1], kv[2, 0, 0, 0], kv[3, 1, 1, -1], kv[4, 0, 2, 0] = torch.inf, torch.nan, -torch.inf, torch.nan
+    on_host, groups = kv.flatten(1).view(torch.uint8), [0, 0, 0, 1, 1, 1]
+    on_device = on_host.to(DEVICE, copy=True)
+    pages = torch.tensor([(page, spec.used_head_bytes(group) // 4) for page, group in enumerate(groups)], device=DEVICE)
+
+    got = vet_heads(on_device, pages, 2, spec.head_bytes // 4, *finite.BITS[dtype]).all(1).tolist()
+    expected = [finite.vet_page(spec, page.numpy(), group) for page, group in zip(on_host, groups, strict=True)]
+
+    assert got == expected == [True, False, False, False, True, True]
+    assert torch.equal(on_device.cpu(), on_host) and not kv[3:, :, 2].any() and kv[0, :, 2].any()
 
 
 @pytest.mark.parametrize("head_words", [100, 4096, 10000])
