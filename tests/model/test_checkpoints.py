@@ -68,6 +68,7 @@ def test_an_export_that_declares_no_quantization_loads(llama, start_engine, tmp_
         ({"layer_types": [FULL, SLIDING], "sliding_window": 8}, "every layer of this llama model has full_attention"),
         ({"model_type": "mixtral", "layer_types": [FULL, SLIDING], "sliding_window": 8}, "has sliding_attention"),
         ({"sliding_window": 8}, "sliding_window is not supported in llama"),
+        ({"model_type": "gemma3_text", "attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ({"quantization_config": {"quant_method": "awq"}}, r"quantized checkpoints \(quantization_config"),
         ({"compression_config": {"format": "int-quantized"}}, r"quantized checkpoints \(compression_config"),
         ({"quantization": {"bits": 4}}, r"quantized checkpoints \(quantization\)"),

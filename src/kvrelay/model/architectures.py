@@ -37,6 +37,8 @@ def check_attention(decoder: dict[str, Any]) -> None:
         raise ConfigError(f"layer type {', '.join(sorted(unknown))} is not supported")
     if model_type in _WITHOUT_WINDOWS + _WITH_ONE_WINDOW and kinds - {kind := _kind_of_all_layers(decoder)}:
         raise ConfigError(f"these layer_types are not supported: every layer of this {model_type} model has {kind}")
+    if model_type == "gemma3_text" and decoder.get("attn_logit_softcapping"):  # its class never applies it
+        raise ConfigError("attn_logit_softcapping is not supported in gemma3_text")
     if decoder.get("use_bidirectional_attention") or decoder.get("is_causal") is False:
         raise ConfigError("bidirectional attention is not supported")
 
