@@ -126,7 +126,7 @@ def test_an_index_that_is_slow_but_within_the_timeout_is_not_waited_for(world):
 
 def test_a_burst_of_lookups_does_not_trip_the_breaker(world, caplog):
     server = world.add_server(connector="pool", pool={"role": "consumer", "load_timeout_ms": 200})
-    world.store.latency = 0.02
+    world.store.latency = 0.1
     assert all(map(server.is_right, server.generate_all([world.prompt(5) for _ in range(150)], max_tokens=1)))
     server.run_until(lambda: server.metric("pool_lookup_failures_total") > 0, seconds=1)
     assert caplog.text.count("too slow for this many lookups") == 1

@@ -72,8 +72,8 @@ def test_steps_that_outlast_a_lease_still_admit_and_hit(world):
     assert [answer.cached for answer in answers] == [CachedTokens(pool=64)] * 3
 
 
-@pytest.mark.parametrize("seats", [4, 256])
-def test_a_burst_is_looked_up_as_seats_come_free_and_no_lookup_fails(world, seats):
+@pytest.mark.parametrize(("seats", "bound"), [(4, 4), (256, 32)])
+def test_a_burst_is_looked_up_as_seats_come_free_and_no_lookup_fails(world, seats, bound):
     b = world.add_server(pages=1024, connector="pool", pool={"role": "consumer"}, max_batch_size=seats)
     world.store.latency = 0.02
     answers = [b.submit(world.prompt(17), max_tokens=1) for _ in range(2000)]
@@ -83,7 +83,7 @@ def test_a_burst_is_looked_up_as_seats_come_free_and_no_lookup_fails(world, seat
         b.step()
         world.loop.sleep(0.01)
     b.finish(*answers)
-    assert (b.metric("pool_lookup_failures_total"), b.metric("pool_lookups_total"), at_once) == (0, 2000, seats)
+    assert (b.metric("pool_lookup_failures_total"), b.metric("pool_lookups_total"), at_once) == (0, 2000, bound)
 
 
 def test_two_thousand_cold_prompts_on_a_folder_are_all_looked_up(llama, tmp_path):

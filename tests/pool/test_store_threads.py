@@ -1,9 +1,13 @@
 import asyncio
 import os
 import threading
+import time
+from types import SimpleNamespace
 
 import pytest
 
+from kvrelay.pool.background import Background
+from kvrelay.pool.client import StoreClient
 from kvrelay.pool.store_threads import StoreThreads
 from kvrelay.pool.stores.protocol import StoreError
 from tests.support.waiting import eventually
@@ -33,3 +37,16 @@ def test_a_call_that_lasts_gives_way_and_later_calls_do_not(monkeypatch):
         threads.shutdown()
 
     asyncio.run(main())
+
+
+def test_a_slow_lookup_keeps_its_priority():
+    def contains(keys):
+        time.sleep(0.3)
+        return [own_priority()]
+
+    background = Background()
+    client = StoreClient(SimpleNamespace(contains=contains), background, 1, 60)
+    try:
+        assert background.wait(background.start(client.contains(["key"]))) == [own_priority()]
+    finally:
+        background.stop()

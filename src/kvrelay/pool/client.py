@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from kvrelay.pool.background import MAX_DATA_CALLS, MAX_INDEX_CALLS, Background
 from kvrelay.pool.breaker import Breakers
 from kvrelay.pool.figures import Figures
+from kvrelay.pool.store_threads import IndexCall
 from kvrelay.pool.stores.protocol import Location, PageWrite, Read, Store, StoreError, Unwritable, Write
 
 log = logging.getLogger(__name__)
@@ -150,7 +151,7 @@ class StoreClient:
                 await threads.acquire()
                 if self._is_closed:
                     await asyncio.Event().wait()  # until the loop cancels us: this is no fault of the store
-                job = self._background.call_store(call)
+                job = self._background.call_store(IndexCall(call) if threads is self._index_calls else call)
                 began = self.now()
                 self.calls_in_progress[job] = (threads, began)
                 job.add_done_callback(ended)

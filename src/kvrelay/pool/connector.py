@@ -208,8 +208,7 @@ class PoolScheduler(KvCacheConnectorScheduler):
         stored = self.lookups.stored(request, num_computed_tokens)
         if stored is None:
             patience = max(self.slow_lookup_seconds, request.recompute_seconds)
-            is_late = self._worker.client.index_lag >= patience or self.lookups.is_overdue(request, patience)
-            return NO_OFFER if is_late else ASK_AGAIN
+            return NO_OFFER if self.lookups.is_overdue(request, patience) else ASK_AGAIN
         end = request.longest_prefix(lambda group, block: (group, block) in stored) if stored else 0
         return Offer(max(0, end - num_computed_tokens), self._config.async_load)
 

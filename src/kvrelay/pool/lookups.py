@@ -74,9 +74,9 @@ class Lookups:
         return lookup.stored
 
     def is_overdue(self, request: ConnectorRequest, seconds: float) -> bool:
-        """Whether the answer that `stored` owes has taken longer than this, with its wait for a turn."""
-        lookup = self._lookups[request.request_id]
-        lookup.is_overdue = self._client.now() - lookup.asked_at > max(seconds, self._client.timeout)
+        """Whether the index has stalled for this long, or the answer has also spent the timeout waiting for a turn."""
+        lookup, client = self._lookups[request.request_id], self._client
+        lookup.is_overdue = client.index_lag >= seconds or client.now() - lookup.asked_at > max(seconds, client.timeout)
         return lookup.is_overdue
 
     def forget(self, request: ConnectorRequest) -> None:
@@ -121,7 +121,7 @@ class Lookups:
     def _skip(self, lookup: _Lookup) -> Stored:
         if lookup.is_overdue:
             self._client.figures.add("lookup_failures")
-            if self._client.now() >= self._next_warning:
+            if self._client.breakers.index_is_up and self._client.now() >= self._next_warning:
                 self._next_warning = self._client.now() + _WARNING_SECONDS
                 log.warning("the pool is too slow for this many lookups, so some prompts are computed without one")
         return frozenset()

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from kvrelay.pool.stores.protocol import StoreError
@@ -19,6 +20,10 @@ T = TypeVar("T")
 
 _PROMPT_SECONDS = 0.1
 _LOWEST_PRIORITY = 19
+
+
+class IndexCall(partial[T]):
+    """Moves no pages, and so keeps its priority: on a busy host it would otherwise starve while requests wait."""
 
 
 class _Thread:
@@ -46,7 +51,8 @@ class StoreThreads:
         thread = self._take()
         job = thread.executor.submit(work)
         job.add_done_callback(lambda _: self._idle.append(thread))
-        self._loop.call_later(_PROMPT_SECONDS, thread.demote_unless_done, job)
+        if not isinstance(work, IndexCall):
+            self._loop.call_later(_PROMPT_SECONDS, thread.demote_unless_done, job)
         return asyncio.wrap_future(job, loop=self._loop)
 
     def shutdown(self) -> None:

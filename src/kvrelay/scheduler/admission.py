@@ -16,6 +16,8 @@ from kvrelay.scheduler.sequence import Sequence
 
 OPEN_REPLY_TOKENS = 4096
 """Reserved ahead of a reply with no `max_tokens`. To reserve its whole context would let few run at a time."""
+MAX_ASKING = 32
+"""Requests that wait for a lookup at one time. With more, the last would spend its patience behind the others."""
 
 
 class Verdict(Enum):
@@ -56,7 +58,7 @@ class Admission:
     def consider(self, seq: Sequence, batch: Batch) -> Verdict:
         was_asking = seq.id in self._asked_before
         self._asked_before.discard(seq.id)
-        if not self._is_closed and len(self._asking) < self._seats:
+        if not self._is_closed and len(self._asking) < min(self._seats, MAX_ASKING):
             if (verdict := self._try(seq, batch)) is not Verdict.REJECTED:
                 return verdict
         elif was_asking:
