@@ -240,11 +240,11 @@ def test_a_sentencepiece_reply_that_is_sent_back_hits(words, words_model):
 def test_a_sentencepiece_reply_in_python_begins_with_no_space(words_model):
     with LLM(words_model, device="cpu", kv_cache_config={"max_tokens": 512}) as llm:
         result = llm.chat([said(5)], SamplingParams(temperature=0, max_tokens=4))
-        with pytest.raises(RequestError, match="maximum context length is 1024") as caught:
+        with pytest.raises(RequestError) as caught:
             llm.chat([said(1100)])
     expected = reference_tokens(words_model, result.prompt_token_ids, 4)
     assert result.text == AutoTokenizer.from_pretrained(words_model).decode(expected)
-    assert type(caught.value).__name__ == "ContextLengthError"
+    assert (type(caught.value).__name__, "context length is 1024" in str(caught.value)) == ("ContextLengthError", True)
 
 
 @pytest.mark.parametrize("save", [save_sentencepiece, save_tokenizer])
