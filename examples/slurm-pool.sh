@@ -75,6 +75,7 @@ read -ra serve_options <<<"$SERVE_OPTIONS"
 mkdir -p "$RUN_DIR"
 rm -f "$RUN_DIR/pool.json" # of a job that was requeued
 cat >"$RUN_DIR/settings.yaml" <<EOF
+shutdown_timeout: $((STOP_TIMEOUT_S / 2))
 kv_connector_config:
   mooncake_store:
     run_dir: '${RUN_DIR//\'/\'\'}'

@@ -146,7 +146,7 @@ def test_a_prompt_that_is_too_long_is_refused_by_its_headers(prompter):
     length = len(prompter.expand(ids, [PNG, PNG])[0])
     assert len(prompter.expand(ids, [PNG, PNG], length)[0]) == length
     for sources, context in [([broken, broken], length - 1), ([PNG, "never opened"], length // 2), ([None] * 2, 20)]:
-        with pytest.raises(RequestError, match=f"maximum context length of {context}"):
+        with pytest.raises(RequestError, match=f"maximum context length is {context}"):
             prompter.expand(ids, sources, context)
 
 

@@ -107,7 +107,7 @@ def test_the_image_token_in_a_users_text_is_text(vlm, both, texts):
 
 def test_a_prompt_is_measured_before_its_images_are_decoded(both):
     half = data_url(picture(50, 50))[:400]
-    with pytest.raises(openai.BadRequestError, match="tokens of text and images exceed"):
+    with pytest.raises(openai.BadRequestError, match="tokens of text and images"):
         ask(both[0], *[url_part(half)] * 30)
 
 

@@ -26,7 +26,7 @@ log = logging.getLogger("kvrelay.rank")
 
 _INVITATION_SECONDS = 60
 _STOPPING_SECONDS = 25
-"""How long rank 0 may take to finish its requests and saves, after a signal that reached all ranks."""
+"""How long rank 0 may take for its saves, once its requests have ended."""
 
 
 def follow(settings: Settings, launch: Launch) -> NoReturn:
@@ -56,7 +56,7 @@ def _serve(settings: Settings, place: "Place", link: RankLink) -> None:
 
     parts = build_parts(settings, place)
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, _wait_for_dismissal)
+        signal.signal(number, lambda *_: _wait_for_dismissal(settings.shutdown_timeout + _STOPPING_SECONDS))
     tune_interpreter()
     with suppress(Dismissed):
         _own_requests(parts, place, link) if settings.enable_attention_dp else _obey_plans(parts, link)
@@ -97,8 +97,8 @@ def _live(link: RankLink, work: Callable[[], None]) -> NoReturn:
     exit_now(1 if failure else 0)
 
 
-def _wait_for_dismissal(*_: object) -> None:
-    timer = threading.Timer(_STOPPING_SECONDS, _leave, ["it was told to stop, and rank 0 was not"])
+def _wait_for_dismissal(seconds: float) -> None:
+    timer = threading.Timer(seconds, _leave, ["it was told to stop, and rank 0 was not"])
     timer.daemon = True
     timer.start()
 
