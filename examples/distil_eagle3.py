@@ -21,10 +21,10 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 from transformers import AttentionInterface, AutoTokenizer
 
+from kvrelay.checkpoint.files import resolve_model
 from kvrelay.config.settings import SpeculativeConfig
 from kvrelay.model.drafts.head import DraftHead
 from kvrelay.model.drafts.load import load_draft
-from kvrelay.model.files import resolve_model
 from kvrelay.model.load import load_module, pick_device
 
 TASKS = (

@@ -9,11 +9,10 @@ import torch
 
 from kvrelay.errors import ConfigError
 from kvrelay.kernels import native
-from kvrelay.pool.mooncake.library import import_store
+from kvrelay.pool.stores.mooncake.library import import_store
 from tests.support.engines import LocalEngine
 from tests.support.models import save_tiny_model
 from tests.support.mooncake import Master
-from tests.support.patience import be_patient
 
 torch.set_num_threads(1)  # tiny models gain nothing from more, and servers under test need the other cores
 
@@ -42,17 +41,10 @@ def seeded_torch():
     torch.default_generator.manual_seed(0)
 
 
-@pytest.fixture
-def patience(monkeypatch):
-    be_patient(monkeypatch.setattr)
-
-
 @pytest.fixture(scope="session", autouse=True)
-def patience_in_other_processes():
-    tests = Path(__file__).parent
+def helpers_importable_in_other_processes():
     with pytest.MonkeyPatch.context() as patch:
-        for folder in (tests.parent, tests / "support/startup"):
-            patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+        patch.setenv("PYTHONPATH", str(Path(__file__).parent.parent), prepend=os.pathsep)
         yield
 
 
@@ -102,7 +94,7 @@ def start_master(tmp_path):
 
 
 @pytest.fixture
-def start_engine(start_master, patience):
+def start_engine(start_master):
     """Depends on `start_master` only so that engines leave a pool before its master stops."""
     engines = []
 

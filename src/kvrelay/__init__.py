@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from kvrelay.core.sampling import SamplingParams
     from kvrelay.errors import KvRelayError
-    from kvrelay.llm.api import LLM
+    from kvrelay.frontend.llm import LLM
 
 __version__ = "0.1.0"
 __all__ = ["LLM", "KvRelayError", "SamplingParams"]
 
-_HOMES = {"LLM": "kvrelay.llm.api", "KvRelayError": "kvrelay.errors", "SamplingParams": "kvrelay.core.sampling"}
+_HOMES = {"LLM": "kvrelay.frontend.llm", "KvRelayError": "kvrelay.errors", "SamplingParams": "kvrelay.core.sampling"}
 
 
 def __getattr__(name: str) -> Any:

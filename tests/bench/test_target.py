@@ -4,8 +4,8 @@ import pytest
 
 from kvrelay.bench.load.multiturn import policy_setups
 from kvrelay.bench.target import ServerPlan, Target, TargetOptions
-from kvrelay.config.sizes import GIB
 from kvrelay.errors import ConfigError
+from kvrelay.system.sizes import GIB
 
 
 def target(**changes):

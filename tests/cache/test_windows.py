@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvrelay.cache import conversations
-from kvrelay.cache.pages import PagePool
 from kvrelay.core.layout import LayerSpec, group_layers
 from kvrelay.core.request import CachedTokens, Request
 from kvrelay.core.sampling import SamplingParams
 from kvrelay.core.step import NO_PAGE
+from kvrelay.engine.cache import conversations
+from kvrelay.engine.cache.pages import PageAllocator
 from tests.sim.world import World, make_spec
 
 WINDOW = 9
@@ -164,7 +164,7 @@ def test_a_second_request_at_once_is_served_but_makes_no_plan(world):
 
 @pytest.mark.parametrize("pages", [64, 1 << 16])
 def test_conversations_that_come_and_go_leave_a_bounded_table(pages):
-    table, params = conversations.Conversations(PagePool(pages, lambda: 0), max_num_turns=1), SamplingParams()
+    table, params = conversations.Conversations(PageAllocator(pages, lambda: 0), max_num_turns=1), SamplingParams()
     for number in range(3 * conversations.MAX_CONVERSATIONS):
         request = Request(number, [], params, conversation_id=str(number))
         table.begin(request)

@@ -47,7 +47,7 @@ REPOSITORIES = {
 # The hub's client reads its address as it is imported, so this needs a process of its own.
 SCRIPT = """
 import logging, sys
-from kvrelay.model import download, files
+from kvrelay.checkpoint import download, files
 logging.basicConfig(format="%(message)s")
 logging.getLogger("kvrelay").setLevel("INFO")
 download.LOG_EVERY_S = 0

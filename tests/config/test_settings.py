@@ -7,12 +7,13 @@ from pathlib import Path
 import pytest
 from pydantic import BaseModel
 
-from kvrelay.config import connector, settings
-from kvrelay.config.connector import FolderStoreConfig
+from kvrelay.config import settings
 from kvrelay.config.load import load_settings
-from kvrelay.config.sizes import format_size, parse_size
 from kvrelay.errors import ConfigError
-from kvrelay.llm.images import load_image_prompter
+from kvrelay.frontend.images.prompter import load_image_prompter
+from kvrelay.pool import config as connector
+from kvrelay.pool.config import FolderStoreConfig
+from kvrelay.system.sizes import format_size, parse_size
 
 YAML = "max_batch_size: 7\nkv_cache_config:\n  host_cache_size: 1.5 GiB\n"
 

@@ -5,7 +5,7 @@ import logging
 import pytest
 
 from kvrelay.config.load import load_settings
-from kvrelay.config.tensorrt_keys import IGNORED, LACKING, RENAMED
+from kvrelay.config.tensorrt import IGNORED, LACKING, RENAMED
 from kvrelay.errors import ConfigError
 
 THEIRS = """

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from kvrelay.core.request import CachedTokens
-from kvrelay.handoff.tickets import SECRET_VARIABLE
-from kvrelay.llm.images import load_image_prompter
+from kvrelay.core.tickets import SECRET_VARIABLE
+from kvrelay.frontend.images.prompter import load_image_prompter
 from tests.drafts.checkpoints import read_config
 from tests.drafts.checks import assert_drafts_are_right, assert_right, counts
 from tests.drafts.references import PlainEagle3

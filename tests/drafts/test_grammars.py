@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from kvrelay.llm.grammars import lark_grammar
+from kvrelay.frontend.formats.grammars import lark_grammar
 from tests.drafts.checkpoints import read_config
 from tests.front.templates import HERMES, save_tokenizer
 from tests.support.drafts import eagle3

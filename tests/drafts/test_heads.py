@@ -10,7 +10,7 @@ from transformers import AutoConfig
 
 from examples import distil_eagle3 as example
 from kvrelay.config.settings import SpeculativeConfig
-from kvrelay.model.drafts.eagle3_config import read_eagle3_config
+from kvrelay.model.drafts.eagle3 import read_eagle3_config
 from kvrelay.model.drafts.load import load_draft
 from tests.drafts.checkpoints import drafts_of, load, read_config
 from tests.drafts.references import PlainEagle3

@@ -2,7 +2,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from kvrelay.bench.cluster import Cluster
-from kvrelay.config.sizes import GIB
+from kvrelay.system.sizes import GIB
 from tests.front.templates import HERMES, save_tokenizer
 from tests.support.models import SMOL, save_tiny_model
 from tests.support.servers import start_server

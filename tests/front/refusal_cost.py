@@ -9,19 +9,19 @@ import httpx
 import psutil
 
 from kvrelay.bench.cluster import Cluster
-from kvrelay.config.sizes import MIB
 from kvrelay.core.retention import MAX_RANGES
 from kvrelay.core.sampling import MAX_LOGPROBS, MAX_STOP_STRING_CHARS, MAX_STOP_STRINGS, MAX_TOKEN_LIST
-from kvrelay.llm.choices import MAX_N
-from kvrelay.llm.frontend import MAX_LABEL_CHARS
-from kvrelay.llm.grammars import MAX_GBNF_CHARS, MAX_GRAMMAR_CHARS
-from kvrelay.llm.prompts import MAX_CHARS_PER_TOKEN
-from kvrelay.server.bodies.cache import MAX_TICKET_CHARS
-from kvrelay.server.bodies.chat import MAX_MESSAGES, MAX_PARTS, MAX_PARTS_AND_CALLS
-from kvrelay.server.bodies.completion import MAX_CHOICES
-from kvrelay.server.bodies.tools import MAX_TOOLS
-from kvrelay.server.body import MAX_BODY_BYTES, MAX_BRACKETS
-from kvrelay.server.tokenizing import MAX_CONTEXTS
+from kvrelay.frontend.choices import MAX_N
+from kvrelay.frontend.formats.grammars import MAX_GBNF_CHARS, MAX_GRAMMAR_CHARS
+from kvrelay.frontend.frontend import MAX_LABEL_CHARS
+from kvrelay.frontend.text.prompts import MAX_CHARS_PER_TOKEN
+from kvrelay.server.openai.bodies.cache import MAX_TICKET_CHARS
+from kvrelay.server.openai.bodies.chat import MAX_MESSAGES, MAX_PARTS, MAX_PARTS_AND_CALLS
+from kvrelay.server.openai.bodies.completion import MAX_CHOICES
+from kvrelay.server.openai.bodies.tools import MAX_TOOLS
+from kvrelay.server.openai.tokenizing import MAX_CONTEXTS
+from kvrelay.system.sizes import MIB
+from kvrelay.web.body import MAX_BODY_BYTES, MAX_BRACKETS
 from tests.support.models import SMOL
 
 ROUNDS = 10

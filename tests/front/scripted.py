@@ -11,9 +11,9 @@ from llguidance import LLMatcher, LLTokenizer
 from starlette.testclient import TestClient
 
 from kvrelay.config.settings import Settings
+from kvrelay.core.messages import Ready
 from kvrelay.core.request import CachedTokens, Token
-from kvrelay.llm.frontend import Frontend
-from kvrelay.llm.messages import Ready
+from kvrelay.frontend.frontend import Frontend
 from kvrelay.server.app import create_app
 from tests.support.servers import MODEL_NAME, QUESTION
 
@@ -51,7 +51,7 @@ class ScriptedEngine:
 class ScriptedServer:
     def __init__(self, folder):
         (folder / "config.json").write_text('{"model_type": "llama"}')
-        with patch("kvrelay.llm.frontend.EngineClient", ScriptedEngine):
+        with patch("kvrelay.frontend.frontend.EngineClient", ScriptedEngine):
             frontend = Frontend(Settings(model=str(folder)))
         self.frontend = frontend
         self.engine, self.tokenizer = frontend.engine, frontend.tokenizer

@@ -7,8 +7,8 @@ from itertools import count
 import psutil
 
 from kvrelay.bench.cluster import Cluster
-from kvrelay.config.sizes import GIB, MIB
-from kvrelay.model.files import resolve_model
+from kvrelay.checkpoint.files import resolve_model
+from kvrelay.system.sizes import GIB, MIB
 from tests.support.models import SMOL, random_prompt
 
 SEGMENT_BYTES = GIB

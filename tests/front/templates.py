@@ -4,7 +4,7 @@ import json
 
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from kvrelay.model.files import resolve_model
+from kvrelay.checkpoint.files import resolve_model
 from tests.support.models import SMOL, VOCAB
 
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>"]

@@ -9,11 +9,11 @@ import pytest
 
 from kvrelay import SamplingParams
 from kvrelay.errors import OverloadedError, RequestError
-from kvrelay.llm.choices import MAX_N
-from kvrelay.server.bodies.cache import MAX_TICKET_CHARS
-from kvrelay.server.bodies.completion import MAX_CHOICES
-from kvrelay.server.body import MAX_BODY_BYTES, MAX_BRACKETS
-from kvrelay.server.body_budget import BodyBudget
+from kvrelay.frontend.choices import MAX_N
+from kvrelay.server.openai.bodies.cache import MAX_TICKET_CHARS
+from kvrelay.server.openai.bodies.completion import MAX_CHOICES
+from kvrelay.web.body import MAX_BODY_BYTES, MAX_BRACKETS
+from kvrelay.web.guards import BodyBudget
 from tests.support.models import VOCAB, random_prompt, reference_tokens
 from tests.support.servers import complete, sdk, token_ids
 from tests.support.waiting import eventually

@@ -5,7 +5,7 @@ import openai
 import pytest
 from transformers import AutoTokenizer
 
-from kvrelay.model.files import resolve_model
+from kvrelay.checkpoint.files import resolve_model
 from tests.support.models import SMOL, reference_tokens
 from tests.support.servers import MODEL_NAME, QUESTION, cached, chat, complete, sdk, token_ids
 from tests.support.waiting import eventually

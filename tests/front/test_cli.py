@@ -16,10 +16,10 @@ from typer.testing import CliRunner
 
 import kvrelay
 from kvrelay.bench.cluster import free_port
+from kvrelay.checkpoint.files import resolve_model
 from kvrelay.cli.main import app
 from kvrelay.errors import ConfigError
-from kvrelay.model.files import resolve_model
-from kvrelay.server.listener import Listener
+from kvrelay.web.listener import Listener
 from tests.support.models import SMOL, save_tiny_model
 from tests.support.waiting import eventually
 

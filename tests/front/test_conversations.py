@@ -185,7 +185,7 @@ def test_stop_strings_apply_to_the_content(hermes, streams):
 
 
 def test_stop_strings_spare_the_thought_in_python(hermes, hermes_folder, monkeypatch):
-    monkeypatch.setattr("kvrelay.llm.api.Frontend", lambda *_, **__: hermes.frontend)
+    monkeypatch.setattr("kvrelay.frontend.llm.Frontend", lambda *_, **__: hermes.frontend)
     hermes.engine.script = hermes.tokens(THINKS_OF_A_STOP)
     with LLM(hermes_folder) as llm:
         result = llm.chat(QUESTION, SamplingParams(max_tokens=None, stop="Question:"))

@@ -11,9 +11,9 @@ import pytest
 from kvrelay import SamplingParams
 from kvrelay.core.request import Request, Token
 from kvrelay.errors import OverloadedError
-from kvrelay.llm.frontend import CacheOptions
-from kvrelay.llm.generation import Generation
-from kvrelay.llm.tokenizer import NoTokenizer
+from kvrelay.frontend.frontend import CacheOptions
+from kvrelay.frontend.generation import Generation
+from kvrelay.frontend.text.tokenizer import NoTokenizer
 from kvrelay.server.delta_stream import MAX_UNREAD_TOKENS, MergedStream
 from tests.support.models import random_prompt
 from tests.support.waiting import eventually

@@ -4,17 +4,15 @@ import select
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import Pipe
 
+from kvrelay.core.messages import Stop, Submit, decode_event, encode
 from kvrelay.core.request import CachedTokens, Request
 from kvrelay.core.sampling import SamplingParams
-from kvrelay.llm import engine_process
-from kvrelay.llm.doorbell import Doorbell
-from kvrelay.llm.messages import Stop, Submit, decode_event, encode
-from kvrelay.pool.connector import PoolScheduler
+from kvrelay.engine.runtime import engine_process
+from kvrelay.engine.runtime.engine_process import WakeupSocket
 from tests.support.engines import LocalEngine
 from tests.support.models import random_prompt, reference_tokens
-from tests.support.patience import LONG_SECONDS
 
-RESERVE_WITHOUT_WAITING = PoolScheduler.reserve_prefix
+LONG_SECONDS = 30
 
 
 def first_token(connection):
@@ -25,12 +23,11 @@ def first_token(connection):
 
 
 def test_a_hit_needs_no_polling(llama, start_engine, tmp_path, monkeypatch):
-    prompt, doorbell, (ours, theirs) = random_prompt(100), Doorbell(), Pipe()
+    prompt, wakeup, (ours, theirs) = random_prompt(100), WakeupSocket(), Pipe()
     start_engine(llama, pool=tmp_path).generate(prompt)
-    monkeypatch.setattr(PoolScheduler, "reserve_prefix", RESERVE_WITHOUT_WAITING)
     monkeypatch.setattr(engine_process, "_BUSY_POLL_SECONDS", 2 * LONG_SECONDS)
     monkeypatch.setattr(engine_process, "DRAIN_SECONDS", 0)
-    loop = engine_process.EngineLoop(LocalEngine(llama, pool=tmp_path, wake=doorbell.ring).engine, theirs, doorbell)
+    loop = engine_process.EngineLoop(LocalEngine(llama, pool=tmp_path, wake=wakeup.ring).engine, theirs, wakeup)
 
     with ThreadPoolExecutor() as threads:
         running = threads.submit(loop.run)
@@ -45,10 +42,10 @@ def test_a_hit_needs_no_polling(llama, start_engine, tmp_path, monkeypatch):
 
 
 def test_a_bell_that_nobody_answers_never_blocks_and_can_be_silenced():
-    doorbell = Doorbell()
+    wakeup = WakeupSocket()
     for _ in range(100_000):
-        doorbell.ring()
-    assert select.select([doorbell], [], [], 0)[0]
+        wakeup.ring()
+    assert select.select([wakeup], [], [], 0)[0]
     for _ in range(100):
-        doorbell.clear()
-    assert not select.select([doorbell], [], [], 0)[0]
+        wakeup.clear()
+    assert not select.select([wakeup], [], [], 0)[0]

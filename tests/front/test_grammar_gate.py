@@ -4,9 +4,9 @@ import threading
 
 import pytest
 
-from kvrelay.executor import grammar_compiler
-from kvrelay.handoff.tickets import SECRET_VARIABLE
-from kvrelay.llm.tokenizer import load_tokenizer
+from kvrelay.core.tickets import SECRET_VARIABLE
+from kvrelay.engine.sampling import grammars as grammar_compiler
+from kvrelay.frontend.text.tokenizer import load_tokenizer
 from tests.support.engines import LocalEngine
 from tests.support.models import reference_tokens
 

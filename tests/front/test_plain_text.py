@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from kvrelay.llm.plain_text import PlainText
+from kvrelay.frontend.text.plain_text import PlainText
 from tests.front.scripted import ScriptedServer
 from tests.front.templates import HERMES, MARKERS, save_tokenizer
 from tests.support.servers import MODEL_NAME, QUESTION

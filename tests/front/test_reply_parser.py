@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvrelay.llm.dialect import Dialect
-from kvrelay.llm.reply_format import ReplyFormat, Tool
-from kvrelay.llm.reply_parser import ReplyParser
+from kvrelay.frontend.formats.dialect import Dialect
+from kvrelay.frontend.formats.reply_format import ReplyFormat, Tool
+from kvrelay.frontend.formats.reply_parser import ReplyParser
 
 TOOLS = (Tool("f"), Tool("g"))
 HERMES = ReplyFormat(tools=TOOLS, call_style="hermes", thinking="may_begin")

@@ -9,9 +9,9 @@ import pytest
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, create_model
 
 from kvrelay.errors import OverloadedError, RequestError
-from kvrelay.llm import grammar_trial
-from kvrelay.llm.grammars import MAX_GRAMMAR_CHARS, regex_grammar
-from kvrelay.llm.tokenizer import load_tokenizer
+from kvrelay.frontend.formats import grammar_trial
+from kvrelay.frontend.formats.grammars import MAX_GRAMMAR_CHARS, regex_grammar
+from kvrelay.frontend.text.tokenizer import load_tokenizer
 from tests.front.schemas import chain_of_refs
 from tests.support.servers import MODEL_NAME, QUESTION, cached, chat, complete, sdk
 

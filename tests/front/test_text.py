@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
+from kvrelay.checkpoint.files import resolve_model
 from kvrelay.errors import ConfigError, RequestError
-from kvrelay.llm.detokenizer import MAX_PENDING_TOKENS, Detokenizer
-from kvrelay.llm.stop_strings import StopStrings
-from kvrelay.llm.tokenizer import load_tokenizer
-from kvrelay.model.files import resolve_model
+from kvrelay.frontend.text.detokenizer import MAX_PENDING_TOKENS, Detokenizer
+from kvrelay.frontend.text.stop_strings import StopStrings
+from kvrelay.frontend.text.tokenizer import load_tokenizer
 from tests.front.templates import HERMES, save_tokenizer
 from tests.support.models import SMOL
 

@@ -7,9 +7,9 @@ from contextlib import closing, nullcontext, suppress
 import pytest
 from starlette.responses import PlainTextResponse
 
-from kvrelay.server import web_server
-from kvrelay.server.drain import Drain
-from kvrelay.server.listener import Listener
+from kvrelay.web import server as web_server
+from kvrelay.web.drain import Drain
+from kvrelay.web.listener import Listener
 
 KEEP_ALIVE_S = 0.5
 REQUEST = b"GET / HTTP/1.1\r\nHost: here\r\n\r\n"

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kvrelay.transfer import cuda_copies
+from kvrelay.pool.transfer import cuda as cuda_copies
 
 pytestmark = pytest.mark.gpu
 

@@ -5,10 +5,10 @@ import json
 import pytest
 import torch
 
+from kvrelay.checkpoint.image_processor import pack
 from kvrelay.core.request import CachedTokens, Image
-from kvrelay.executor.distributed import TorchGroup
-from kvrelay.handoff.tickets import SECRET_VARIABLE
-from kvrelay.model.pixels import pack
+from kvrelay.core.tickets import SECRET_VARIABLE
+from kvrelay.engine.executor.distributed import TorchGroup
 from tests.gpu.test_engine import EAGER, ON_GPU, PROMPTS
 from tests.support.adapters import peft_tokens, save_adapter
 from tests.support.drafts import KNOWN_PROMPTS, eagle3, save_eagle3_head, save_mtp_model

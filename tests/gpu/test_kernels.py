@@ -10,8 +10,8 @@ import torch
 
 from kvrelay.core.layout import CacheSpec, LayerGroup
 from kvrelay.core.step import NO_PAGE, Chunk
-from kvrelay.executor.inputs import pack, unpack
-from kvrelay.executor.memory import KvMemory
+from kvrelay.engine.executor.inputs import pack, unpack
+from kvrelay.engine.executor.memory import KvMemory
 from kvrelay.kernels import checksum, finite
 from kvrelay.kernels.attention_torch import TorchAttention
 from kvrelay.kernels.paged import Scoring
@@ -127,7 +127,7 @@ def test_a_token_that_is_not_finite_is_flagged_and_spoils_no_earlier_one(part):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_loaded_pages_are_vetted_alike_on_both_devices(dtype):
-    from kvrelay.kernels.finite_triton import vet_heads
+    from kvrelay.kernels.page_kernels import vet_heads
 
     spec = CacheSpec((LayerGroup((0, 1, 2)), LayerGroup((3, 4))), 32, 2, 72, dtype)
     kv = torch.randn((6, 2, 3, 2 * 32 * 72)).to(getattr(torch, dtype))
@@ -146,7 +146,7 @@ def test_loaded_pages_are_vetted_alike_on_both_devices(dtype):
 
 @pytest.mark.parametrize("head_words", [100, 4096, 10000])
 def test_the_checksum_is_the_same_on_both_devices(head_words):
-    from kvrelay.kernels.checksum_triton import weighted_sums
+    from kvrelay.kernels.page_kernels import weighted_sums
 
     memory = np.random.default_rng(0).integers(0, 256, (5, 3 * head_words * 4 + 256), dtype=np.uint8)
     multipliers = torch.from_numpy(checksum.multipliers(head_words).view(np.int64))

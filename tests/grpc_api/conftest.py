@@ -2,8 +2,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from kvrelay.bench.cluster import Cluster
-from kvrelay.config.sizes import GIB
-from kvrelay.model.files import resolve_model
+from kvrelay.checkpoint.files import resolve_model
+from kvrelay.system.sizes import GIB
 from tests.grpc_api.helpers import CONTEXT, GrpcServer
 from tests.support.adapters import save_adapter
 from tests.support.models import SMOL, save_tiny_model

@@ -8,7 +8,7 @@ from smg_grpc_proto.generated import trtllm_service_pb2 as pb
 from smg_grpc_proto.generated import trtllm_service_pb2_grpc as rpc
 
 from kvrelay.config.settings import Settings
-from kvrelay.llm.frontend import Frontend
+from kvrelay.frontend.frontend import Frontend
 from kvrelay.server.grpc.service import Service
 from tests.front.scripted import ScriptedEngine
 from tests.grpc_api.helpers import failure_of
@@ -17,10 +17,10 @@ SMALL_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.enable_http_proxy", 0)]
 
 
 def test_its_request_is_dropped_and_it_is_told_why(tmp_path, monkeypatch):
-    monkeypatch.setattr("kvrelay.server.lifetime.WRITE_TIMEOUT_S", 0.2)
+    monkeypatch.setattr("kvrelay.web.lifetime.WRITE_TIMEOUT_S", 0.2)
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     settings = Settings(model=str(tmp_path))
-    with patch("kvrelay.llm.frontend.EngineClient", ScriptedEngine):
+    with patch("kvrelay.frontend.frontend.EngineClient", ScriptedEngine):
         frontend = Frontend(settings)
     frontend.engine.script = [3] * 3000
     request = pb.GenerateRequest(

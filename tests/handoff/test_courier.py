@@ -1,9 +1,9 @@
-"""The courier's own life, on the simulator's clock."""
+"""The handoff_worker's own life, on the simulator's clock."""
 
 import gc
 import warnings
 
-from kvrelay.handoff.tickets import TicketOffice
+from kvrelay.core.tickets import TicketIssuer
 from tests.sim.links import fake_signer
 from tests.sim.world import World, make_spec
 
@@ -13,7 +13,7 @@ def test_a_release_that_is_cancelled_before_it_begins_leaves_no_coroutine_behind
         warnings.simplefilter("always")
         with World(make_spec()) as world:
             server = world.add_server(cache_transceiver_config={})
-            server.engine.release_handoff(TicketOffice(fake_signer(), [], 60).issue())
+            server.engine.release_handoff(TicketIssuer(fake_signer(), [], 60).issue())
             server.step()
         del world, server
         gc.collect()

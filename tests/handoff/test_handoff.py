@@ -9,8 +9,8 @@ import msgspec
 import pytest
 
 from kvrelay.core.request import CachedTokens
+from kvrelay.core.tickets import SECRET_VARIABLE, SIGNATURE_BYTES, Claim, Endpoint, Signer, TicketIssuer
 from kvrelay.errors import ConfigError
-from kvrelay.handoff.tickets import SECRET_VARIABLE, SIGNATURE_BYTES, Claim, Endpoint, Signer, TicketOffice
 from tests.support.engines import BLOCK, whole_blocks
 from tests.support.models import WINDOW, random_prompt, reference_tokens
 
@@ -143,19 +143,19 @@ def test_cancelling_at_any_stage_leaves_no_page_held(stage, llama, start):
 def test_a_hand_off_that_fails_costs_only_time(fault, llama, tiny_model, start, monkeypatch):
     context, prompt = start(tiny_model("qwen2") if fault == "other model" else llama), random_prompt(200 * BLOCK)
     generation = start(llama)
-    ticket, wire = prefill(context, prompt).ticket, generation.engine._courier._wire
-    read, calls = wire.read, count(1)
+    ticket, transport = prefill(context, prompt).ticket, generation.engine._handoff_worker._transport
+    read, calls = transport.read, count(1)
 
     def faulty_read(peer, copies):
         result, call = read(peer, copies), next(calls)
         if fault == "damage" and call == 3:
             ctypes.memset(copies[0].local, 1, 4)
         if fault == "gone midway" and call == 1:
-            monkeypatch.setattr("kvrelay.handoff.receiver.BATCH_SECONDS", 0.3)  # its port stays open, and silent
+            monkeypatch.setattr("kvrelay.engine.handoff.receiver.BATCH_SECONDS", 0.3)  # its port stays open, and silent
             context.close()
         return result
 
-    wire.read = faulty_read
+    transport.read = faulty_read
     answer = generation.generate(prompt, ticket=ticket, cache_salt="s" if fault == "other salt" else None)
 
     assert (answer.tokens, answer.cached) == (reference_tokens(llama, prompt), CachedTokens())
@@ -194,7 +194,7 @@ def test_a_client_cannot_ask_for_pages_with_its_ticket(llama, start):
 def test_a_context_server_that_is_frozen_delays_no_other(llama, start):
     context, generation, prompt = start(llama), start(llama), random_prompt(100)
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        office = TicketOffice(Signer(), [Endpoint(*silent.getsockname())], 60)
+        office = TicketIssuer(Signer(), [Endpoint(*silent.getsockname())], 60)
         stuck = [generation.submit(random_prompt(100, seed), ticket=office.issue()) for seed in range(1, 7)]
         generation.finish(healthy := generation.submit(prompt, ticket=prefill(context, prompt).ticket))
 
@@ -219,7 +219,7 @@ def test_a_ticket_serves_every_choice_that_came_with_it(llama, start):
 
 
 def test_replies_with_no_limit_reserve_only_a_stretch_ahead(llama, start, monkeypatch):
-    monkeypatch.setattr("kvrelay.scheduler.admission.OPEN_REPLY_TOKENS", 1000)
+    monkeypatch.setattr("kvrelay.engine.scheduler.admission.OPEN_REPLY_TOKENS", 1000)
     generation = start(llama)
     for seed in range(5):
         generation.submit(random_prompt(100, seed), max_tokens=None)

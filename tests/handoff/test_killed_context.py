@@ -7,7 +7,7 @@ import pytest
 
 from kvrelay.bench.cluster import Cluster
 from kvrelay.core.request import CachedTokens
-from kvrelay.handoff.tickets import SECRET_VARIABLE
+from kvrelay.core.tickets import SECRET_VARIABLE
 from tests.support.engines import BLOCK, whole_blocks
 from tests.support.models import random_prompt, reference_tokens
 from tests.support.servers import complete, engine_process, start_server
@@ -17,8 +17,8 @@ pytestmark = pytest.mark.mooncake
 SECRET = "0123456789abcdef"
 
 
-def kill_at_third_read(process, wire):
-    read, numbers = wire.read, count(1)
+def kill_at_third_read(process, transport):
+    read, numbers = transport.read, count(1)
 
     def read_or_kill(*arguments):
         if next(numbers) == 3:
@@ -26,7 +26,7 @@ def kill_at_third_read(process, wire):
             psutil.wait_procs([process], timeout=2)
         return read(*arguments)
 
-    wire.read = read_or_kill
+    transport.read = read_or_kill
 
 
 def test_the_generation_server_computes_what_did_not_arrive(llama, start_engine, monkeypatch):
@@ -36,7 +36,7 @@ def test_the_generation_server_computes_what_did_not_arrive(llama, start_engine,
         cache = {"max_tokens": 8192, "tokens_per_block": BLOCK}
         context = start_server(cluster, llama, cache_transceiver_config={}, kv_cache_config=cache).wait_ready()
         prefill = complete(context, prompt, disaggregated_params={"request_type": "context_only"})
-        kill_at_third_read(engine_process(context), generation.engine._courier._wire)
+        kill_at_third_read(engine_process(context), generation.engine._handoff_worker._transport)
 
         answer = generation.generate(prompt, ticket=prefill.choices[0].disaggregated_params["encoded_opaque_state"])
 

@@ -1,7 +1,7 @@
 import pytest
 from transformers import AutoModelForImageTextToText
 
-from kvrelay.llm.images import load_image_prompter
+from kvrelay.frontend.images.prompter import load_image_prompter
 from tests.support.adapters import save_adapter
 from tests.support.images import save_tiny_vlm
 

@@ -8,15 +8,15 @@ from kvrelay import SamplingParams
 from kvrelay.config.settings import Settings
 from kvrelay.core.request import Failure, Image, Token
 from kvrelay.errors import EngineError, OverloadedError
-from kvrelay.llm.frontend import CacheOptions, Extras, Frontend
+from kvrelay.frontend.frontend import CacheOptions, Extras, Frontend
 from tests.front.scripted import ScriptedEngine
 
 
 @pytest.fixture
 def frontend(tmp_path, monkeypatch):
-    monkeypatch.setattr("kvrelay.llm.image_budget.MAX_OPEN_IMAGE_BYTES", 10)
+    monkeypatch.setattr("kvrelay.frontend.images.budget.MAX_OPEN_IMAGE_BYTES", 10)
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
-    with patch("kvrelay.llm.frontend.EngineClient", ScriptedEngine):
+    with patch("kvrelay.frontend.frontend.EngineClient", ScriptedEngine):
         frontend = Frontend(Settings(model=str(tmp_path)))
     frontend.engine.submit = Mock()
     return frontend

@@ -8,9 +8,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from kvrelay.errors import ConfigError, RequestError
-from kvrelay.llm import image_fetch
-from kvrelay.llm.image_fetch import Fetcher
-from kvrelay.llm.images import load_image_prompter
+from kvrelay.frontend.images import fetch as image_fetch
+from kvrelay.frontend.images.fetch import Fetcher
+from kvrelay.frontend.images.prompter import load_image_prompter
 from tests.support.images import IMAGE_TOKEN, file_of, picture
 
 PNG = file_of(picture())

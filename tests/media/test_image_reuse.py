@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from kvrelay.checkpoint.files import resolve_model
 from kvrelay.core.request import CachedTokens
-from kvrelay.llm.images import load_image_prompter
-from kvrelay.model.files import resolve_model
+from kvrelay.frontend.images.prompter import load_image_prompter
 from tests.support.adapters import edit_json
 from tests.support.engines import BLOCK, whole_blocks
 from tests.support.images import (

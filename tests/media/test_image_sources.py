@@ -13,10 +13,10 @@ import pytest
 import torch
 from PIL import ExifTags, Image
 
+from kvrelay.checkpoint.image_processor import unpack
 from kvrelay.errors import RequestError
-from kvrelay.llm import image_sources
-from kvrelay.llm.images import load_image_prompter
-from kvrelay.model.pixels import unpack
+from kvrelay.frontend.images import sources as image_sources
+from kvrelay.frontend.images.prompter import load_image_prompter
 from tests.support.adapters import edit_json
 from tests.support.images import IMAGE_TOKEN, Unhashable, data_url, file_of, picture, template_ids
 

@@ -6,7 +6,7 @@ from transformers import AutoModelForImageTextToText
 
 from kvrelay import LLM, SamplingParams
 from kvrelay.bench.cluster import Cluster
-from kvrelay.config.sizes import GIB
+from kvrelay.system.sizes import GIB
 from tests.support.adapters import peft_model
 from tests.support.engines import whole_blocks
 from tests.support.images import (

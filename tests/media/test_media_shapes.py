@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoModelForImageTextToText
 
 from kvrelay.core.request import CachedTokens
-from kvrelay.handoff.tickets import SECRET_VARIABLE
+from kvrelay.core.tickets import SECRET_VARIABLE
 from tests.support.adapters import peft_model
 from tests.support.engines import whole_blocks
 from tests.support.images import images_in, picture, reference_reply, template_ids

@@ -9,12 +9,12 @@ import pytest
 import torch
 from transformers import Idefics3VisionConfig
 
+from kvrelay.checkpoint.image_processor import Tiling
 from kvrelay.errors import ConfigError, RequestError
-from kvrelay.llm.image_sources import MAX_SIDE
-from kvrelay.llm.images import load_image_prompter
+from kvrelay.frontend.images.prompter import load_image_prompter
+from kvrelay.frontend.images.sources import MAX_SIDE
 from kvrelay.model.fingerprint import VISION_SHAPING_KEYS, fingerprint
 from kvrelay.model.load import load_module
-from kvrelay.model.tiling import Tiling
 from tests.support.adapters import edit_json
 from tests.support.images import (
     IMAGE_TOKEN,

@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, models
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from kvrelay.checkpoint.files import resolve_model
 from kvrelay.errors import ConfigError
-from kvrelay.model.files import resolve_model
 from tests.support.adapters import save_adapter
 from tests.support.models import VOCAB, edited_copy, random_prompt, reference_tokens, save_tiny_model
 

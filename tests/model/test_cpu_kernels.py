@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 import torch
 
+from kvrelay.checkpoint.architectures import DENSE, MIXTURES_OF_EXPERTS
 from kvrelay.kernels import native
 from kvrelay.kernels.checksum import multipliers, weighted_sums
 from kvrelay.kernels.linear_cpu import linear
-from kvrelay.model.architectures import DENSE, MIXTURES_OF_EXPERTS
-from kvrelay.model.cpu_linear import replace_half_products
-from kvrelay.model.cpu_norm import fuse_norms
+from kvrelay.model.cpu import fuse_norms, replace_half_products
 from tests.model.conftest import needs_kernels
 from tests.support.models import reference_model
 

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from kvrelay.core.request import CachedTokens
-from kvrelay.model.cpu_layers import rotate
+from kvrelay.model.cpu import rotate
 from tests.support.models import random_prompt, reference_tokens, save_tiny_model
 
 SLIDING = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}

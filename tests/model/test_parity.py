@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import AutoConfig
 
+from kvrelay.checkpoint.architectures import DENSE, MIXTURES_OF_EXPERTS
 from kvrelay.core.request import CachedTokens
-from kvrelay.model.architectures import DENSE, MIXTURES_OF_EXPERTS
 from kvrelay.model.fingerprint import KV_SHAPING_KEYS
 from tests.support.engines import whole_blocks
 from tests.support.models import WINDOW, edited_copy, random_prompt, reference_model, reference_tokens, save_tiny_model

@@ -6,8 +6,8 @@ from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWa
 
 from kvrelay.core.sampling import SamplingParams
 from kvrelay.core.step import Draw
+from kvrelay.engine.sampling.sampler import sample
 from kvrelay.errors import RequestError
-from kvrelay.executor.sampler import sample
 from tests.support.models import random_prompt, reference_model, reference_tokens, save_tiny_model
 
 PROMPT = random_prompt(40)

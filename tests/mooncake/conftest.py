@@ -6,25 +6,16 @@ from itertools import count
 
 import pytest
 
-from kvrelay.pool.mooncake.client_config import CONFIG_VARIABLE
+from kvrelay.pool.stores.mooncake.client_config import CONFIG_VARIABLE
 from tests.mooncake.helpers import Prompt
 from tests.mooncake.hosts import two_hosts
 from tests.support.mooncake import Owner
-from tests.support.patience import be_patient
 
 
 @pytest.fixture(scope="module", autouse=True)
 def no_inherited_config():
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv(CONFIG_VARIABLE, raising=False)
-        yield
-
-
-@pytest.fixture(scope="module", autouse=True)
-def patience():
-    """For a whole module, since its tests share engines."""
-    with pytest.MonkeyPatch.context() as patch:
-        be_patient(patch.setattr)
         yield
 
 

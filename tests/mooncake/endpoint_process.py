@@ -8,13 +8,13 @@ import os
 import socket
 import sys
 
-from kvrelay.config.connector import MooncakeStoreConfig
 from kvrelay.config.settings import CacheTransceiverConfig
+from kvrelay.engine.handoff.mooncake import MooncakeTransport
 from kvrelay.errors import ConfigError
-from kvrelay.handoff.mooncake_wire import MooncakeWire
-from kvrelay.pool.mooncake.client_config import render, wait_for_master
-from kvrelay.pool.mooncake.library import import_engine
-from kvrelay.pool.mooncake.member import Member
+from kvrelay.pool.config import MooncakeStoreConfig
+from kvrelay.pool.stores.mooncake.client_config import render, wait_for_master
+from kvrelay.pool.stores.mooncake.library import import_engine
+from kvrelay.pool.stores.mooncake.member import Member
 
 
 def refuse(*_):
@@ -38,7 +38,7 @@ def start(host, pool=None):
         return Member(render(config, wait_for_master(config)))
     engine = import_engine().TransferEngine
     engine.initialize = pausing_after(engine.initialize)
-    return MooncakeWire(CacheTransceiverConfig(), host, None)
+    return MooncakeTransport(CacheTransceiverConfig(), host, None)
 
 
 if __name__ == "__main__":

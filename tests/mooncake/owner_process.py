@@ -4,9 +4,9 @@ import signal
 import sys
 from pathlib import Path
 
-from kvrelay.config.connector import MooncakeStoreConfig
-from kvrelay.pool.mooncake.client_config import render, wait_for_master
-from kvrelay.pool.mooncake.member import Member
+from kvrelay.pool.config import MooncakeStoreConfig
+from kvrelay.pool.stores.mooncake.client_config import render, wait_for_master
+from kvrelay.pool.stores.mooncake.member import Member
 
 
 def main(pool, size):

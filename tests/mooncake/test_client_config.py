@@ -5,13 +5,13 @@ import re
 
 import pytest
 
-from kvrelay.config.connector import MooncakeStoreConfig
-from kvrelay.config.memory import available_memory
-from kvrelay.config.sizes import GIB, MIB
 from kvrelay.errors import ConfigError
-from kvrelay.pool.mooncake import client_config
-from kvrelay.pool.mooncake.client_config import CONFIG_VARIABLE, rdma_devices, render, wait_for_master
-from kvrelay.pool.mooncake.manifest import Manifest, read_manifest
+from kvrelay.pool.config import MooncakeStoreConfig
+from kvrelay.pool.stores.mooncake import client_config
+from kvrelay.pool.stores.mooncake.client_config import CONFIG_VARIABLE, rdma_devices, render, wait_for_master
+from kvrelay.pool.stores.mooncake.manifest import Manifest, read_manifest
+from kvrelay.system.memory import available_memory
+from kvrelay.system.sizes import GIB, MIB
 
 MANIFEST = Manifest(master_server_address="127.0.0.1:1")
 

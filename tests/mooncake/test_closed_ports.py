@@ -13,9 +13,9 @@ import psutil
 import pytest
 
 from kvrelay.bench.cluster import Cluster
-from kvrelay.config.connector import MooncakeStoreConfig
-from kvrelay.pool.mooncake.client_config import render, wait_for_master
-from kvrelay.pool.mooncake.report import build_report
+from kvrelay.bench.pool_report import build_report
+from kvrelay.pool.config import MooncakeStoreConfig
+from kvrelay.pool.stores.mooncake.client_config import render, wait_for_master
 from tests.mooncake.helpers import BLOCKS, TOKENS, Prompt, joining
 from tests.mooncake.hosts import add_link
 from tests.support.engines import BLOCK

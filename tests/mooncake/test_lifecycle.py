@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kvrelay.bench.cluster import Cluster, free_port
-from kvrelay.config.sizes import MIB
+from kvrelay.bench.pool_report import build_report
 from kvrelay.errors import ConfigError
-from kvrelay.pool.mooncake.client_config import is_listening
-from kvrelay.pool.mooncake.manifest import Manifest, write_atomically
-from kvrelay.pool.mooncake.master import MasterOptions, run_master
-from kvrelay.pool.mooncake.report import build_report
+from kvrelay.pool.stores.mooncake.client_config import is_listening
+from kvrelay.pool.stores.mooncake.manifest import Manifest, write_atomically
+from kvrelay.pool.stores.mooncake.master import MasterOptions, run_master
+from kvrelay.system.sizes import MIB
 from tests.mooncake.helpers import BLOCKS, TOKENS, Prompt, joining
 from tests.support.mooncake import has_ended
 from tests.support.servers import cached, complete, engine_process, start_server, token_ids

@@ -7,10 +7,10 @@ from itertools import count
 import pytest
 from typer.testing import CliRunner
 
+from kvrelay.bench.pool_report import build_report
 from kvrelay.cli.main import app
-from kvrelay.config.sizes import GIB
 from kvrelay.errors import ConfigError
-from kvrelay.pool.mooncake.report import build_report
+from kvrelay.system.sizes import GIB
 
 
 @pytest.fixture
@@ -100,7 +100,7 @@ def test_record_text_stays_text(tmp_path, record):
 
 
 def test_a_master_that_never_answers_is_left_out(tmp_path, record, monkeypatch):
-    monkeypatch.setattr("kvrelay.pool.mooncake.report_sources.MASTER_SECONDS", 0.1)
+    monkeypatch.setattr("kvrelay.bench.pool_report.MASTER_SECONDS", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         record("a", "both", 1, metrics_port=silent.getsockname()[1])
         assert "Live master: none" in run(tmp_path)

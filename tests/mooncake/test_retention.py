@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import pytest
 
-from kvrelay.config.sizes import MIB
-from kvrelay.pool.mooncake.master import LEASE_MS
+from kvrelay.pool.stores.mooncake.master import LEASE_MS
+from kvrelay.system.sizes import MIB
 from tests.mooncake.helpers import BLOCKS, Prompt, SharedPool, joining, store_of
 from tests.support.engines import BLOCK
 from tests.support.waiting import eventually

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvrelay.config.sizes import MIB
-from kvrelay.pool.mooncake.client_config import CONFIG_VARIABLE
-from kvrelay.pool.mooncake.report import build_report
+from kvrelay.bench.pool_report import build_report
+from kvrelay.pool.stores.mooncake.client_config import CONFIG_VARIABLE
+from kvrelay.system.sizes import MIB
 from tests.mooncake.helpers import BLOCKS, TOKENS, Growth, Prompt, SharedPool, health, joining, segment_of
 from tests.support.engines import BLOCK, LocalEngine
 from tests.support.models import reference_tokens

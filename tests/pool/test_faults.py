@@ -5,7 +5,7 @@ import logging
 import pytest
 
 from kvrelay.core.request import CachedTokens
-from kvrelay.pool.stores.protocol import Location, Read, Write
+from kvrelay.pool.stores.base import Location, Read, Write
 from tests.sim.world import World, make_spec
 
 FROZEN = 30.0

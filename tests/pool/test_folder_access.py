@@ -12,11 +12,11 @@ from pathlib import Path
 
 import pytest
 
-from kvrelay.config.sizes import GIB, MIB
 from kvrelay.core.request import CachedTokens
 from kvrelay.errors import ConfigError
+from kvrelay.pool.stores.base import PageWrite, Read, StoreError, Write
 from kvrelay.pool.stores.folder import FolderStore
-from kvrelay.pool.stores.protocol import PageWrite, Read, StoreError, Write
+from kvrelay.system.sizes import GIB, MIB
 from tests.support.engines import BLOCK
 from tests.support.models import random_prompt, reference_tokens
 from tests.support.waiting import eventually

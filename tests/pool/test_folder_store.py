@@ -14,8 +14,8 @@ import pytest
 from kvrelay.core.request import CachedTokens
 from kvrelay.errors import ConfigError
 from kvrelay.pool.stores import folder
+from kvrelay.pool.stores.base import PageWrite, Write
 from kvrelay.pool.stores.folder import FolderStore
-from kvrelay.pool.stores.protocol import PageWrite, Write
 from tests.support.engines import BLOCK, whole_blocks
 from tests.support.models import random_prompt, reference_tokens
 
@@ -57,14 +57,14 @@ DAMAGE = {
 def test_a_page_damaged_after_the_lookup_ends_the_hit_and_is_stored_again(damage, block, llama, start_engine, tmp_path):
     a, b, c = (start_engine(llama, **limited(tmp_path, 100, transfer_batch_size=3)) for _ in range(3))
     a.generate(PROMPT, max_tokens=1)
-    file, other, locate = file_of(a, tmp_path, block), file_of(a, tmp_path, 2), b.worker._store.locate
+    file, other, locate = file_of(a, tmp_path, block), file_of(a, tmp_path, 2), b.worker._connection.store.locate
 
     def damage_then_locate(keys):
         if file.name in keys:
             DAMAGE[damage](file, other)
         return locate(keys)
 
-    b.worker._store.locate = damage_then_locate
+    b.worker._connection.store.locate = damage_then_locate
     answer = b.generate(PROMPT)
 
     assert (answer.tokens, answer.cached) == (reference_tokens(llama, PROMPT), CachedTokens(pool=block * BLOCK))
@@ -98,7 +98,7 @@ def test_ten_times_the_capacity_passes_through_and_heads_outlive_tails(llama, st
     assert any(0 < blocks < 10 for blocks in hits)
 
 
-def test_writers_that_start_together_keep_to_one_limit(tmp_path, patience):
+def test_writers_that_start_together_keep_to_one_limit(tmp_path):
     data = np.arange(1000, dtype=np.uint8)
 
     def write(name):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from kvrelay.core.request import CachedTokens
-from kvrelay.handoff.tickets import SECRET_VARIABLE
+from kvrelay.core.tickets import SECRET_VARIABLE
 from kvrelay.kernels.checksum import bindings, weighted_sums
 from tests.pool.test_other_connectors import connector
 from tests.support.drafts import eagle3, save_eagle3_head
@@ -88,7 +88,7 @@ def test_a_last_block_goes_to_a_tier_with_its_unused_slots_zero(any_kernels, lla
     tiers = {"max_tokens": 24 * BLOCK, "host_cache_size": "8MiB"}
     engine = start_engine(llama, cache=tiers, **any_kernels)
     serve_other_tenants(engine)
-    store, spec, written = engine.worker.tiers, engine.worker.context.spec, []
+    store, spec, written = engine.worker._connection.store, engine.worker.context.spec, []
     write = store.write
     store.write = lambda pages, size: (
         written.extend(ctypes.string_at(p.address, size) for p in pages) or write(pages, size)
@@ -128,15 +128,15 @@ def test_a_hand_off_sends_the_same_bytes_and_leaves_none_in_staging(padded, star
     monkeypatch.setenv(SECRET_VARIABLE, "0123456789abcdef")
     fresh, used, taker = (start_engine(padded, cache=SMALL, cache_transceiver_config={}) for _ in range(3))
     serve_other_tenants(used)
-    wire, received = taker.engine._courier._wire, []
-    read = wire.read
+    transport, received = taker.engine._handoff_worker._transport, []
+    read = transport.read
 
     def read_and_keep(peer, copies):
         is_done = read(peer, copies)
         received[-1].update(ctypes.string_at(copy.local, copy.size) for copy in copies)
         return is_done
 
-    wire.read = read_and_keep
+    transport.read = read_and_keep
     for context in (fresh, used):
         received.append(set())
         taker.engine.reset_cache()
@@ -145,6 +145,6 @@ def test_a_hand_off_sends_the_same_bytes_and_leaves_none_in_staging(padded, star
 
     assert taker.metric("prompt_tokens_computed_total") == 2 * (len(PROMPT) - whole_blocks(PROMPT))
     assert received[0] and len(received[0] ^ received[1]) == 0
-    for memory in (engine.engine._courier._memory for engine in (used, taker)):
+    for memory in (engine.engine._handoff_worker._memory for engine in (used, taker)):
         staging = np.ctypeslib.as_array((ctypes.c_uint8 * memory.size).from_address(memory.address))
         eventually(lambda staging=staging: not staging.any(), 10)

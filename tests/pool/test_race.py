@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from kvrelay.core.request import CachedTokens
-from kvrelay.pool.stores.protocol import Read
+from kvrelay.pool.stores.base import Read
 from tests.sim.world import World, make_spec
 
 LENGTH = 1025

@@ -8,7 +8,7 @@ import pytest
 
 from kvrelay.connector import CacheSpec, LayerGroup
 from kvrelay.core.request import CachedTokens
-from kvrelay.pool.stores.protocol import Location
+from kvrelay.pool.stores.base import Location
 from tests.sim.world import World, make_spec
 
 SPEC = CacheSpec((LayerGroup(tuple(range(36))),), 32, num_kv_heads=8, head_dim=128, dtype="bfloat16")
@@ -34,7 +34,7 @@ class Rig:
         options = {"pages": length // 32 + 8, "connector": "pool", "max_num_tokens": STEP_TOKENS}
         self._run(world.add_server(**options), until_idle=True)
         self.reader = world.add_server(**options, spare=spare, pool={"role": "consumer"})
-        self.reader.scheduler.pace.record([range(STEP_TOKENS)], -step_seconds(STEP_TOKENS), 0)
+        self.reader.scheduler.estimator.record([range(STEP_TOKENS)], -step_seconds(STEP_TOKENS), 0)
         self.cold = math.ceil(length / STEP_TOKENS) * step_seconds(min(length, STEP_TOKENS))
         client = self.reader.connector.worker.client
         self._read, client.read = client.read, self._read_slowly

@@ -6,10 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvrelay.pool.background import Background
+from kvrelay.pool.background import Background, StoreThreads
 from kvrelay.pool.client import StoreClient
-from kvrelay.pool.store_threads import StoreThreads
-from kvrelay.pool.stores.protocol import StoreError
+from kvrelay.pool.stores.base import StoreError
 from tests.support.waiting import eventually
 
 
@@ -32,7 +31,7 @@ def test_a_call_that_lasts_gives_way_and_later_calls_do_not(monkeypatch):
         with pytest.raises(StoreError, match="1 calls are stuck"):
             threads.call(own_priority)
         await lasting
-        monkeypatch.setattr("kvrelay.pool.store_threads._PROMPT_SECONDS", 60)
+        monkeypatch.setattr("kvrelay.pool.background._PROMPT_SECONDS", 60)
         assert await threads.call(own_priority) == own_priority()
         threads.shutdown()
 

@@ -83,8 +83,8 @@ def test_a_page_on_its_way_to_a_tier_is_waited_for(llama, start_engine, tmp_path
     local = start_engine(llama, cache=tiers(tmp_path, 100, 0))
     engine = Driver(local.engine)  # which steps without waiting for the writes
     engine.generate(PROMPTS[0])
-    may_write, write = threading.Event(), local.worker.tiers.write
-    local.worker.tiers.write = lambda *arguments: may_write.wait(30) and write(*arguments)
+    may_write, write = threading.Event(), local.worker._connection.store.write
+    local.worker._connection.store.write = lambda *arguments: may_write.wait(30) and write(*arguments)
     engine.finish(engine.submit(PROMPTS[1]))
 
     threading.Timer(0.3, may_write.set).start()

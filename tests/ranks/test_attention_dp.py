@@ -6,8 +6,8 @@ import pytest
 
 from kvrelay.core.request import CachedTokens, Request
 from kvrelay.core.sampling import SamplingParams
+from kvrelay.engine.parallel.rank_chooser import RankChooser
 from kvrelay.errors import ConfigError
-from kvrelay.scheduler.owners import OwnerChoice
 from tests.ranks.test_tensor_parallel import check, prompts_of
 from tests.support.models import random_prompt, reference_tokens, save_tiny_model
 
@@ -89,7 +89,7 @@ def test_loads_that_would_block_all_owners_are_refused(llama, start_engine, tmp_
 
 class Dealer:
     def __init__(self):
-        self.choice, self._id = OwnerChoice(3, 4, blocks_per_owner=8), 0
+        self.choice, self._id = RankChooser(3, 4, blocks_per_owner=8), 0
 
     def __call__(self, prompt, ends=True, **fields):
         self._id += 1

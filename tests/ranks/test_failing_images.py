@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from kvrelay.core.request import CachedTokens
-from kvrelay.llm.images import load_image_prompter
+from kvrelay.frontend.images.prompter import load_image_prompter
 from kvrelay.model import vision
 from tests.support.images import picture, reference_reply, save_tiny_vlm, template_ids
 

@@ -11,8 +11,8 @@ import pytest
 
 from kvrelay.bench.client import ServerClient
 from kvrelay.bench.cluster import Cluster, free_port
-from kvrelay.config.sizes import MIB
 from kvrelay.errors import ConfigError
+from kvrelay.system.sizes import MIB
 from tests.support.models import random_prompt, reference_tokens, save_tiny_model
 from tests.support.mooncake import has_ended
 from tests.support.servers import MODEL_NAME, complete, engine_process, start_server, token_ids
@@ -23,7 +23,7 @@ PROMPT = random_prompt(100)
 
 def ranks_of(server):
     engine = engine_process(server)
-    [follower] = [child for child in engine.children() if "kvrelay.llm.ranks" in child.cmdline()]
+    [follower] = [child for child in engine.children() if "kvrelay.engine.runtime.rank_process" in child.cmdline()]
     return engine, follower
 
 

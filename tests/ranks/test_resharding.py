@@ -8,10 +8,10 @@ import torch
 
 from kvrelay.connector import CacheSpec, ConnectorContext, KvCacheLayout, LayerGroup, PageRef, Region
 from kvrelay.pool.keys import KeySpace, checksum_seed
+from kvrelay.pool.stores.base import PageWrite, Read
 from kvrelay.pool.stores.folder import FolderStore
-from kvrelay.pool.stores.protocol import PageWrite, Read
 from kvrelay.pool.stores.resharded import ReshardedStore
-from kvrelay.transfer.cpu import CpuMover
+from kvrelay.pool.transfer.cpu import CpuMover
 
 HEADS, BLOCK_HASH = 6, b"h" * 32
 KV = np.random.default_rng(0).standard_normal((HEADS, 2 * 4 * 2), np.float32).view(np.uint8)
@@ -31,7 +31,7 @@ class Rank:
 
     def save(self):
         self.page[0, : self.spec.kv_bytes] = self.kv
-        self.mover.save([0], [checksum_seed(self.key)], None)
+        self.mover.save([PageRef(0, 0, BLOCK_HASH, 0)], [checksum_seed(self.key)], None)
         self.store.write([PageWrite(self.key, "", self.page.data_ptr())], self.spec.page_bytes)
 
     def load(self):

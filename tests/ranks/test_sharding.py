@@ -7,9 +7,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from kvrelay.checkpoint.architectures import DENSE, MIXTURES_OF_EXPERTS
 from kvrelay.errors import ConfigError
 from kvrelay.model import sharding
-from kvrelay.model.architectures import DENSE, MIXTURES_OF_EXPERTS
 from tests.support.models import random_prompt, save_tiny_model
 
 

@@ -10,8 +10,8 @@ from typer.testing import CliRunner
 
 from kvrelay.bench.cluster import Cluster, free_port
 from kvrelay.cli.main import app
-from kvrelay.config.sizes import MIB
-from kvrelay.server.listener import Listener
+from kvrelay.system.sizes import MIB
+from kvrelay.web.listener import Listener
 from tests.router.mocks import Handler, RouterClient, read_until
 from tests.support.models import random_prompt, reference_tokens
 from tests.support.servers import MODEL_NAME, cached, complete, sdk, start_server, token_ids

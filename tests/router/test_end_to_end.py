@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from kvrelay.bench.cluster import Cluster, Server
-from kvrelay.config.sizes import MIB
-from kvrelay.pool.mooncake.report import build_report
+from kvrelay.bench.pool_report import build_report
+from kvrelay.system.sizes import MIB
 from tests.router.mocks import RouterClient, read_until
 from tests.support.models import random_prompt, reference_tokens
 from tests.support.mooncake import freeze, has_ended

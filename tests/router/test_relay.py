@@ -6,7 +6,7 @@ import pytest
 
 from kvrelay.errors import ConfigError
 from kvrelay.router.options import base_urls
-from kvrelay.server.body import MAX_BODY_BYTES
+from kvrelay.web.body import MAX_BODY_BYTES
 from tests.router.mocks import Handler, documents, read_until, refusing
 from tests.support.waiting import eventually
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvrelay.scheduler.pace import Pace
+from kvrelay.engine.scheduler.estimator import PrefillEstimator
 from tests.support.models import random_prompt
 
 QWEN3_8B_SHARE = 1 / 23_600
@@ -11,23 +11,18 @@ ATTENTION_WEIGHTS, MLP_WEIGHTS, PRODUCTS_PER_PAIR = 64 * (64 + 32 + 32 + 64), 3 
 
 def test_a_long_prompt_predicts_a_short_one():
     """On an H100, an 8B model took 1.36 s for 32,768 tokens and 0.237 s for 8,192. By count alone it would be 0.34."""
-    pace = Pace(QWEN3_8B_SHARE)
-    pace.record([range(32768)], 0, 1.36)
-    assert pace.seconds_for(range(8192)) == pytest.approx(0.237, rel=0.02)
-    assert pace.seconds_for(range(8192)) + pace.seconds_for(range(8192, 32768)) == pytest.approx(1.36)
+    estimator = PrefillEstimator(QWEN3_8B_SHARE)
+    estimator.record([range(32768)], 0, 1.36)
+    assert estimator.seconds_for(range(8192)) == pytest.approx(0.237, rel=0.02)
+    assert estimator.seconds_for(range(8192)) + estimator.seconds_for(range(8192, 32768)) == pytest.approx(1.36)
 
 
 def test_the_chunks_of_a_step_count_together():
-    pace = Pace(0)
-    pace.record([range(63)], 0, 1)
-    assert not pace.is_known
-    pace.record([range(40), range(100, 160)], 0, 3)  # planned while the first ran, so it took 2 s
-    assert pace.seconds_for(range(50)) == pytest.approx(1)
-
-
-@pytest.fixture
-def patience():
-    """The usual one replaces the estimate. No engine here has a pool to wait for."""
+    estimator = PrefillEstimator(0)
+    estimator.record([range(63)], 0, 1)
+    assert not estimator.is_known
+    estimator.record([range(40), range(100, 160)], 0, 3)  # planned while the first ran, so it took 2 s
+    assert estimator.seconds_for(range(50)) == pytest.approx(1)
 
 
 @pytest.mark.parametrize(
@@ -42,6 +37,6 @@ def patience():
 def test_an_engine_weighs_late_tokens_by_its_models_shape(model_type, share, tiny_model, start_engine):
     engine = start_engine(tiny_model(model_type))
     engine.generate(random_prompt(100), max_tokens=1)
-    pace = engine.engine._scheduler.pace
-    late, early = pace.seconds_for(range(3000, 3001)), pace.seconds_for(range(1))
+    estimator = engine.engine._scheduler.estimator
+    late, early = estimator.seconds_for(range(3000, 3001)), estimator.seconds_for(range(1))
     assert late / early == pytest.approx(1 + 3000 * share, rel=0.02)

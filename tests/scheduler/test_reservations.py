@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 
 from kvrelay.connector import ASK_AGAIN, KvCacheConnectorScheduler, KvCacheConnectorWorker, LoadReport, Offer
-from kvrelay.connector.protocol import join
 from kvrelay.core.request import CachedTokens
+from kvrelay.engine.scheduler.connector import join
 from kvrelay.errors import ConfigError
 from tests.sim.world import World, make_spec
 

@@ -7,15 +7,15 @@ from functools import partial
 from itertools import count, product
 from statistics import median
 
-from kvrelay.cache.manager import CacheManager
-from kvrelay.cache.pages import PagePool
-from kvrelay.cache.table import Content
 from kvrelay.config.settings import Settings
 from kvrelay.core.request import Request
 from kvrelay.core.sampling import SamplingParams
 from kvrelay.core.step import StepResult
 from kvrelay.core.traits import ModelTraits
-from kvrelay.scheduler.scheduler import Scheduler
+from kvrelay.engine.cache.manager import CacheManager
+from kvrelay.engine.cache.pages import PageAllocator
+from kvrelay.engine.cache.table import Content
+from kvrelay.engine.scheduler.scheduler import Scheduler
 from tests.sim.world import make_spec
 
 TRAITS = ModelTraits(50_000, 1 << 20)
@@ -27,7 +27,7 @@ rng, ids = random.Random(0), count()
 def full_scheduler(num_pages):
     """Every page is cached, so that each allocation evicts."""
     settings = Settings(model="none", max_batch_size=4096, max_num_tokens=1 << 18)
-    pool = PagePool(num_pages, time.monotonic)
+    pool = PageAllocator(num_pages, time.monotonic)
     pages = [pool.allocate() for _ in range(num_pages)]
     for page in pages:
         pool.publish(page, (0, page.to_bytes(32)))

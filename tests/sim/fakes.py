@@ -1,6 +1,6 @@
 """Memory and a store that deal in fingerprints. The KV of a token is a hash of all that came before it."""
 
-from kvrelay.pool.stores.protocol import Location, Read, StoreError, Write
+from kvrelay.pool.stores.base import Location, Read, StoreError, Write
 
 VOCAB = 5
 GARBAGE = -1
@@ -42,9 +42,9 @@ class FakeMover:
     def __init__(self, page, memory, expected_by_seed, pool_seeds):
         self._page, self._memory, self._expected, self._pool_seeds = page, memory, expected_by_seed, pool_seeds
 
-    def save(self, pages, seeds, targets):
-        for index, (number, seed) in enumerate(zip(pages, seeds, strict=True)):
-            page = self._page(number)
+    def save(self, refs, seeds, targets):
+        for index, (ref, seed) in enumerate(zip(refs, seeds, strict=True)):
+            page = self._page(ref.page)
             assert page[:-1] == self._expected.get(seed, page[:-1]), "a page is saved with other content than its key's"
             page[-1] = hash((seed, *page[:-1]))
             if targets:

@@ -7,8 +7,8 @@ from contextlib import asynccontextmanager
 from types import SimpleNamespace
 from unittest import mock
 
-from kvrelay.handoff.tickets import SECRET_VARIABLE, Endpoint, Signer
-from kvrelay.handoff.wire import Staged, WireError
+from kvrelay.core.tickets import SECRET_VARIABLE, Endpoint, Signer
+from kvrelay.engine.handoff.transport import Staged, TransportError
 from tests.sim.fakes import GARBAGE
 
 
@@ -49,7 +49,7 @@ def fake_signer():
         return Signer()
 
 
-class FakeWire:
+class FakeTransport:
     """As slow and as faulty as the world's store."""
 
     def __init__(self, world):
@@ -90,4 +90,4 @@ class FakeWire:
     async def _travel(self):
         await asyncio.sleep(self._world.store.delay())
         if self._world.store._fault():
-            raise WireError("unreachable")
+            raise TransportError("unreachable")

@@ -169,7 +169,7 @@ class _Meddler:
         resumption = server.scheduler.resumption
         self._match_afresh, resumption._match_afresh = resumption._match_afresh, self.match_afresh
         if seconds_per_token := rng.choice((0, 1e-4, 1e-2)):
-            server.scheduler.pace.record([range(1000)], -1000 * seconds_per_token, 0)
+            server.scheduler.estimator.record([range(1000)], -1000 * seconds_per_token, 0)
         if server.connector:
             half, worker = server.connector.scheduler, server.connector.worker
             for peer in "01":  # as if some links were known to be slow

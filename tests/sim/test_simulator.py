@@ -4,12 +4,12 @@ from collections import Counter
 
 import pytest
 
-from kvrelay.cache.manager import CacheManager
 from kvrelay.core.hashing import BlockHashes
-from kvrelay.engine import ranks
-from kvrelay.scheduler.handoffs import Handoffs
-from kvrelay.scheduler.loads import Loads
-from kvrelay.scheduler.saves import Saves
+from kvrelay.engine.cache.manager import CacheManager
+from kvrelay.engine.parallel import tensor_parallel as ranks
+from kvrelay.engine.scheduler.handoffs import Handoffs
+from kvrelay.engine.scheduler.loads import Loads
+from kvrelay.engine.scheduler.saves import Saves
 from tests.sim.scenario import simulate
 
 SEEDS = range(200)

@@ -6,29 +6,30 @@ from dataclasses import replace
 from functools import partial
 from itertools import count, product
 
-from kvrelay.cache.manager import CacheManager
-from kvrelay.cache.pages import PagePool
-from kvrelay.cache.table import Content
-from kvrelay.config.connector import PoolConfig
 from kvrelay.config.settings import Settings
 from kvrelay.connector import CacheSpec, ConnectorContext, KvCacheLayout, LayerGroup, Region
-from kvrelay.connector.protocol import join
 from kvrelay.core.request import Request
 from kvrelay.core.sampling import SamplingParams
+from kvrelay.core.tickets import TicketIssuer
 from kvrelay.core.traits import ModelTraits
+from kvrelay.engine.cache.manager import CacheManager
+from kvrelay.engine.cache.pages import PageAllocator
+from kvrelay.engine.cache.table import Content
 from kvrelay.engine.engine import Engine
-from kvrelay.engine.follower import Follower
-from kvrelay.engine.ranks import ExecutorOnAllRanks, Followers
-from kvrelay.handoff.courier import Courier
-from kvrelay.handoff.tickets import TicketOffice
-from kvrelay.pool.connector import Device, PoolScheduler, PoolWorker
+from kvrelay.engine.handoff.worker import HandoffWorker
+from kvrelay.engine.parallel.tensor_parallel import ExecutorOnAllRanks, Follower, Followers
+from kvrelay.engine.scheduler.connector import join
+from kvrelay.engine.scheduler.scheduler import Scheduler
+from kvrelay.pool.config import PoolConfig
+from kvrelay.pool.connection import Connection
 from kvrelay.pool.keys import KeySpace, checksum_seed
+from kvrelay.pool.memory import Device, no_pinning
+from kvrelay.pool.scheduler import PoolScheduler
 from kvrelay.pool.shards import seed_from
-from kvrelay.scheduler.scheduler import Scheduler
-from kvrelay.transfer.cpu import pin
+from kvrelay.pool.worker import PoolWorker
 from tests.sim.clock import VirtualBackground, VirtualLoop
 from tests.sim.fakes import VOCAB, FakeMover, FakeStore, Memory, Truth
-from tests.sim.links import FakeLink, FakeWire, StandIn, fake_signer
+from tests.sim.links import FakeLink, FakeTransport, StandIn, fake_signer
 from tests.sim.model import FakeExecutor
 from tests.support.engines import Answer, Driver
 
@@ -49,7 +50,7 @@ class World:
         self.keys_by_rank = [KeySpace(context, None, None) for context in self.contexts]
         self.keys = self.keys_by_rank[0]
         self.traits = ModelTraits(VOCAB, 1 << 20, max_drafts=max_drafts)
-        self.wire = FakeWire(self)
+        self.transport = FakeTransport(self)
         self.servers = []
         self.truths = {}
         self.expected = {}
@@ -105,24 +106,26 @@ class SimServer(Driver):
         ]
         self.executor = FakeExecutor(world, addresses, lambda: world.rng.random() >= overlap)
         self.connectors = [self._connect(connector, pool, rank) for rank in range(size)] if connector else []
-        couriers = [self._courier(rank) for rank in range(size)] if self.settings.cache_transceiver_config else []
-        tickets = TicketOffice(fake_signer(), [each.endpoint for each in couriers], 60) if couriers else None
-        self.connector, courier = next(iter(self.connectors), None), next(iter(couriers), None)
+        couriers = (
+            [self._handoff_worker(rank) for rank in range(size)] if self.settings.cache_transceiver_config else []
+        )
+        tickets = TicketIssuer(fake_signer(), [each.endpoint for each in couriers], 60) if couriers else None
+        self.connector, handoff_worker = next(iter(self.connectors), None), next(iter(couriers), None)
         self.followers, executor = [], self.executor
         if size > 1:
-            executor, self.connector, courier = self._add_followers(couriers)
-        self.pool = PagePool(pages, clock, num_spare=spare, spills=connector == "tiers")
+            executor, self.connector, handoff_worker = self._add_followers(couriers)
+        self.pool = PageAllocator(pages, clock, num_spare=spare, spills=connector == "tiers")
         self.cache = CacheManager(spec, self.pool, self.settings.kv_cache_config, clock)
         self.scheduler = Scheduler(self.settings, world.traits, self.cache, self.connector, clock, tickets)
-        super().__init__(Engine(self.scheduler, executor, self.connector, courier=courier))
+        super().__init__(Engine(self.scheduler, executor, self.connector, handoff_worker=handoff_worker))
         self.quarantined = Counter()
         self.trims = 0
 
     def pool_halves(self, kind="pool", config=None, in_place=False, rank=0):
         world, context = self.world, self.world.contexts[rank]
         config = PoolConfig(**(config or {}))
-        worker = PoolWorker(context, config, world.store, self._device(rank), world.background, in_place=in_place)
-        scheduler = PoolScheduler(context, worker)
+        connection = Connection(context, config, world.store, world.background, in_place=in_place)
+        scheduler, worker = PoolScheduler(connection), PoolWorker(connection, self._device(rank))
         if kind == "tiers":
             scheduler.save_when = "evicted"
         return scheduler, worker
@@ -135,20 +138,20 @@ class SimServer(Driver):
         joined.worker.register_kv_cache_layout(layout)
         return joined
 
-    def _courier(self, rank):
+    def _handoff_worker(self, rank):
         world, timeout = self.world, self.settings.cache_transceiver_config.kv_transfer_timeout_ms / 1000
-        courier = Courier(
-            world.contexts[rank], timeout, fake_signer(), world.wire, self._device(rank), world.background, None
+        handoff_worker = HandoffWorker(
+            world.contexts[rank], timeout, fake_signer(), world.transport, self._device(rank), world.background, None
         )
-        courier.register_kv_cache_layout(self._layouts[rank])
-        return courier
+        handoff_worker.register_kv_cache_layout(self._layouts[rank])
+        return handoff_worker
 
     def _device(self, rank):
         world = self.world
         mover = FakeMover(
             partial(self.executor.page, rank=rank), world.memory, world.expected_by_seed, world.pool_seeds
         )
-        return Device(lambda layout: mover, pin, 64 * world.spec.page_stride_bytes)
+        return Device(lambda layout: mover, no_pinning, 64 * world.spec.page_stride_bytes)
 
     def _add_followers(self, couriers):
         links = [FakeLink.pair(self.world.rng) for _ in self.world.contexts[1:]]
@@ -158,8 +161,8 @@ class SimServer(Driver):
         self.executor.before_step = lambda: [follower.step(wait=1) for follower in self.followers]
         followers = Followers([ours for ours, _ in links])
         connector = self.connector and replace(self.connector, worker=followers.beside(self.connector.worker))
-        courier = followers.beside(couriers[0]) if couriers else None
-        return ExecutorOnAllRanks(self.executor, followers), connector, courier
+        handoff_worker = followers.beside(couriers[0]) if couriers else None
+        return ExecutorOnAllRanks(self.executor, followers), connector, handoff_worker
 
     def submit(self, prompt, **options):
         request = self.world.make_request(prompt, **options)

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from kvrelay.bench.cluster import Cluster
-from kvrelay.cli.signals import interrupt_on_signals
+from kvrelay.system.signals import interrupt_on_signals
 from tests.soak.chaos import Chaos
 from tests.soak.completions import complete, pool_health
 from tests.soak.corpus import ANSWER_TOKENS, make_corpus

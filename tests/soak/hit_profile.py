@@ -15,12 +15,12 @@ from random import Random
 
 import numpy as np
 
+from kvrelay.core.messages import ResetCache, Stop, Submit, decode_event, encode
 from kvrelay.core.request import CachedTokens, Request
 from kvrelay.core.sampling import SamplingParams
-from kvrelay.llm import engine_process
-from kvrelay.llm.child_process import tune_interpreter
-from kvrelay.llm.doorbell import Doorbell
-from kvrelay.llm.messages import ResetCache, Stop, Submit, decode_event, encode
+from kvrelay.engine.runtime import engine_process
+from kvrelay.engine.runtime.engine_process import WakeupSocket
+from kvrelay.system.process import tune_interpreter
 from tests.support.engines import LocalEngine, whole_blocks
 from tests.support.mooncake import Master
 
@@ -61,20 +61,20 @@ class Calls(list):
 
 
 class Rig:
-    def __init__(self, local, doorbell, stack):
+    def __init__(self, local, wakeup, stack):
         engine, worker = local.engine, local.worker
         self._watched = (
             Calls(engine, "submit"),
             Calls(engine._connector.scheduler, "reserve_prefix", lambda offer: offer is not None),
             Calls(worker, "start_load_kv"),
-            Calls(worker._loader._route.mover, "load"),
+            Calls(worker._loader._context.mover, "load"),
             Calls(engine._executor, "launch"),
             Calls(engine._scheduler, "settle"),
         )
         self._connection, theirs = Pipe()
         tune_interpreter()
         self._loop = stack.enter_context(ThreadPoolExecutor()).submit(
-            engine_process.EngineLoop(engine, theirs, doorbell).run
+            engine_process.EngineLoop(engine, theirs, wakeup).run
         )
         stack.callback(self._send, Stop())  # the loop then shuts the engine down
 
@@ -107,19 +107,19 @@ def measure(options, stack):
     master = Master(Path(stack.enter_context(tempfile.TemporaryDirectory())))
     stack.callback(master.stop)
     store = {"pool": str(master.start().pool), "segment_size": options.segment_size}
-    doorbell = Doorbell()
+    wakeup = WakeupSocket()
     local = LocalEngine(
         options.model,
         {"tokens_per_block": BLOCK, "max_tokens": 2 * options.tokens},
         device=options.device,
-        wake=doorbell.ring,
+        wake=wakeup.ring,
         load_format="dummy",
         kv_connector_config={"mooncake_store": store},
     )
     prompt = Random(0).choices(range(local.ready.vocab_size), k=options.tokens)
     answer = local.submit(prompt, max_tokens=1)
     local.run_until(lambda: answer.is_done and local.engine.is_idle, _ANSWER_SECONDS)
-    rig, params = Rig(local, doorbell, stack), SamplingParams(max_tokens=1, temperature=0)
+    rig, params = Rig(local, wakeup, stack), SamplingParams(max_tokens=1, temperature=0)
     hits = [rig.hit(Request(number, prompt, params)) for number in range(1, options.repeats + 2)]
     return 1000 * np.diff(hits[1:], axis=1).swapaxes(0, 1)
 

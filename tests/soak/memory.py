@@ -2,7 +2,7 @@
 
 from statistics import median
 
-from kvrelay.config.sizes import MIB
+from kvrelay.system.sizes import MIB
 
 MAX_GROWTH_MIB = 24
 

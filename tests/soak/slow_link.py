@@ -9,8 +9,8 @@ from pathlib import Path
 from statistics import median
 
 from kvrelay.bench.cluster import Cluster
-from kvrelay.cli.signals import interrupt_on_signals
-from kvrelay.model.files import resolve_model
+from kvrelay.checkpoint.files import resolve_model
+from kvrelay.system.signals import interrupt_on_signals
 from tests.mooncake.helpers import joining
 from tests.mooncake.hosts import two_hosts
 from tests.support.models import SMOL, random_prompt

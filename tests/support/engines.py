@@ -4,11 +4,11 @@ import time
 from dataclasses import dataclass, field
 from itertools import count
 
-from kvrelay.config.load import load_settings
 from kvrelay.connector.values import never_wake
 from kvrelay.core.request import CachedTokens, Failure, Request
 from kvrelay.core.sampling import SamplingParams
-from kvrelay.llm.build import build_engine
+from kvrelay.engine.runtime.build import build_engine
+from tests.support.settings import waiting_settings
 from tests.support.waiting import eventually
 
 BLOCK = 16
@@ -99,7 +99,7 @@ class LocalEngine(Driver):
     def __init__(self, model, cache=None, overlap=False, wake=never_wake, **settings):
         cache = {"tokens_per_block": BLOCK, "max_tokens": 4096, **(cache or {})}
         engine, self.ready = build_engine(
-            load_settings(model, kv_cache_config=cache, **{"device": "cpu", **settings}), wake=wake
+            waiting_settings(model, kv_cache_config=cache, **{"device": "cpu", **settings}), wake=wake
         )
         super().__init__(engine)
         self._is_closed = False
@@ -123,7 +123,7 @@ class LocalEngine(Driver):
 
     def step(self):
         # A page is let go before it is written to a tier, so which tier has it would depend on timing.
-        if self._own._scheduler._cache.pool.spills:
+        if self._own._scheduler._cache.allocator.spills:
             eventually(lambda: not self.own_metric("tier_saves_pending"))
         super().step()
 

@@ -12,7 +12,7 @@ from PIL import Image
 from transformers import AutoModelForImageTextToText, Idefics3Config, Idefics3Processor, PreTrainedTokenizerFast
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
-from kvrelay.model.files import resolve_model
+from kvrelay.checkpoint.files import resolve_model
 from tests.support.adapters import edit_json
 
 SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 import openai
 import psutil
 
+from tests.support.settings import waiting_settings
 from tests.support.waiting import eventually
 
 MODEL_NAME = "test-model"
@@ -14,7 +15,9 @@ QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 def start_server(cluster, model, *flags, name="the server", **settings):
     """A float32 CPU server with a small cache, unless `settings` say otherwise. Call `wait_ready()` before using it."""
     defaults = {"dtype": "float32", "device": "cpu", "kv_cache_config": {"max_tokens": 16384}}
-    return cluster.start_server(name, model, "--served-model-name", MODEL_NAME, *flags, **defaults | settings)
+    return cluster.serve(
+        name, waiting_settings(model, **defaults | settings), "--served-model-name", MODEL_NAME, *flags
+    )
 
 
 def sdk(server, api_key="none"):
@@ -53,7 +56,7 @@ def engine_process(server):
 
     def find():
         children = psutil.Process(server.process.popen.pid).children()
-        return next((child for child in children if "kvrelay.llm.engine_process" in child.cmdline()), None)
+        return next((child for child in children if "kvrelay.engine.runtime.engine_process" in child.cmdline()), None)
 
     return eventually(find)
 

@@ -13,8 +13,8 @@ from urllib.parse import urlsplit
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvrelay.config.sizes import MIB
 from kvrelay.errors import KvRelayError
+from kvrelay.system.sizes import MIB
 
 REPLY_TIMEOUT_S = 1800
 CONNECT_TIMEOUT_S = 10

@@ -13,9 +13,9 @@ from typing import Any, Self
 from kvrelay.bench.client import ServerClient
 from kvrelay.bench.process import Process
 from kvrelay.config.load import load_settings
-from kvrelay.config.memory import available_memory
 from kvrelay.config.settings import Settings
-from kvrelay.llm.signals import signals_deferred
+from kvrelay.system.memory import available_memory
+from kvrelay.system.signals import signals_deferred
 
 _SHARED_MEMORY = Path("/dev/shm")
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from kvrelay.config.sizes import GIB
-from kvrelay.model.files import resolve_model
+from kvrelay.checkpoint.files import resolve_model
 from kvrelay.model.load import load_module, pick_device
+from kvrelay.system.sizes import GIB
 
 _REPEATS = 3
 

@@ -12,8 +12,8 @@ from kvrelay.bench.client import ServerClient, TimedReply
 from kvrelay.bench.cluster import Cluster
 from kvrelay.bench.model_shape import ModelShape
 from kvrelay.bench.progress import Steps, progress
+from kvrelay.checkpoint.files import resolve_model
 from kvrelay.errors import KvRelayError
-from kvrelay.model.files import resolve_model
 
 QUESTION = "According to the handbook, how often is the lens cleaned?"
 CACHE_TOKENS = 4096

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from kvrelay.config.sizes import GIB
+from kvrelay.system.sizes import GIB
 
 COPY_BUFFER_BYTES = GIB
 COPY_REPEATS = 5

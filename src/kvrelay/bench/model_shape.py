@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-from kvrelay.config.load import read_mapping
-from kvrelay.config.sizes import MIB
+from kvrelay.checkpoint.files import resolve_model
 from kvrelay.core.layout import ITEM_BYTES
 from kvrelay.errors import ConfigError
-from kvrelay.model.files import resolve_model
+from kvrelay.system.files import read_mapping
+from kvrelay.system.sizes import MIB
 
 POOL_HEADROOM = 1.3
 """Stores start to evict before they are full, and keep checksums beside the pages."""

@@ -11,12 +11,12 @@ from kvrelay.bench.client import ServerClient
 from kvrelay.bench.cluster import Cluster, Server
 from kvrelay.bench.model_shape import ModelShape
 from kvrelay.bench.prompts import Prompts
+from kvrelay.checkpoint.files import resolve_model
 from kvrelay.config.load import load_settings
-from kvrelay.config.memory import available_memory
 from kvrelay.config.settings import Settings
-from kvrelay.config.sizes import MIB, format_size, parse_size
 from kvrelay.errors import ConfigError
-from kvrelay.model.files import resolve_model
+from kvrelay.system.memory import available_memory
+from kvrelay.system.sizes import MIB, format_size, parse_size
 
 MAX_POOL_SHARE = 0.6
 """Of the free memory, for a pool whose size was not given."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, BadParameter, Option
 
 from kvrelay.cli.options import SMALL_MODEL, Config, Device, Dtype, LoadFormat, Model, Store, StoreKind
-from kvrelay.cli.signals import interrupt_on_signals
+from kvrelay.system.signals import interrupt_on_signals
 
 if TYPE_CHECKING:
     from kvrelay.bench.target import TargetOptions

@@ -1,7 +1,7 @@
 """`kvrelay demo`."""
 
 from kvrelay.cli.options import SMALL_MODEL, Device, Dtype, Model, Store, StoreKind
-from kvrelay.cli.signals import interrupt_on_signals
+from kvrelay.system.signals import interrupt_on_signals
 
 
 def demo(

@@ -18,8 +18,8 @@ from kvrelay.cli.mooncake_pool_report import mooncake_pool_report
 from kvrelay.cli.plan import plan
 from kvrelay.cli.router import router
 from kvrelay.cli.serve import serve
-from kvrelay.config.logs import configure_logging
 from kvrelay.errors import KvRelayError
+from kvrelay.system.logs import configure_logging
 
 app = typer.Typer(
     no_args_is_help=True,

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import BadParameter, Option
 
-from kvrelay.server.signals import handle_stop_signals
+from kvrelay.system.signals import handle_stop_signals
 
 
 def mooncake_master(
@@ -28,9 +28,9 @@ def mooncake_master(
     """Run the master of a Mooncake pool."""
     stop = threading.Event()
     handle_stop_signals(lambda *_: stop.set())
-    from kvrelay.config.paths import expand_user
-    from kvrelay.config.sizes import parse_size
-    from kvrelay.pool.mooncake.master import MasterOptions, run_master
+    from kvrelay.pool.stores.mooncake.master import MasterOptions, run_master
+    from kvrelay.system.files import expand_user
+    from kvrelay.system.sizes import parse_size
 
     if protocol.lower() not in ("tcp", "rdma"):
         raise BadParameter("it must be tcp or rdma", param_hint="--protocol")

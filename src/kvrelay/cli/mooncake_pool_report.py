@@ -12,9 +12,9 @@ def mooncake_pool_report(
     chart: Annotated[Path | None, Option(metavar="FILE", help="Also draw a chart: .png, .svg or .pdf.")] = None,
 ) -> None:
     """Show the capacity that a Mooncake pool had, and where its pages landed."""
-    from kvrelay.config.paths import expand_user
-    from kvrelay.pool.mooncake.report import build_report
-    from kvrelay.pool.mooncake.report_table import print_report
+    from kvrelay.bench.pool_report import build_report
+    from kvrelay.bench.pool_report_output import print_report
+    from kvrelay.system.files import expand_user
 
     report = build_report(expand_user(run_dir))
     if as_json:
@@ -22,6 +22,6 @@ def mooncake_pool_report(
     else:
         print_report(report)
     if chart:
-        from kvrelay.pool.mooncake.report_chart import save_chart
+        from kvrelay.bench.pool_report_output import save_chart
 
         save_chart(report, expand_user(chart))

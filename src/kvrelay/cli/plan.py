@@ -53,7 +53,7 @@ def plan(
 
 
 def _parse_sizes(text: str) -> list[int]:
-    from kvrelay.config.sizes import parse_size
+    from kvrelay.system.sizes import parse_size
 
     words = [word.strip() for word in text.split(",") if word.strip()]
     if not 1 <= len(words) <= MAX_SIZES:

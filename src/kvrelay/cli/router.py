@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import BadParameter, Option
 
 from kvrelay.cli.options import ApiKey, Host, Port, finite
-from kvrelay.cli.signals import interrupt_on_signals
+from kvrelay.system.signals import interrupt_on_signals
 
 
 class Policy(StrEnum):

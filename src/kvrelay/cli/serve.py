@@ -7,8 +7,8 @@ from typing import Annotated
 from typer import Argument, BadParameter, Option
 
 from kvrelay.cli.options import CONFIG_HELP, ApiKey, Device, Dtype, Host, LoadFormat, Port
-from kvrelay.cli.signals import interrupt_on_signals
-from kvrelay.llm.torchrun import launch_of_this_process
+from kvrelay.system.signals import interrupt_on_signals
+from kvrelay.system.torchrun import launch_of_this_process
 
 
 def serve(
@@ -83,7 +83,7 @@ def serve(
         )
         launch = launch_of_this_process()
         if launch and launch.rank:  # torchrun runs the same command for every rank, and only rank 0 serves
-            from kvrelay.llm.ranks import follow
+            from kvrelay.engine.runtime.rank_process import follow
 
             follow(settings, launch)
         from kvrelay.server import run

@@ -1,39 +1,35 @@
 """Builds `Settings` from a file, flags and the pool shorthand. Every entry point comes through here."""
 
-import json
 import logging
 import os
 import re
-from collections import Counter
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Iterator, Mapping
+from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
-import yaml
 from pydantic import ValidationError
 
-from kvrelay.config.key_hints import hint
-from kvrelay.config.paths import expand_user
-from kvrelay.config.section import UnknownKey
 from kvrelay.config.settings import Settings
-from kvrelay.config.sizes import MIB, format_size
 from kvrelay.config.tensorrt import translate
-from kvrelay.config.unused import unused_settings
 from kvrelay.errors import ConfigError
+from kvrelay.system.files import expand_user, read_mapping
+from kvrelay.system.network import is_host_and_port
+from kvrelay.system.section import Section, UnknownKey, explain
 
 log = logging.getLogger(__name__)
-
-MAX_FILE_BYTES = MIB
-_HOST_AND_PORT = re.compile(r"[\w.-]+:\d{1,5}")
 _MISTYPED_POOL = re.compile(r"(dir|file):.*|localhost|(\d+\.){3}\d+|[\w.-]*:\d*/?|\[.*\](:\d+)?")
 """As a bare path, each would quietly make a folder that no other server shares."""
-_TEXT_KEYS = {
-    *("namespace", "model_key", "local_hostname", "device_name", "allowed_media_hosts", "lora_adapters"),
-    *("path", "pool", "run_dir", "disk_cache_path", "speculative_model", "speculative_model_dir"),
+
+_FLAGS = ("host", "port", "grpc", "api_key", "served_model_name")
+_VLLM_NAMES = {
+    "block_size": "tokens_per_block",
+    "enable_prefix_caching": "enable_block_reuse",
+    "gpu_memory_utilization": "free_gpu_memory_fraction",
+    "max_model_len": "max_seq_len",
+    "max_num_batched_tokens": "max_num_tokens",
+    "max_num_seqs": "max_batch_size",
 }
-"""Their values are names, even those that look like `1.10`, `010` or `no`."""
-_YAML_TAG = "tag:yaml.org,2002:"
 
 
 def load_settings(
@@ -59,101 +55,10 @@ def load_settings(
     try:
         settings = Settings.model_validate(data)
     except ValidationError as error:
-        raise ConfigError(explain(error)) from None
+        raise ConfigError(explain(error, hint)) from None
     for note in unused_settings(settings):
         log.warning("%s", note)
     return settings
-
-
-def read_mapping(path: Path) -> dict[str, Any]:
-    """Read a YAML or JSON file, in any Unicode encoding, whose top level is a mapping."""
-    try:
-        with expand_user(path).open("rb") as file:
-            raw = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    if len(raw) > MAX_FILE_BYTES:
-        raise ConfigError(f"{path} is larger than {format_size(MAX_FILE_BYTES)}")
-    data = _parse(raw, path)
-    if not isinstance(data, dict | None):
-        raise ConfigError(f"{path} must hold `key: value` pairs, not a {type(data).__name__}")
-    return data or {}
-
-
-def explain(error: ValidationError) -> str:
-    """One line for each fault, led by the dotted name of the setting."""
-    lines = []
-    for fault in error.errors():
-        where, message = ".".join(map(str, fault["loc"])), fault["msg"].removeprefix("Value error, ")
-        if fault["type"] not in ("value_error", "missing"):
-            message += f", not {fault['input']!r}"
-        if isinstance(cause := fault.get("ctx", {}).get("error"), UnknownKey):
-            message += hint(cause)
-        lines.append(f"{where}: {message}" if where else message)
-    return "\n".join(lines)
-
-
-def is_host_and_port(pool: str) -> bool:
-    return _HOST_AND_PORT.fullmatch(pool) is not None
-
-
-class _Loader(yaml.SafeLoader):
-    """Keeps names as they are written, and refuses two equal keys, of which YAML would silently drop the first."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        seen = set()
-        for key, value in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"{key.value!r} is set twice", problem_mark=key.start_mark)
-                seen.add(key.value)
-                if key.value in _TEXT_KEYS:
-                    _keep_as_written(value)
-        return super().construct_mapping(node, deep)
-
-
-_Loader.add_constructor(f"{_YAML_TAG}timestamp", lambda _, node: node.value)  # no setting is a date
-
-
-def _keep_as_written(node: yaml.Node) -> None:
-    """A name, a list of names, or a mapping between them."""
-    nodes = node.value if isinstance(node, yaml.CollectionNode) else [node]
-    if isinstance(node, yaml.MappingNode):
-        nodes = [each for pair in node.value for each in pair]
-    for each in nodes:
-        if isinstance(each, yaml.ScalarNode) and each.tag.removeprefix(_YAML_TAG) in ("int", "float", "bool"):
-            each.tag = f"{_YAML_TAG}str"
-
-
-def _json_object(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    for key, count in Counter(key for key, _ in pairs).most_common(1):
-        if count > 1:
-            raise ConfigError(f"{path}: {key!r} is set twice")
-    for key, value in pairs:
-        if key in _TEXT_KEYS and isinstance(value, float):  # how it was written is lost by now
-            raise ConfigError(f"{path}: {key} is a name, so put it in quotes")
-    return dict(pairs)
-
-
-def _parse(raw: bytes, path: Path) -> Any:
-    try:
-        # JSON first, because it may be indented with tabs and YAML may not.
-        return json.loads(raw, object_pairs_hook=partial(_json_object, path))
-    except ConfigError:
-        raise
-    except (ValueError, RecursionError):
-        pass
-    try:
-        return yaml.load(raw, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        problem = ", ".join(filter(None, (error.context, error.problem)))
-        problem = "YAML takes spaces here, not a tab" if r"'\t'" in problem else problem
-        raise ConfigError(f"{path}, line {line}: {problem}") from None
-    except (yaml.YAMLError, RecursionError) as error:
-        raise ConfigError(f"{path} is not UTF-8 or UTF-16 YAML: {error}") from None
-    except (ValueError, LookupError) as error:  # PyYAML lets these out, for `0x_` or `!!bool maybe`
-        raise ConfigError(f"{path} has a value that YAML cannot read: {error}") from None
 
 
 def _merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
@@ -206,3 +111,40 @@ def _with_store_setting(connector: dict[str, Any], key: str, value: object) -> d
     if "folder_store" in connector and key == "segment_size":
         raise ConfigError("segment_size is memory lent to a Mooncake pool; a folder is limited by its max_size")
     return _merge(connector, {"folder_store" if "folder_store" in connector else "mooncake_store": {key: value}})
+
+
+def hint(unknown: UnknownKey) -> str:
+    """Empty if nothing is near. The same name in another section beats a similar one in this."""
+    name = unknown.key.rpartition(".")[2].strip().lower().replace("-", "_")
+    if name in _FLAGS:
+        return f"; it is given only as the flag --{name.replace('_', '-')}"
+    name, places = _VLLM_NAMES.get(name, name), list(_places(Settings, "at the top level"))
+    keys = {key for key, _ in places}
+    near = [name] if name in keys else get_close_matches(name, unknown.known, 1) or get_close_matches(name, keys, 1)
+    if not near:
+        return ""
+    if near[0] in unknown.known:
+        return f"; did you mean {near[0]!r}?"
+    return f"; {near[0]!r} goes {' or '.join(place for key, place in places if key == near[0])}"
+
+
+def _places(section: type[Section], place: str, prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, field in section.model_fields.items():
+        yield key, place
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, Section):
+                yield from _places(kind, f"under {prefix}{key}", f"{prefix}{key}.")
+
+
+def unused_settings(settings: Settings) -> Iterator[str]:
+    """A sentence for each."""
+    cache = settings.kv_cache_config
+    reuse = cache.block_reuse_config
+    if settings.enable_attention_dp and settings.tensor_parallel_size == 1:
+        yield "enable_attention_dp has no effect, since tensor_parallel_size is 1"
+    if cache.disk_cache_path and not cache.disk_cache_size:
+        yield "disk_cache_path has no effect, since disk_cache_size is 0"
+    if reuse.max_num_turns > 1 and reuse.policy != "per_conversation":
+        yield f"max_num_turns has no effect, since the policy is {reuse.policy} and not per_conversation"
+    if reuse.policy != "all_reusable" and not cache.enable_block_reuse:
+        yield "block_reuse_config has no effect, since enable_block_reuse is false"

@@ -6,8 +6,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
 
-from kvrelay.config.connector import KvConnectorConfig, Protocol
-from kvrelay.config.section import AnyCase, Section, Size, UserPath
+from kvrelay.pool.config import KvConnectorConfig, Protocol
+from kvrelay.system.section import AnyCase, Section, Size, UserPath
 
 ReusePolicy = Annotated[Literal["all_reusable", "per_request", "per_conversation"], AnyCase]
 CapacityPolicy = Annotated[Literal["max_utilization", "guaranteed_no_evict"], AnyCase]

@@ -15,7 +15,9 @@ from kvrelay.connector.values import (
     Region,
     SchedulerOutput,
 )
+from kvrelay.core.eviction import Priority
 from kvrelay.core.layout import CacheSpec, LayerGroup, PageRef
+from kvrelay.core.request import Source
 from kvrelay.core.step import Chunk
 
 __all__ = [
@@ -35,6 +37,8 @@ __all__ = [
     "PageRef",
     "PageSave",
     "PrefixLoad",
+    "Priority",
     "Region",
     "SchedulerOutput",
+    "Source",
 ]

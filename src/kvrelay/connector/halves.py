@@ -53,6 +53,10 @@ class KvCacheConnectorScheduler:
         """
         return 0
 
+    def has_meta(self) -> bool:
+        """Whether this half has something to tell its worker, even in a step that transfers nothing."""
+        return False
+
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Any:
         """What the worker's `start_load_kv` receives."""
         return scheduler_output
@@ -100,8 +104,12 @@ class KvCacheConnectorWorker:
     def is_healthy(self) -> bool:
         return True
 
+    def num_pending_saves(self) -> int:
+        """Pages that were let go and are not stored yet. On stopping, the engine waits for this to be 0."""
+        return int(self.stats().get("pool_saves_pending", 0))
+
     def stats(self) -> Mapping[str, float]:
-        """Values for the `pool_*` metrics. On stopping, the engine waits for `pool_saves_pending` to be 0."""
+        """Values for the `pool_*` metrics."""
         return {}
 
     def shutdown(self) -> None:

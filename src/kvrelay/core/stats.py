@@ -57,6 +57,6 @@ class Stats:
     """By the names in `METRICS`. One that is absent is 0."""
 
 
-def add_figures(total: dict[str, float], more: Mapping[str, float]) -> None:
+def add_values(total: dict[str, float], more: Mapping[str, float]) -> None:
     for name, value in more.items():
         total[name] = total.get(name, 0) + value

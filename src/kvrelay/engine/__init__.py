@@ -1,1 +1,1 @@
-"""The loop that joins the scheduler, the executor and the connector."""
+"""Turns requests into tokens, in a process of its own."""

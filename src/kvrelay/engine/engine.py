@@ -5,13 +5,14 @@ from collections.abc import Callable
 from typing import Protocol
 
 from kvrelay.connector.halves import KvCacheConnectorWorker
-from kvrelay.connector.protocol import Connector
 from kvrelay.connector.values import SchedulerOutput
 from kvrelay.core.request import Failure, Output, Request
-from kvrelay.core.stats import Stats, add_figures
+from kvrelay.core.stats import Stats, add_values
 from kvrelay.core.step import StepPlan, StepResult
+from kvrelay.engine.handoff.orders import TakesHandoffs
+from kvrelay.engine.scheduler.connector import Connector
+from kvrelay.engine.scheduler.scheduler import Scheduler
 from kvrelay.errors import OverloadedError, RequestError
-from kvrelay.scheduler.scheduler import Scheduler
 
 
 class LaunchedStep(Protocol):
@@ -34,19 +35,18 @@ class Engine:
         scheduler: Scheduler,
         executor: Executor,
         connector: Connector | None = None,
-        lender: KvCacheConnectorWorker | None = None,
-        courier: KvCacheConnectorWorker | None = None,
+        capacity_worker: KvCacheConnectorWorker | None = None,
+        handoff_worker: TakesHandoffs | None = None,
         on_shutdown: Callable[[], None] | None = None,
     ) -> None:
-        """`connector` moves KV, to a pool or to private tiers. `lender` is a worker that is `capacity_only`.
-
-        `courier` takes the orders of hand-offs.
-        """
-        self._courier, self._on_shutdown = courier, on_shutdown
+        """`connector` moves KV, to a pool or to private tiers. A `capacity_worker` only lends to a pool."""
+        self._handoff_worker, self._on_shutdown = handoff_worker, on_shutdown
         self._scheduler, self._executor, self._connector = scheduler, executor, connector
-        self._workers = [worker for worker in (connector.worker if connector else None, lender, courier) if worker]
-        self._shares = connector is not None and connector.scheduler.save_when != "evicted"
-        self._pool = connector.worker if connector and self._shares else lender
+        self._workers = [
+            worker for worker in (connector.worker if connector else None, capacity_worker, handoff_worker) if worker
+        ]
+        self._shares = connector is not None and not connector.is_lower_tier
+        self._pool = connector.worker if connector and self._shares else capacity_worker
         self._hooks_every_step = connector is not None and connector.uses_layer_hooks
         self._launched: deque[LaunchedStep] = deque()
         self._refusals: list[Output] = []
@@ -101,22 +101,16 @@ class Engine:
     @property
     def is_idle(self) -> bool:
         """No request, step or transfer is left, and everything computed is stored or given up."""
-        scheduler = self._scheduler
-        if (
-            scheduler.has_requests
-            or self._launched
-            or scheduler.loads
-            or scheduler.saves
-            or not scheduler.handoffs.is_idle
-        ):
+        scheduler, connector = self._scheduler, self._connector
+        if scheduler.has_requests or self._launched or scheduler.loads or scheduler.saves:
             return False
-        figures = self._connector.worker.stats() if self._connector else {}
-        return not any(value for name, value in figures.items() if name.endswith("_saves_pending"))
+        is_saving = connector is not None and (connector.has_meta() or connector.worker.num_pending_saves())
+        return scheduler.handoffs.is_idle and not is_saving
 
     def stats(self) -> Stats:
         values = self._scheduler.stats()
         for worker in self._workers:
-            add_figures(values, worker.stats())
+            add_values(values, worker.stats())
         if self._shares:
             values["pool_saves_pending"] = max(values.get("pool_saves_pending", 0), len(self._scheduler.saves))
         return Stats("none" if self._pool is None else "ok" if self._pool.is_healthy() else "degraded", values)
@@ -133,20 +127,21 @@ class Engine:
     def _start_transfers(self, output: SchedulerOutput) -> bool:
         """A step with nothing to transfer costs the connector nothing."""
         has_news = output.prefix_loads or output.saves or output.blocking_saves
-        if not (self._connector and (has_news or (output.chunks and self._hooks_every_step))):
+        has_hooks = output.chunks and self._hooks_every_step
+        if not (self._connector and (has_news or has_hooks or self._connector.has_meta())):
             return False
         self._connector.worker.start_load_kv(self._connector.scheduler.build_connector_meta(output))
         return True
 
     def _start_handoffs(self) -> None:
-        if self._courier and (orders := self._scheduler.handoff_orders()):
-            self._courier.start_load_kv(orders)
+        if self._handoff_worker and (orders := self._scheduler.handoff_orders()):
+            self._handoff_worker.start_handoffs(orders)
 
     def _collect_transfers(self) -> None:
-        if self._courier and self._scheduler.loads:
-            self._scheduler.resumption.take_reports(self._courier.get_finished_prefix_loads())
-        if self._courier and self._scheduler.handoffs.holds:
-            self._scheduler.handoffs.finish(self._courier.get_finished())
+        if self._handoff_worker and self._scheduler.loads:
+            self._scheduler.resumption.take_reports(self._handoff_worker.get_finished_prefix_loads())
+        if self._handoff_worker and self._scheduler.handoffs.holds:
+            self._scheduler.handoffs.finish(self._handoff_worker.get_finished())
         if self._connector and self._scheduler.loads:
             self._scheduler.resumption.take_reports(self._connector.worker.get_finished_prefix_loads())
         if self._connector and self._scheduler.saves:

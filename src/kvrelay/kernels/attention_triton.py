@@ -8,8 +8,8 @@ import torch
 import triton
 from torch import Tensor
 
+from kvrelay.kernels import attention_cudnn
 from kvrelay.kernels import attention_kernels as kernels
-from kvrelay.kernels import dense_prefix
 from kvrelay.kernels.paged import FlatBatch, PagedLayer, Scoring, Span, upload
 
 _LEAST_SPLITS = 4
@@ -71,7 +71,7 @@ class TritonAttention:
         batch, out = self._batch, torch.empty_like(q)
         geometry = self._geometry(layer, k)
         self._move(layer, k, v, batch.positions, batch.table_starts, to_pages=True)
-        may_be_dense = layer.window is None and scoring.softcap is None and dense_prefix.supports(q)
+        may_be_dense = layer.window is None and scoring.softcap is None and attention_cudnn.supports(q)
         if may_be_dense not in self._launches:
             self._launches[may_be_dense] = self._plan(q, q.shape[1] // k.shape[1], may_be_dense)
         for launch in self._launches[may_be_dense]:
@@ -80,7 +80,7 @@ class TritonAttention:
                 tokens = slice(span.first_token, span.first_token + span.num_tokens)
                 keys, values = self._gather(layer, span, k)
                 span_lse = lse[span.first_token - launch.tokens.start :]
-                dense_prefix.add(out[tokens], span_lse, q[tokens], keys, values, span, scoring.scale)
+                attention_cudnn.add(out[tokens], span_lse, q[tokens], keys, values, span, scoring.scale)
         return out
 
     def _plan(self, q: Tensor, heads_per_kv_head: int, may_be_dense: bool) -> list[_Launch]:
@@ -98,7 +98,7 @@ class TritonAttention:
             tiling = prefill_tiling(q, heads_per_kv_head)
             if max(span.position for span in spans) < _LEAST_KEYS_TO_SPLIT:
                 tiling = tiling._replace(programs=0)
-            dense = [span for span in spans if may_be_dense and dense_prefix.num_keys(span)]
+            dense = [span for span in spans if may_be_dense and attention_cudnn.num_keys(span)]
             cut = [tile for span in spans for tile in _cut(span, tiling.rows // heads_per_kv_head, span in dense)]
             cut.reverse()  # the last tiles have the most keys, and should not be left to run alone at the end
             tiles = upload(torch.tensor(cut, dtype=torch.int32), q.device)
@@ -133,7 +133,7 @@ class TritonAttention:
         return lse
 
     def _gather(self, layer: PagedLayer, span: Span, like: Tensor) -> tuple[Tensor, Tensor]:
-        positions = torch.arange(dense_prefix.num_keys(span), dtype=torch.int32, device=like.device)
+        positions = torch.arange(attention_cudnn.num_keys(span), dtype=torch.int32, device=like.device)
         keys, values = like.new_empty((2, len(positions), *like.shape[1:]))
         self._move(layer, keys, values, positions, torch.full_like(positions, span.table_start), to_pages=False)
         return keys, values
@@ -160,7 +160,7 @@ class TritonAttention:
 
 def _cut(span: Span, tile_tokens: int, is_dense: bool) -> list[tuple[int, int, int]]:
     """(first token, tokens, first key) for each tile. None straddles two of cuDNN's slabs."""
-    slabs = dense_prefix.slabs(span) if is_dense else [dense_prefix.Slab(0, span.num_tokens, 0)]
+    slabs = attention_cudnn.slabs(span) if is_dense else [attention_cudnn.Slab(0, span.num_tokens, 0)]
     return [
         (span.first_token + start, min(tile_tokens, slab.end - start), slab.num_keys)
         for slab in slabs

@@ -45,7 +45,7 @@ def vet_pages(spec: CacheSpec, memory: Tensor, refs: Sequence[PageRef]) -> Tenso
     """The same for pages of `memory`, which is uint8 [pages, bytes] on any device. Gives bool [refs] there."""
     if memory.is_cpu:
         return torch.tensor([vet_page(spec, memory[ref.page].numpy(), ref.group) for ref in refs])
-    from kvrelay.kernels.finite_triton import vet_heads  # CPU builds of torch come without Triton
+    from kvrelay.kernels.page_kernels import vet_heads  # CPU builds of torch come without Triton
 
     used = [spec.used_head_bytes(group) // 4 for group in range(len(spec.groups))]
     pages = upload(torch.tensor([(ref.page, used[ref.group]) for ref in refs]), memory.device)

@@ -5,16 +5,16 @@ from typing import Any
 
 import torch
 
+from kvrelay.checkpoint.eos import eos_tokens
 from kvrelay.config.settings import Settings
 from kvrelay.model import hook, sharding
-from kvrelay.model.cpu_layers import shorten_layers
+from kvrelay.model.cpu import shorten_layers
 from kvrelay.model.drafts.load import load_draft
-from kvrelay.model.eos import eos_tokens
 from kvrelay.model.fingerprint import fingerprint, with_draft
-from kvrelay.model.group import Group
 from kvrelay.model.load import move_module, read_module
 from kvrelay.model.lora import Adapters
 from kvrelay.model.paged_model import Attachments, PagedModel
+from kvrelay.model.sharding import Group
 from kvrelay.model.shared_mlps import SharedMlps
 from kvrelay.model.vision import vision_of
 

@@ -19,8 +19,8 @@ class Receiver(Protocol):
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None, scoring: Scoring) -> Tensor: ...
 
 
-# An operator takes only tensors and numbers, so each attention module carries a ticket: its receiver's id and
-# its layer. As a tensor the ticket is an input and not a constant, and all layers share one compiled graph.
+# An operator takes only tensors and numbers, so each attention module carries a layer_handle: its receiver's id and
+# its layer. As a tensor the layer_handle is an input and not a constant, and all layers share one compiled graph.
 _receivers: WeakValueDictionary[int, Receiver] = WeakValueDictionary()
 
 
@@ -33,7 +33,7 @@ def register() -> str:
 def connect(layers: Iterable[nn.Module], receiver: Receiver) -> None:
     _receivers[id(receiver)] = receiver
     for index, layer in enumerate(layers):
-        layer.get_submodule("self_attn").kvrelay_ticket = torch.tensor([id(receiver), index], device="cpu")
+        layer.get_submodule("self_attn").kvrelay_layer_handle = torch.tensor([id(receiver), index], device="cpu")
 
 
 def refuse_unknown(arguments: dict[str, Any]) -> None:
@@ -42,15 +42,17 @@ def refuse_unknown(arguments: dict[str, Any]) -> None:
             raise ConfigError(f"the model's attention takes {name!r}, which paged attention does not implement")
 
 
-def attend(ticket: Tensor, q: Tensor, k: Tensor, v: Tensor, window: int | None, scoring: Scoring) -> Tensor:
+def attend(layer_handle: Tensor, q: Tensor, k: Tensor, v: Tensor, window: int | None, scoring: Scoring) -> Tensor:
     """What the operator does. A module that is never compiled can call it directly."""
-    receiver, layer = ticket.tolist()
+    receiver, layer = layer_handle.tolist()
     return _receivers[receiver].attend(layer, q, k, v, window, scoring)
 
 
-def attend_opaquely(ticket: Tensor, q: Tensor, k: Tensor, v: Tensor, window: int | None, scoring: Scoring) -> Tensor:
+def attend_opaquely(
+    layer_handle: Tensor, q: Tensor, k: Tensor, v: Tensor, window: int | None, scoring: Scoring
+) -> Tensor:
     """The same through the operator, which the compiler does not look into."""
-    out: Tensor = _paged_attention(ticket, q.contiguous(), k.contiguous(), v.contiguous(), window, *scoring)
+    out: Tensor = _paged_attention(layer_handle, q.contiguous(), k.contiguous(), v.contiguous(), window, *scoring)
     return out
 
 
@@ -69,13 +71,15 @@ def _attention(
     """The flat batch comes as one sequence, [1, heads, tokens, dim]."""
     refuse_unknown({**others, "attention_mask": attention_mask})
     q, k, v = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    return attend_opaquely(module.kvrelay_ticket, q, k, v, sliding_window, Scoring(scaling, softcap, s_aux))[None], None
+    return attend_opaquely(module.kvrelay_layer_handle, q, k, v, sliding_window, Scoring(scaling, softcap, s_aux))[
+        None
+    ], None
 
 
 # It writes to the pages, but nothing that the compiler can see reads them.
 @torch.library.custom_op("kvrelay::paged_attention", mutates_args=())
 def _paged_attention(
-    ticket: Tensor,
+    layer_handle: Tensor,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -84,9 +88,9 @@ def _paged_attention(
     softcap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    return attend(ticket, q, k, v, window, Scoring(scale, softcap, sinks))
+    return attend(layer_handle, q, k, v, window, Scoring(scale, softcap, sinks))
 
 
 @_paged_attention.register_fake
-def _shape_of_result(ticket: Tensor, q: Tensor, *_: object) -> Tensor:
+def _shape_of_result(layer_handle: Tensor, q: Tensor, *_: object) -> Tensor:
     return torch.empty_like(q)

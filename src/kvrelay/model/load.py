@@ -7,17 +7,16 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from kvrelay.checkpoint.architectures import WITH_IMAGES, decoder_section
+from kvrelay.checkpoint.checks import check_checkpoint
+from kvrelay.checkpoint.json_files import read_json
+from kvrelay.checkpoint.rope import correct_rope
+from kvrelay.checkpoint.weights import check_tensors
 from kvrelay.core.layout import ITEM_BYTES, ceil_div
 from kvrelay.errors import ConfigError
 from kvrelay.kernels import huge_pages
-from kvrelay.model.architectures import WITH_IMAGES, decoder_section
-from kvrelay.model.checks import check_checkpoint
-from kvrelay.model.cpu_linear import replace_half_products
-from kvrelay.model.cpu_norm import fuse_norms
-from kvrelay.model.json_files import read_json
-from kvrelay.model.rope import correct_rope
+from kvrelay.model.cpu import fuse_norms, replace_half_products
 from kvrelay.model.vision import as_language_model
-from kvrelay.model.weights import check_tensors
 
 _DUMMY_SEED = 0
 

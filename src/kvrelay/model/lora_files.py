@@ -13,9 +13,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load
 from torch import Tensor
 
+from kvrelay.checkpoint.json_files import parse, read_json
 from kvrelay.core.hashing import digest
 from kvrelay.errors import ConfigError
-from kvrelay.model.json_files import parse, read_json
 
 MAX_RANK = 512
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
+from kvrelay.checkpoint.architectures import is_like_llama
 from kvrelay.kernels.paged import Scoring
 from kvrelay.model import hook
-from kvrelay.model.architectures import is_like_llama
 from kvrelay.model.mixins import mix_in
 
 
@@ -19,7 +19,7 @@ class _MergedAttention(nn.Module):
     head_dim: int
     scaling: float
     sliding_window: int | None
-    kvrelay_ticket: Tensor
+    kvrelay_layer_handle: Tensor
     qkv_weight: Tensor
     qkv_bias: Tensor | None
     qkv_heads: list[int]
@@ -35,7 +35,7 @@ class _MergedAttention(nn.Module):
             q, k = self.q_norm(q), self.k_norm(k)
         q, k = apply_rotary_pos_emb(q, k, *position_embeddings, unsqueeze_dim=2)
         window = getattr(self, "sliding_window", None)
-        out = hook.attend_opaquely(self.kvrelay_ticket, q[0], k[0], v[0], window, Scoring(self.scaling))
+        out = hook.attend_opaquely(self.kvrelay_layer_handle, q[0], k[0], v[0], window, Scoring(self.scaling))
         return self.o_proj(out.flatten(1)[None]), None
 
 

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from kvrelay.checkpoint.architectures import DENSE
+from kvrelay.checkpoint.rope import context_of
 from kvrelay.core.layout import CacheSpec, LayerSpec, group_layers
 from kvrelay.kernels.paged import Scoring
 from kvrelay.model import hook
-from kvrelay.model.architectures import DENSE
 from kvrelay.model.drafts.head import DraftHead
-from kvrelay.model.group import Group
 from kvrelay.model.lora import Adapters
 from kvrelay.model.merged_projections import merge_projections
-from kvrelay.model.rope import context_of
+from kvrelay.model.sharding import Group
 from kvrelay.model.shared_mlps import SharedMlps
 from kvrelay.model.vision import Vision
 

@@ -3,18 +3,46 @@
 import copy
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from kvrelay.errors import ConfigError
-from kvrelay.model.group import Group, share
 
 _WIDENING = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
 _NARROWING = ("o_proj", "down_proj")
 _ROW_ALIGNMENT_BYTES = 16
 """torch's grouped product, which runs the experts, takes no other rows."""
+
+
+class Group(Protocol):
+    """Every rank must make the same calls in the same order."""
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """May work in place."""
+        ...
+
+    def join(self, tensor: Tensor, lengths: Sequence[int], dim: int) -> Tensor:
+        """All ranks' tensors end to end along `dim`, where each has its entry of `lengths`."""
+        ...
+
+    def first(self, tensor: Tensor) -> Tensor:
+        """Rank 0's tensor. May work in place."""
+        ...
+
+    def check_alike(self, description: str) -> None:
+        """At start-up. Waits for the slowest rank to load, and raises `ConfigError` if any has another description."""
+
+
+def share(total: int, rank: int, size: int) -> range:
+    return range(total * rank // size, total * (rank + 1) // size)
 
 
 def check_heads(config: Any, size: int) -> None:

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvrelay.model.group import Group
-from kvrelay.model.sharding import on_output
+from kvrelay.model.sharding import Group, on_output
 
 SelectAdapters = Callable[[Tensor], None]
 

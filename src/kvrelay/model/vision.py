@@ -7,9 +7,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
+from kvrelay.checkpoint.image_processor import Tiling, unpack
 from kvrelay.errors import ConfigError, RequestError
-from kvrelay.model.pixels import unpack
-from kvrelay.model.tiling import Tiling
 
 _TILES_AT_ONCE = 8
 """Bounds the encoder's activations, which must fit beside the KV cache."""

@@ -4,7 +4,7 @@ import logging
 from typing import NamedTuple
 
 from kvrelay.core.eviction import Clock
-from kvrelay.pool.figures import Figures
+from kvrelay.pool.counters import Counters
 
 log = logging.getLogger(__name__)
 
@@ -21,8 +21,8 @@ class _Rest(NamedTuple):
 class Breakers:
     """The index (Mooncake's master) is out until a probe passes. A peer rests, and then the next load tries it."""
 
-    def __init__(self, figures: Figures, clock: Clock) -> None:
-        self._figures, self._clock = figures, clock
+    def __init__(self, counters: Counters, clock: Clock) -> None:
+        self._counters, self._clock = counters, clock
         self._rests: dict[str, _Rest] = {}
         self.index_is_up = True
         self.takes_saves = True
@@ -35,7 +35,7 @@ class Breakers:
     def index_failed(self, reason: str) -> None:
         if self.index_is_up and self.takes_saves:
             log.warning("the pool is out of use, and prompts will be computed: %s", reason)
-            self._figures.add("breaker_trips")
+            self._counters.add("breaker_trips")
         self.index_is_up = False
 
     def index_answered(self) -> None:
@@ -46,7 +46,7 @@ class Breakers:
     def saves_failed(self, reason: str) -> None:
         if self.index_is_up and self.takes_saves:
             log.warning("the pool takes no pages, so none are saved: %s", reason)
-            self._figures.add("breaker_trips")
+            self._counters.add("breaker_trips")
         self.takes_saves = False
 
     def saves_passed(self) -> None:
@@ -66,7 +66,7 @@ class Breakers:
         if len(self._rests) > _MAX_PEERS:
             del self._rests[next(iter(self._rests))]
         log.warning("reading from %r failed; its pages are computed for the next %.0f s", peer or "the pool", seconds)
-        self._figures.add("breaker_trips")
+        self._counters.add("breaker_trips")
 
     def peer_answered(self, peer: str) -> None:
         self._rests.pop(peer, None)

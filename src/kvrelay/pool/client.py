@@ -3,15 +3,15 @@
 import asyncio
 import logging
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from kvrelay.pool.background import MAX_DATA_CALLS, MAX_INDEX_CALLS, Background
+from kvrelay.pool.background import MAX_DATA_CALLS, MAX_INDEX_CALLS, Background, IndexCall
 from kvrelay.pool.breaker import Breakers
-from kvrelay.pool.figures import Figures
-from kvrelay.pool.store_threads import IndexCall
-from kvrelay.pool.stores.protocol import Location, PageWrite, Read, Store, StoreError, Unwritable, Write
+from kvrelay.pool.counters import Counters
+from kvrelay.pool.stores.base import Location, PageWrite, Read, Store, StoreError, Unwritable, Write
 
 log = logging.getLogger(__name__)
 
@@ -30,13 +30,36 @@ class OutOfTime(StoreError):
     """The caller's own deadline came first, or the call was long in our queue. The store is not to blame."""
 
 
+class PendingWrites:
+    """The keys of pages that have left the cache, and are not in the store yet."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._some_ended = asyncio.Event()
+
+    def add(self, pages: Iterable[PageWrite]) -> None:
+        self._counts.update(page.key for page in pages)
+
+    def remove(self, pages: Iterable[PageWrite]) -> None:
+        self._counts -= Counter(page.key for page in pages)
+        self._some_ended.set()
+
+    async def wait_for(self, keys: Sequence[str], timeout: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while not self._counts.keys().isdisjoint(keys):
+                    self._some_ended.clear()
+                    await self._some_ended.wait()
+
+
 class StoreClient:
     def __init__(self, store: Store, background: Background, page_bytes: int, timeout: float) -> None:
         self._store, self._background, self._page_bytes = store, background, page_bytes
         self.timeout = timeout
         self.now = background.loop.time
-        self.figures = Figures(self.now)
-        self.breakers = Breakers(self.figures, self.now)
+        self.counters = Counters(self.now)
+        self.breakers = Breakers(self.counters, self.now)
+        self.pending_writes = PendingWrites()
         self._index_calls = asyncio.Semaphore(MAX_INDEX_CALLS)
         self.lookup_turns, self.renewal_turns = asyncio.Semaphore(_MAX_LOOKUPS), asyncio.Semaphore(_MAX_RENEWALS)
         """Work that comes in bursts queues here, before its deadline begins, and leaves threads for loads."""

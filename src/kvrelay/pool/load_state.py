@@ -10,7 +10,7 @@ from kvrelay.connector import LoadReport, PageRef, PrefixLoad
 from kvrelay.core.layout import ceil_div
 from kvrelay.core.request import Source
 from kvrelay.pool.race import WORTH_SECONDS, Race
-from kvrelay.pool.stores.protocol import Location
+from kvrelay.pool.stores.base import Location
 
 
 @dataclass(slots=True, eq=False)

@@ -5,14 +5,14 @@ import logging
 from contextlib import suppress
 from functools import lru_cache
 
-from kvrelay.config.sizes import MIB
 from kvrelay.connector import PATIENCE_SECONDS, LoadReport, PageRef, PrefixLoad
 from kvrelay.core.rate import Rate
+from kvrelay.pool.context import TransferContext
 from kvrelay.pool.keys import checksum_seed
 from kvrelay.pool.load_state import LoadState, StoredPage
 from kvrelay.pool.race import Race
-from kvrelay.pool.route import Route
-from kvrelay.pool.stores.protocol import Read, StoreError
+from kvrelay.pool.stores.base import Read, StoreError
+from kvrelay.system.sizes import MIB
 
 log = logging.getLogger(__name__)
 
@@ -21,28 +21,28 @@ _FIRST_READ_BYTES = MIB
 
 
 class Loader:
-    def __init__(self, route: Route, lanes: int, batch_size: int) -> None:
-        self._route, self._client = route, route.client
+    def __init__(self, context: TransferContext, lanes: int, batch_size: int) -> None:
+        self._context, self._client = context, context.client
         self._lanes, self._batch_size = lanes, batch_size
-        self._first_read = max(1, _FIRST_READ_BYTES // route.layout.spec.page_bytes)
+        self._first_read = max(1, _FIRST_READ_BYTES // context.spec.page_bytes)
         self._link_to = lru_cache(_MAX_PEERS)(lambda peer: Rate())
-        self._may_expose = route.layout.num_spare_pages // route.keys.size if route.in_place else 0
+        self._may_expose = context.in_place.num_spare_pages // context.keys.size if context.in_place else 0
         """KV pages that reads may be aimed at. One whose read fails on any rank is lost to all, and needs a spare."""
         self._num_lost_pages = 0
 
     @property
     def num_quarantined(self) -> int:
-        return self._num_lost_pages + self._route.staging.num_set_aside
+        return self._num_lost_pages + self._context.staging.num_set_aside
 
     def prepare(self, load: PrefixLoad) -> LoadState:
-        race = Race(load, self._route.layout.spec, self._client.now)
+        race = Race(load, self._context.spec, self._client.now)
         seconds = min(self._client.timeout, PATIENCE_SECONDS / 2) + load.recompute_seconds
         return LoadState(load, race, self._batch_size, self._client.now() + seconds)
 
     async def load(self, state: LoadState) -> LoadReport:
-        self._route.background.start(self._run_lanes(state))
+        self._context.background.start(self._run_lanes(state))
         await state.has_ended.wait()
-        self._route.count("loaded", len(state.arrived))
+        self._context.count("loaded", len(state.arrived))
         if state.rejected or not (state.is_complete or state.is_skipped):
             await self._clean_up(state)
         return state.report()
@@ -58,7 +58,7 @@ class Loader:
             while True:
                 state.skip_if_lost()
                 if pages := state.next_to_read(
-                    state.race.pages_for_a_read(self._first_read, self._route.pages_per_call)
+                    state.race.pages_for_a_read(self._first_read, self._context.pages_per_call)
                 ):
                     await self._read(pages, state)
                 elif refs := state.next_to_locate():
@@ -78,17 +78,17 @@ class Loader:
             state.race.begin_reading(self._link_to(far[0].location.peer))
             state.queue_reads(far)
         good = await self._verify({page: page.location.address for page in pages if page.location.address}, state)
-        self._client.figures.add("pages_read_directly", good)
+        self._client.counters.add("pages_read_directly", good)
 
     async def _locate(self, refs: list[PageRef], state: LoadState) -> list[StoredPage]:
-        keys = [self._route.keys.key(ref.group, ref.block_hash) for ref in refs]
-        with self._client.figures.timing("lookup"):
+        keys = [self._context.keys.key(ref.group, ref.block_hash) for ref in refs]
+        with self._client.counters.timing("lookup"):
             locations = await self._client.locate(keys, self._time_left(state))
         pages = []
         for ref, key, location in zip(refs, keys, locations, strict=True):
             if location is None:
                 state.lacks(ref, store_at_fault=False)
-            elif location.size != self._route.layout.spec.page_bytes:
+            elif location.size != self._context.spec.page_bytes:
                 self._reject(StoredPage(ref, key, location), state)
             else:
                 pages.append(StoredPage(ref, key, location))
@@ -104,7 +104,7 @@ class Loader:
             await self._read_in_place(pages[: self._may_expose], state)
         else:
             async with asyncio.timeout_at(state.deadline):
-                cells = await self._route.staging.take(len(pages))
+                cells = await self._context.staging.take(len(pages))
             state.queue_reads(pages[len(cells) :])
             await self._read_through_staging(dict(zip(pages, cells, strict=False)), state)
 
@@ -116,8 +116,8 @@ class Loader:
         finally:
             # The lane reads on meanwhile, since a check may have to wait for the model, and the link need not.
             state.checks.append(asyncio.create_task(self._check({page: cells.pop(page) for page in done}, state)))
-            self._route.staging.set_aside([cells.pop(page) for page in failed])
-            self._route.staging.give_back(cells.values())
+            self._context.staging.set_aside([cells.pop(page) for page in failed])
+            self._context.staging.give_back(cells.values())
 
     async def _check(self, cells: dict[StoredPage, int], state: LoadState) -> None:
         try:
@@ -126,11 +126,11 @@ class Loader:
             log.exception("checking pages failed")
             state.stop()
         finally:
-            self._route.staging.give_back(cells.values())
+            self._context.staging.give_back(cells.values())
 
     async def _read_in_place(self, pages: list[StoredPage], state: LoadState) -> None:
         claimed = state.race.claim(page.ref for page in pages)
-        targets = {page: self._route.address(page.ref.page) for page in pages if page.ref in claimed}
+        targets = {page: self._context.address(page.ref.page) for page in pages if page.ref in claimed}
         self._may_expose -= len(targets)
         failed: list[StoredPage] = []
         try:
@@ -148,7 +148,7 @@ class Loader:
         if not targets:
             return [], []
         peer, keys = next(iter(targets)).location.peer, [page.key for page in targets]
-        with self._client.figures.timing("read"):
+        with self._client.counters.timing("read"):
             codes = await self._client.read(peer, keys, list(targets.values()), self._time_left(state))
         results = dict(zip(targets, codes, strict=True))
         for page, result in results.items():
@@ -168,8 +168,8 @@ class Loader:
             return 0
         targets, seeds = [page.ref for page in pages], [checksum_seed(page.key) for page in pages]
         addresses = [sources[page] for page in pages] if sources[pages[0]] else None
-        with self._client.figures.timing("verify"):
-            passed = await self._route.background.copy(lambda: self._route.mover.load(targets, seeds, addresses))
+        with self._client.counters.timing("verify"):
+            passed = await self._context.background.copy(lambda: self._context.mover.load(targets, seeds, addresses))
         state.race.written(claimed)
         for page, is_good in zip(pages, passed, strict=True):
             if is_good:
@@ -180,15 +180,15 @@ class Loader:
         return sum(passed)
 
     def _reject(self, page: StoredPage, state: LoadState) -> None:
-        self._client.figures.add("pages_rejected")
+        self._client.counters.add("pages_rejected")
         state.rejected.append(page.key)
         state.lacks(page.ref, store_at_fault=True)
 
     async def _clean_up(self, state: LoadState) -> None:
-        self._client.figures.add("load_failures")
+        self._client.counters.add("load_failures")
         if state.is_store_at_fault:
             lacking = (ref for ref in state.load.pages if ref not in state.arrived)
-            self._client.distrust(self._route.keys.key(ref.group, ref.block_hash) for ref in lacking)
+            self._client.distrust(self._context.keys.key(ref.group, ref.block_hash) for ref in lacking)
         if state.rejected:
             log.warning("%d stored pages failed their check, and are removed", len(state.rejected))
             with suppress(StoreError, TimeoutError):

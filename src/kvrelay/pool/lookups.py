@@ -2,16 +2,13 @@
 
 import logging
 import math
-from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from itertools import compress
 
 from kvrelay.connector import ConnectorRequest
-from kvrelay.pool.background import Background
-from kvrelay.pool.client import StoreClient
-from kvrelay.pool.keys import KeySpace
-from kvrelay.pool.stores.protocol import StoreError
+from kvrelay.pool.connection import Connection
+from kvrelay.pool.stores.base import StoreError
 
 log = logging.getLogger(__name__)
 
@@ -23,8 +20,6 @@ FRESH_SECONDS = 1.0
 
 Stored = frozenset[tuple[int, int]]
 """(layer group, block)"""
-Prepare = Callable[[list[str]], Awaitable[None]]
-"""Awaited with the keys, before the store is asked for them."""
 
 
 @dataclass(slots=True)
@@ -44,11 +39,9 @@ class _Lookup:
 class Lookups:
     """Lives on the engine's thread, with one entry for each request."""
 
-    def __init__(
-        self, client: StoreClient, keys: KeySpace, background: Background, prepare: Prepare, wake: Callable[[], None]
-    ) -> None:
-        self._client, self._keys, self._background, self._prepare = client, keys, background, prepare
-        self._wake = wake
+    def __init__(self, connection: Connection) -> None:
+        self._client, self._keys, self._background = connection.client, connection.keys, connection.background
+        self._wake, self._waits_for_writes = connection.context.wake, connection.config.wait_for_pool
         self._next_warning = -math.inf
         self._lookups: dict[int, _Lookup] = {}
 
@@ -89,19 +82,20 @@ class Lookups:
         return lookup
 
     async def _ask(self, request: ConnectorRequest, lookup: _Lookup) -> Stored:
-        spec, figures, groups = request.spec, self._client.figures, range(len(request.spec.groups))
+        spec, counters, groups = request.spec, self._client.counters, range(len(request.spec.groups))
         blocks = range(lookup.start // spec.tokens_per_block, spec.blocks_for(request.max_tokens))
         pages = [(group, block) for block in blocks for group in groups]
         keys = self._keys.on_all_ranks([(group, request.block_hashes[block]) for group, block in pages])
-        await self._prepare(keys)
+        if self._waits_for_writes:
+            await self._client.pending_writes.wait_for(keys, self._client.timeout)
         try:
             async with self._client.lookup_turns:
                 if self._lookups.get(request.request_id) is not lookup:  # nobody waits for it any more
                     return self._skip(lookup)
-                with figures.timing("lookup"):
+                with counters.timing("lookup"):
                     found = await self._client.contains(keys)
         except StoreError:
-            figures.add("lookup_failures")
+            counters.add("lookup_failures")
             return frozenset()
         if (size := self._keys.size) > 1:
             found = [all(found[first : first + size]) for first in range(0, len(found), size)]
@@ -111,16 +105,16 @@ class Lookups:
             if not all(found):
                 end = spec.longest_prefix(end, lambda group, block: block < blocks.start or (group, block) in stored)
             lookup.is_hit = end > lookup.start
-            figures.add("hits", lookup.is_hit)
+            counters.add("hits", lookup.is_hit)
             if not lookup.is_counted:
                 lookup.is_counted = True
-                figures.add("lookups")
-                figures.add("holes", _has_hole(found, len(spec.groups), spec.blocks_for(end) - blocks.start))
+                counters.add("lookups")
+                counters.add("holes", _has_hole(found, len(spec.groups), spec.blocks_for(end) - blocks.start))
         return stored
 
     def _skip(self, lookup: _Lookup) -> Stored:
         if lookup.is_overdue:
-            self._client.figures.add("lookup_failures")
+            self._client.counters.add("lookup_failures")
             if self._client.breakers.index_is_up and self._client.now() >= self._next_warning:
                 self._next_warning = self._client.now() + _WARNING_SECONDS
                 log.warning("the pool is too slow for this many lookups, so some prompts are computed without one")

@@ -1,16 +1,20 @@
-"""Memory as the pool sees it: addresses, and somebody who can copy between them and the device."""
+"""Memory as the pool sees it: addresses, staging buffers, and a mover that copies to and from the device."""
 
+import asyncio
 import ctypes
 import mmap
 import threading
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Protocol, Self
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, Self
 
 import numpy as np
 
-from kvrelay.config.sizes import MIB
+from kvrelay.connector import CacheSpec, KvCacheLayout
 from kvrelay.core.layout import PageRef
+from kvrelay.system.sizes import MIB
 
 _MADV_POPULATE_WRITE = 23
 _POPULATE_BYTES = 4 * MIB
@@ -23,7 +27,7 @@ Pinner = Callable[[int, int], Callable[[], None]]
 class PageMover(Protocol):
     """Calls block until the bytes have moved, and may come from several threads."""
 
-    def save(self, pages: Sequence[int], seeds: Sequence[int], targets: Sequence[int] | None) -> None:
+    def save(self, refs: Sequence[PageRef], seeds: Sequence[int], targets: Sequence[int] | None) -> None:
         """Write each page's checksums into it, then copy it to its target address, if there are any."""
 
     def load(self, refs: Sequence[PageRef], seeds: Sequence[int], sources: Sequence[int] | None) -> list[bool]:
@@ -35,6 +39,32 @@ class PageMover(Protocol):
 
     def wipe(self, addresses: Sequence[int]) -> None:
         """Zero the copy of a page at each of these addresses in host memory."""
+
+
+@dataclass(frozen=True, slots=True)
+class StridedLayout:
+    """A cache that is laid out in its engine's own way, such as one tensor for each layer."""
+
+    spec: CacheSpec
+    layers: Mapping[int, tuple[Any, Any]]
+    """By layer, its keys and its values: tensors of shape [pages, KV heads, tokens, dim], with any strides."""
+
+
+Layout = KvCacheLayout | StridedLayout
+
+
+@dataclass(frozen=True, slots=True)
+class Device:
+    """What the pool needs of the device that holds the cache."""
+
+    mover: Callable[[Layout], PageMover]
+    pinner: Pinner
+    auto_staging_bytes: int
+    is_host: bool = True
+
+
+def no_pinning(address: int, size: int) -> Callable[[], None]:
+    return lambda: None
 
 
 class HostMemory:
@@ -67,3 +97,38 @@ def _populate(start: int, end: int) -> None:
 def _let_go(mapping: mmap.mmap, unpin: Callable[[], None]) -> None:
     unpin()
     mapping.close()
+
+
+class Staging:
+    """Cells of one page each, known by their address."""
+
+    def __init__(self, cells: Iterable[int]) -> None:
+        # The most recently used go out first, so that memory which is never needed is never touched.
+        self._free = list(cells)[::-1]
+        self._max_set_aside = len(self._free) // 2
+        self._set_aside: deque[int] = deque()
+        self._has_free = asyncio.Event()
+
+    @property
+    def num_set_aside(self) -> int:
+        return len(self._set_aside)
+
+    async def take(self, count: int) -> list[int]:
+        """At least one cell, and at most `count`."""
+        while not self._free:
+            self._has_free.clear()
+            await self._has_free.wait()
+        return [self._free.pop() for _ in range(min(count, len(self._free)))]
+
+    def give_back(self, cells: Iterable[int]) -> None:
+        self._free.extend(cells)
+        self._has_free.set()
+
+    def set_aside(self, cells: Iterable[int]) -> None:
+        """For cells that a call which was given up may still use.
+
+        Past the bound the oldest return to service, or a few faults would end all transfers. That can cost a hit but
+        not an answer: checksums are taken and verified in the KV page, never here.
+        """
+        self._set_aside.extend(cells)
+        self.give_back([self._set_aside.popleft() for _ in range(len(self._set_aside) - self._max_set_aside)])

@@ -5,11 +5,11 @@ import threading
 from collections.abc import Iterable
 from itertools import count
 
-from kvrelay.config.sizes import MIB
 from kvrelay.connector import CacheSpec, PageRef, PrefixLoad
 from kvrelay.core.eviction import Clock
 from kvrelay.core.layout import ceil_div
 from kvrelay.core.rate import Rate
+from kvrelay.system.sizes import MIB
 
 WORTH_SECONDS = 0.02
 """A smaller loss is accepted, so that short hits stay whole and predictable."""

@@ -8,19 +8,21 @@ import logging
 import math
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterable, Sequence
-from itertools import chain, islice
+from itertools import islice
 from typing import NamedTuple
 
 from kvrelay.connector import PageSave
+from kvrelay.pool.context import TransferContext
 from kvrelay.pool.keys import PageName, checksum_seed
-from kvrelay.pool.route import Route
-from kvrelay.pool.stores.protocol import PageWrite, StoreError, Write
+from kvrelay.pool.stores.base import PageWrite, StoreError, Write
 
 log = logging.getLogger(__name__)
 
 MAX_BACKLOG_PAGES = 1 << 15
 _WRITERS = 4
 _WRITE_SECONDS = 5.0
+_SHED_AFTER_SECONDS = 0.1
+"""A backlog younger than this is a store keeping up, and is worth waiting for."""
 _WARNING_SECONDS = 60.0
 _RETRY_PAUSE_SECONDS = 0.025
 _ROOM_SECONDS = 2.0
@@ -35,17 +37,16 @@ class _Queued(NamedTuple):
 
 
 class Saver:
-    def __init__(self, route: Route, grace_seconds: float, let_go: Callable[[Iterable[int]], None]) -> None:
-        """`grace_seconds` is how old the backlog may be before requests that want its pages get them."""
-        self._route, self._client = route, route.client
-        self._grace_seconds, self._let_go = grace_seconds, let_go
+    def __init__(self, context: TransferContext, let_go: Callable[[Iterable[int]], None], *, is_patient: bool) -> None:
+        self._context, self._client, self._let_go = context, context.client, let_go
+        least = self._client.timeout if is_patient else 0
+        self._grace_seconds, self._room_seconds = max(_SHED_AFTER_SECONDS, least), max(_ROOM_SECONDS, least)
         self._backlog: dict[int, _Queued] = {}
         self._unchecked: dict[int, _Queued] = {}
         self._in_place: dict[int, _Queued] = {}
         self._staged: deque[PageWrite] = deque()
-        self._writing: list[list[PageWrite]] = []
-        self._stagers = _Crew(route, 1, self._stage)
-        self._writers = _Crew(route, _WRITERS, self._write)
+        self._stagers = _BoundedWorkers(context, 1, self._stage)
+        self._writers = _BoundedWorkers(context, _WRITERS, self._write)
         self._some_ended = asyncio.Event()
         self._next_warning = -math.inf
         self.num_added = 0
@@ -53,19 +54,28 @@ class Saver:
 
     @property
     def num_quarantined(self) -> int:
-        return self._route.staging.num_set_aside
+        return self._context.staging.num_set_aside
 
-    async def add(self, saves: Sequence[PageSave]) -> None:
+    def add(self, saves: Sequence[PageSave]) -> None:
         self.num_added += len(saves)
-        now, name = self._client.now(), self._route.keys.name
+        now, name = self._client.now(), self._context.keys.name
         for save in saves:
             queued = _Queued(save, name(save.ref.group, save.ref.block_hash), now)
             (self._unchecked if save.reused else self._backlog)[save.save_id] = queued
         self._shed(self._backlog.values(), len(self._backlog) - MAX_BACKLOG_PAGES)
         self._stagers.wake()
-        await self._check([self._unchecked[save.save_id] for save in saves if save.reused])
+        if reused := [self._unchecked[save.save_id] for save in saves if save.reused]:
+            self._context.background.start(self._check(reused))
 
-    async def give_way(self, save_ids: Iterable[int], pages_wanted: int) -> None:
+    def refuse(self, saves: Sequence[PageSave]) -> None:
+        self.num_added += len(saves)
+        self._client.counters.add("save_failures", len(saves))
+        self._let_go([save.save_id for save in saves])
+        self._end(len(saves))
+
+    def give_way(self, save_ids: Sequence[int], pages_wanted: int) -> None:
+        if not save_ids:
+            return
         waiting = [queued for i in save_ids if (queued := self._backlog.get(i) or self._unchecked.get(i))]
         if waiting and self._client.now() - min(queued.since for queued in waiting) > self._grace_seconds:
             self._shed(waiting, pages_wanted)
@@ -82,17 +92,8 @@ class Saver:
             self._some_ended.clear()
             await self._some_ended.wait()
 
-    async def until_written(self, keys: Iterable[str]) -> None:
-        """Wait until none of these is between its page and the store."""
-        wanted = set(keys)
-        while any(page.key in wanted for page in chain(self._staged, *self._writing)):
-            self._some_ended.clear()
-            await self._some_ended.wait()
-
     async def _check(self, reused: list[_Queued]) -> None:
         """A head that stays hot on this server would otherwise never return to a pool that lost it."""
-        if not reused:
-            return
         try:
             found = await self._client.contains([queued.name.key for queued in reused])
         except StoreError:
@@ -108,7 +109,7 @@ class Saver:
             if not self._client.breakers.index_is_up:
                 self._shed(self._backlog.values(), len(self._backlog))
                 return
-            cells = await self._route.staging.take(min(len(self._backlog), self._route.pages_per_call))
+            cells = await self._context.staging.take(min(len(self._backlog), self._context.pages_per_call))
             batch = [self._backlog.pop(save_id) for save_id in list(islice(self._backlog, len(cells)))]
             try:
                 staged = await self._copy_out(await self._write_in_place(batch), cells)
@@ -116,17 +117,18 @@ class Saver:
                 log.exception("staging pages failed")
                 staged = []
             self._let_go([queued.save.save_id for queued in batch])
-            self._route.staging.give_back(cells[len(staged) :])
+            self._context.staging.give_back(cells[len(staged) :])
             self._end(len(batch) - len(staged))
             self._staged += staged
+            self._client.pending_writes.add(staged)
             self._writers.wake()
 
     async def _write_in_place(self, batch: list[_Queued]) -> list[_Queued]:
         """One try, straight from the KV pages. Gives those that have to wait for room, which they do in staging."""
-        if not self._route.in_place:
+        if not self._context.in_place:
             return batch
         await self._copy_out(batch, None)
-        pages = [_to_write(queued, self._route.address(queued.save.ref.page)) for queued in batch]
+        pages = [_to_write(queued, self._context.address(queued.save.ref.page)) for queued in batch]
         self._in_place = {queued.save.save_id: queued for queued in batch}
         try:
             keys = {page.key for page in await self._try_write(pages, self._client.timeout)}
@@ -139,48 +141,47 @@ class Saver:
     async def _copy_out(self, batch: list[_Queued], cells: list[int] | None) -> list[PageWrite]:
         if not batch:
             return []
-        pages, seeds = [queued.save.ref.page for queued in batch], [checksum_seed(queued.name.key) for queued in batch]
+        refs, seeds = [queued.save.ref for queued in batch], [checksum_seed(queued.name.key) for queued in batch]
         targets = cells and cells[: len(batch)]
-        with self._client.figures.timing("stage"):
-            await self._route.background.copy(lambda: self._route.mover.save(pages, seeds, targets))
+        with self._client.counters.timing("stage"):
+            await self._context.background.copy(lambda: self._context.mover.save(refs, seeds, targets))
         return [_to_write(queued, cell) for queued, cell in zip(batch, cells or (), strict=False)]
 
     async def _write(self) -> None:
         while self._staged:
-            pages = [self._staged.popleft() for _ in range(min(len(self._staged), self._route.pages_per_call))]
+            pages = [self._staged.popleft() for _ in range(min(len(self._staged), self._context.pages_per_call))]
             if self._staged:
                 self._writers.wake()
-            self._writing.append(pages)
             try:
                 await self._write_patiently(pages)
             except StoreError as error:
                 self._give_up(len(pages), str(error))
-                self._route.staging.set_aside(page.address for page in pages)
+                self._context.staging.set_aside(page.address for page in pages)
             else:
-                self._route.staging.give_back(page.address for page in pages)
-            self._writing.remove(pages)
+                self._context.staging.give_back(page.address for page in pages)
+            self._client.pending_writes.remove(pages)
             self._end(len(pages))
 
     async def _write_patiently(self, pages: list[PageWrite]) -> None:
         timeout = max(_WRITE_SECONDS, self._client.timeout)
-        patience_ends = self._client.now() + _ROOM_SECONDS
+        patience_ends = self._client.now() + self._room_seconds
         while refused := await self._try_write(pages, timeout):
             if len(refused) < len(pages):  # each refusal makes the pool evict only a little
-                pages, patience_ends = list(refused), self._client.now() + _ROOM_SECONDS
+                pages, patience_ends = list(refused), self._client.now() + self._room_seconds
             if self._client.now() > patience_ends:
                 if Write.NO_ROOM in refused.values():
                     self._give_up(len(pages), "the pool has no room")
                 else:  # a dead writer holds only these keys, so the pages that wait are still worth saving
-                    self._client.figures.add("save_failures", len(pages))
+                    self._client.counters.add("save_failures", len(pages))
                 return
             await asyncio.sleep(_RETRY_PAUSE_SECONDS)
 
     async def _try_write(self, pages: list[PageWrite], timeout: float) -> dict[PageWrite, Write]:
         """Gives the pages that are worth another try."""
-        with self._client.figures.timing("write"):
+        with self._client.counters.timing("write"):
             results = await self._client.write(pages, timeout)
-        self._route.count("saved", results.count(Write.DONE))
-        self._client.figures.add("save_failures", results.count(Write.FAILED))
+        self._context.count("saved", results.count(Write.DONE))
+        self._client.counters.add("save_failures", results.count(Write.FAILED))
         return {page: result for page, result in zip(pages, results, strict=True) if result in _PASSING}
 
     def _give_up(self, num_pages: int, reason: str) -> None:
@@ -188,16 +189,17 @@ class Saver:
         if self._client.now() >= self._next_warning:
             self._next_warning = self._client.now() + _WARNING_SECONDS
             log.warning("pages are not being saved: %s", reason)
-        self._client.figures.add("save_failures", num_pages + len(self._staged))
-        self._route.staging.give_back(page.address for page in self._staged)
+        self._client.counters.add("save_failures", num_pages + len(self._staged))
+        self._context.staging.give_back(page.address for page in self._staged)
         self._end(len(self._staged))
+        self._client.pending_writes.remove(self._staged)
         self._staged.clear()
         self._shed(self._backlog.values(), len(self._backlog))
 
     def _shed(self, candidates: Iterable[_Queued], count: int) -> None:
         if count > 0:
             victims = sorted(candidates, key=_worth)[:count]
-            self._client.figures.add("pages_shed", len(victims))
+            self._client.counters.add("pages_shed", len(victims))
             self._drop(victims)
 
     def _drop(self, victims: list[_Queued]) -> None:
@@ -222,11 +224,11 @@ def _to_write(queued: _Queued, address: int) -> PageWrite:
     return PageWrite(queued.name.key, queued.name.block_id, address, queued.save.priority)
 
 
-class _Crew:
+class _BoundedWorkers:
     """Up to `size` tasks that each work until a queue is empty."""
 
-    def __init__(self, route: Route, size: int, work: Callable[[], Coroutine[None, None, None]]) -> None:
-        self._background, self._idle, self._work = route.background, size, work
+    def __init__(self, context: TransferContext, size: int, work: Callable[[], Coroutine[None, None, None]]) -> None:
+        self._background, self._idle, self._work = context.background, size, work
 
     def wake(self) -> None:
         if self._idle:

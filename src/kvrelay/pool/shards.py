@@ -6,7 +6,7 @@ import numpy as np
 
 from kvrelay.core.layout import CHECKSUM_BYTES, CHECKSUM_HEAD_STEP
 from kvrelay.pool.keys import checksum_seed
-from kvrelay.pool.stores.protocol import view
+from kvrelay.pool.stores.base import view
 
 _MODULUS = 1 << 64
 

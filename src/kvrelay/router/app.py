@@ -10,9 +10,9 @@ from starlette.responses import JSONResponse, Response
 from kvrelay.router.call import Call
 from kvrelay.router.metrics import RouterCollector
 from kvrelay.router.router import Router
-from kvrelay.server.admission import is_stopping
-from kvrelay.server.guards import add_guards
-from kvrelay.server.responder import Responder
+from kvrelay.web.admission import is_stopping
+from kvrelay.web.guards import add_guards
+from kvrelay.web.responder import Responder
 
 
 def create_app(router: Router, api_key: str | None) -> FastAPI:

@@ -9,7 +9,7 @@ from typing import TypeVar
 import aiohttp
 
 from kvrelay.router.call import Call
-from kvrelay.server.errors import HttpError
+from kvrelay.web.errors import HttpError
 
 log = logging.getLogger(__name__)
 

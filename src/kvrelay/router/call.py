@@ -10,8 +10,8 @@ from pydantic_core import to_json
 from starlette.requests import Request
 
 from kvrelay.errors import RequestError
-from kvrelay.server.body import body_limit, read_body
-from kvrelay.server.headers import CONVERSATION_HEADERS, as_utf8
+from kvrelay.web.body import body_limit, read_body
+from kvrelay.web.headers import CONVERSATION_HEADERS, as_utf8
 
 Json = dict[str, Any]
 

@@ -15,8 +15,8 @@ from kvrelay.router.call import Call, Json
 from kvrelay.router.fleet import Fleet
 from kvrelay.router.relay import relay
 from kvrelay.router.reply import object_at, parse
-from kvrelay.server.errors import HttpError
-from kvrelay.server.responder import Writer
+from kvrelay.web.errors import HttpError
+from kvrelay.web.responder import Writer
 
 log = logging.getLogger(__name__)
 

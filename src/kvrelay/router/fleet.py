@@ -7,7 +7,7 @@ from kvrelay.router.backend import Backend, ServerFault
 from kvrelay.router.call import Call
 from kvrelay.router.policies import RoundRobin
 from kvrelay.router.reply import Reply, read_reply
-from kvrelay.server.errors import HttpError
+from kvrelay.web.errors import HttpError
 
 MAX_ATTEMPTS = 3
 """So that a request which brings a server down cannot take them all."""

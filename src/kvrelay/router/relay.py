@@ -6,8 +6,8 @@ from msgspec import Raw
 
 from kvrelay.router.call import Call
 from kvrelay.router.fleet import Fleet
-from kvrelay.server.errors import HttpError, error_body
-from kvrelay.server.responder import Writer
+from kvrelay.web.errors import HttpError, error_body
+from kvrelay.web.responder import Writer
 
 
 async def relay(

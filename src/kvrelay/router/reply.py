@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import aiohttp
 import msgspec
 
-from kvrelay.config.sizes import MIB, format_size
 from kvrelay.router.backend import Backend, ServerFault
 from kvrelay.router.call import Json
-from kvrelay.server.errors import HttpError
+from kvrelay.system.sizes import MIB, format_size
+from kvrelay.web.errors import HttpError
 
 MAX_REPLY_BYTES = 256 * MIB
 """Of a whole reply, or of one event of a stream."""

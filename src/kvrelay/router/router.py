@@ -13,7 +13,7 @@ from kvrelay.router.fleet import Fleet
 from kvrelay.router.options import RouterOptions
 from kvrelay.router.policies import POLICIES, LeastLoad
 from kvrelay.router.relay import relay
-from kvrelay.server.responder import Writer
+from kvrelay.web.responder import Writer
 
 CONNECT_TIMEOUT_S = 5
 KEEP_ALIVE_S = 4

@@ -10,9 +10,9 @@ from kvrelay.errors import ConfigError
 from kvrelay.router.app import create_app
 from kvrelay.router.options import RouterOptions
 from kvrelay.router.router import open_router
-from kvrelay.server.drain import Drain
-from kvrelay.server.listener import Listener
-from kvrelay.server.web_server import WebServer
+from kvrelay.web.drain import Drain
+from kvrelay.web.listener import Listener
+from kvrelay.web.server import WebServer
 
 log = logging.getLogger(__name__)
 

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible HTTP server."""
+"""Serves a model over the network. Each API has a package of its own."""

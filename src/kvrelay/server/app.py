@@ -8,18 +8,18 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from kvrelay import __version__
 from kvrelay.errors import RequestError
-from kvrelay.llm.frontend import Frontend
-from kvrelay.server.admission import is_stopping
-from kvrelay.server.bodies.cache import ReleaseBody
-from kvrelay.server.bodies.chat import ChatBody
-from kvrelay.server.bodies.completion import CompletionBody
-from kvrelay.server.body import read_body, read_field_names
-from kvrelay.server.completions import Completions
-from kvrelay.server.guards import add_guards
+from kvrelay.frontend.frontend import Frontend
 from kvrelay.server.metrics import EngineCollector
-from kvrelay.server.models import ServedModel
+from kvrelay.server.openai.bodies.cache import ReleaseBody
+from kvrelay.server.openai.bodies.chat import ChatBody
+from kvrelay.server.openai.bodies.completion import CompletionBody
+from kvrelay.server.openai.completions import Completions
+from kvrelay.server.openai.models import ServedModel
+from kvrelay.server.openai.tokenizing import DetokenizeBody, TokenizeBody, Tokenizing
 from kvrelay.server.openapi import describe
-from kvrelay.server.tokenizing import DetokenizeBody, TokenizeBody, Tokenizing
+from kvrelay.web.admission import is_stopping
+from kvrelay.web.body import read_body, read_field_names
+from kvrelay.web.guards import add_guards
 
 _BODIES: dict[str, type[BaseModel]] = {
     "/v1/completions": CompletionBody,

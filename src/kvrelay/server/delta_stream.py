@@ -9,8 +9,8 @@ from typing import Self
 
 from kvrelay.core.request import Failure, Output
 from kvrelay.core.sampling import SamplingParams
-from kvrelay.llm.frontend import NO_EXTRAS, CacheOptions, Extras, Frontend
-from kvrelay.llm.generation import Delta, Generation
+from kvrelay.frontend.frontend import NO_EXTRAS, CacheOptions, Extras, Frontend
+from kvrelay.frontend.generation import Delta, Generation
 
 MAX_UNREAD_TOKENS = 4096
 MAX_UNREAD_TOKENS_EACH = 64

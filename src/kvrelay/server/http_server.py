@@ -7,13 +7,13 @@ from functools import partial
 from starlette.types import ASGIApp
 
 from kvrelay.config.settings import Settings
-from kvrelay.llm.client import EngineClient
-from kvrelay.llm.frontend import Frontend
-from kvrelay.server import lifetime
+from kvrelay.frontend.client import EngineClient
+from kvrelay.frontend.frontend import Frontend
 from kvrelay.server.app import create_app
-from kvrelay.server.drain import STOP_REASON, Drain
-from kvrelay.server.listener import Listener
-from kvrelay.server.web_server import WebServer
+from kvrelay.web import lifetime
+from kvrelay.web.drain import STOP_REASON, Drain
+from kvrelay.web.listener import Listener
+from kvrelay.web.server import WebServer
 
 
 class HttpServer:

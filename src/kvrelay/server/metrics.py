@@ -6,7 +6,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from kvrelay.core.stats import METRICS
-from kvrelay.llm.client import EngineClient
+from kvrelay.frontend.client import EngineClient
 
 
 class EngineCollector(Collector):

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from kvrelay.config.settings import Settings
 from kvrelay.errors import ConfigError, EngineError
-from kvrelay.llm.frontend import Frontend
+from kvrelay.frontend.frontend import Frontend
 from kvrelay.server.http_server import HttpServer
-from kvrelay.server.listener import Listener
 from kvrelay.server.start_up import loading, summary
+from kvrelay.web.listener import Listener
 
 if TYPE_CHECKING:
     from kvrelay.server.grpc.server import GrpcServer

@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from kvrelay.config.sizes import format_size
-from kvrelay.llm.messages import Ready
+from kvrelay.core.messages import Ready
+from kvrelay.system.sizes import format_size
 
 log = logging.getLogger(__name__)
 

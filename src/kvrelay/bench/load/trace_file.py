@@ -13,9 +13,9 @@ from typing import Annotated
 
 import msgspec
 
-from kvrelay.config.paths import expand_user
 from kvrelay.core.layout import ceil_div
 from kvrelay.errors import ConfigError
+from kvrelay.system.files import expand_user
 
 TOKENS_PER_ID = 512
 MAX_LINE_CHARS = 1 << 20

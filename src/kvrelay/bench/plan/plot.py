@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from kvrelay.bench.plan.report import Report
-from kvrelay.config.sizes import format_size
+from kvrelay.system.sizes import format_size
 
 
 def save_plot(report: Report, path: Path) -> None:

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from kvrelay.bench.tables import percent
-from kvrelay.config.sizes import format_size
+from kvrelay.system.sizes import format_size
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,9 +6,9 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from kvrelay.checkpoint.files import HEAD_PICKLE
+from kvrelay.checkpoint.weights import INDEX, SINGLE_FILE, read_index
 from kvrelay.errors import ConfigError
-from kvrelay.model.files import HEAD_PICKLE
-from kvrelay.model.weights import INDEX, SINGLE_FILE, read_index
 
 
 def read_head(folder: Path) -> dict[str, Tensor]:

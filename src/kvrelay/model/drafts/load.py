@@ -9,17 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvrelay.checkpoint.checks import check_plain_weights
+from kvrelay.checkpoint.files import resolve_head, resolve_model
+from kvrelay.checkpoint.json_files import read_json
 from kvrelay.config.settings import SpeculativeConfig
 from kvrelay.errors import ConfigError
-from kvrelay.model.checks import check_plain_weights
-from kvrelay.model.cpu_linear import replace_half_products
+from kvrelay.model.cpu import replace_half_products
 from kvrelay.model.drafts.checkpoint import read_head, read_safetensors
-from kvrelay.model.drafts.eagle3 import Eagle3Head, eagle3_tensors
-from kvrelay.model.drafts.eagle3_config import layer_section, read_eagle3_config
+from kvrelay.model.drafts.eagle3 import Eagle3Head, eagle3_tensors, layer_section, read_eagle3_config
 from kvrelay.model.drafts.head import DraftHead
 from kvrelay.model.drafts.mtp import MtpHead, check_mtp_config, mtp_tensors
-from kvrelay.model.files import resolve_head, resolve_model
-from kvrelay.model.json_files import read_json
 
 _DUMMY_SEED = 1
 _SEPARATE_MODEL = "a separate draft model with its own KV pool is not supported"

@@ -16,11 +16,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from kvrelay.config.memory import available_memory, is_in_memory, memory_limit
-from kvrelay.config.sizes import GIB
 from kvrelay.errors import ConfigError
+from kvrelay.pool.stores.base import Location, PageWrite, Read, StoreError, Unwritable, Write, view
 from kvrelay.pool.stores.folder_access import Private, Shared
-from kvrelay.pool.stores.protocol import Location, PageWrite, Read, StoreError, Unwritable, Write, view
+from kvrelay.system.memory import available_memory, is_in_memory, memory_limit
+from kvrelay.system.sizes import GIB
 
 _LAYOUT = "kvrelay-v1"
 _AUTO_MAX_BYTES = 32 * GIB

@@ -12,7 +12,7 @@ import numpy as np
 from kvrelay.core.layout import CHECKSUM_BYTES
 from kvrelay.pool.keys import KeySpace
 from kvrelay.pool.shards import overlapping, rebind, seed_from, spans
-from kvrelay.pool.stores.protocol import Location, PageWrite, Read, Store, Write
+from kvrelay.pool.stores.base import Location, PageWrite, Read, Store, Write
 
 _SAMPLES = 8
 

@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 from kvrelay.core.eviction import EvictionQueue, Priority
 from kvrelay.errors import ConfigError
 from kvrelay.pool.memory import HostMemory, Pinner
-from kvrelay.pool.stores.protocol import Location, PageWrite, Read, Write, view
+from kvrelay.pool.stores.base import Location, PageWrite, Read, Write, view
 
 
 class _Lease:

@@ -9,11 +9,11 @@ from smg_grpc_proto.generated import trtllm_service_pb2 as pb
 from smg_grpc_proto.generated.common_pb2 import GetTokenizerChunk
 
 from kvrelay import __version__
-from kvrelay.config.load import read_mapping
 from kvrelay.config.settings import Settings
-from kvrelay.config.sizes import MIB
-from kvrelay.llm.messages import Ready
-from kvrelay.llm.tokenizer import VOCABULARY_FILES, has_tokenizer
+from kvrelay.core.messages import Ready
+from kvrelay.frontend.text.tokenizer import VOCABULARY_FILES, has_tokenizer
+from kvrelay.system.files import read_mapping
+from kvrelay.system.sizes import MIB
 
 _COMPANIONS = (
     "added_tokens.json",

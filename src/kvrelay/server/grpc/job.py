@@ -8,15 +8,22 @@ import numpy as np
 from pydantic import ValidationError
 from smg_grpc_proto.generated.trtllm_service_pb2 import GenerateRequest, GuidedDecodingParams
 
+from kvrelay.core.messages import Ready
 from kvrelay.core.retention import Retention
 from kvrelay.core.sampling import MAX_STOP_STRINGS, MAX_TOKEN_LIST, SamplingParams
 from kvrelay.errors import ContextLengthError, RequestError
-from kvrelay.llm.choices import MAX_N, check_prompt_scores
-from kvrelay.llm.frontend import CacheOptions, Extras
-from kvrelay.llm.grammars import MAX_GRAMMAR_CHARS, ebnf_lark, json_grammar, lark_grammar, parse_schema, regex_grammar
-from kvrelay.llm.messages import Ready
-from kvrelay.llm.sampling_defaults import SamplingDefaults
-from kvrelay.server.bodies.cache import RetentionFields
+from kvrelay.frontend.choices import MAX_N, check_prompt_scores
+from kvrelay.frontend.formats.grammars import (
+    MAX_GRAMMAR_CHARS,
+    ebnf_lark,
+    json_grammar,
+    lark_grammar,
+    parse_schema,
+    regex_grammar,
+)
+from kvrelay.frontend.frontend import CacheOptions, Extras
+from kvrelay.frontend.sampling_defaults import SamplingDefaults
+from kvrelay.server.fields import RetentionFields
 from kvrelay.server.grpc.unsupported import refuse_unsupported
 
 MAX_ID_CHARS = 1024

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from kvrelay.llm.generation import Delta, Generation
-from kvrelay.llm.tokenizer import Tokenizer
+from kvrelay.frontend.generation import Delta, Generation
+from kvrelay.frontend.text.tokenizer import Tokenizer
 
 
 class Output:

@@ -7,8 +7,8 @@ from typing import Any
 from smg_grpc_proto.generated import trtllm_service_pb2 as pb
 
 from kvrelay.core.request import Logprobs
-from kvrelay.llm.generation import Delta, Generation
-from kvrelay.llm.tokenizer import Tokenizer
+from kvrelay.frontend.generation import Delta, Generation
+from kvrelay.frontend.text.tokenizer import Tokenizer
 from kvrelay.server.grpc.output import Output
 
 

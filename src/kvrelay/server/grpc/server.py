@@ -7,14 +7,14 @@ import grpc
 from smg_grpc_proto.generated.trtllm_service_pb2_grpc import add_TrtllmServiceServicer_to_server
 
 from kvrelay.config.settings import Settings
-from kvrelay.config.sizes import MIB
 from kvrelay.errors import ConfigError
-from kvrelay.llm.frontend import Frontend
-from kvrelay.server import lifetime
+from kvrelay.frontend.frontend import Frontend
 from kvrelay.server.grpc.auth import RequireApiKey
 from kvrelay.server.grpc.service import Service
-from kvrelay.server.listener import Listener
-from kvrelay.server.signals import handle_stop_signals
+from kvrelay.system.signals import handle_stop_signals
+from kvrelay.system.sizes import MIB
+from kvrelay.web import lifetime
+from kvrelay.web.listener import Listener
 
 MAX_MESSAGE_BYTES = 16 * MIB
 _TICK_S = 0.1

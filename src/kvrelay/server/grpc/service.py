@@ -11,16 +11,16 @@ from smg_grpc_proto.generated import trtllm_service_pb2 as pb
 
 from kvrelay.config.settings import Settings
 from kvrelay.errors import KvRelayError, OverloadedError, RequestError
-from kvrelay.llm.choices import params_of_choice
-from kvrelay.llm.frontend import Frontend
-from kvrelay.llm.tokenizer import has_tokenizer
-from kvrelay.server import lifetime
+from kvrelay.frontend.choices import params_of_choice
+from kvrelay.frontend.frontend import Frontend
+from kvrelay.frontend.text.tokenizer import has_tokenizer
 from kvrelay.server.delta_stream import MergedStream
-from kvrelay.server.drain import STOP_REASON, Drain
 from kvrelay.server.grpc import info
 from kvrelay.server.grpc.aborts import AbortedError, Aborts
 from kvrelay.server.grpc.job import FIELD_NAMES, Job, read_job
 from kvrelay.server.grpc.replies import Replies
+from kvrelay.web import lifetime
+from kvrelay.web.drain import STOP_REASON, Drain
 
 MAX_DETAILS_CHARS = 600
 """A status travels percent-encoded in a header, and clients drop those over 8 KiB."""

@@ -1,1 +1,0 @@
-"""Which page of device memory holds what, and which one goes next."""

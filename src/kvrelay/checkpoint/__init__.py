@@ -1,0 +1,1 @@
+"""Finds, fetches and checks a model's files, without torch."""

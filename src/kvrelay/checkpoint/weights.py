@@ -1,0 +1,45 @@
+"""Which files hold a checkpoint's tensors, and which of the tensors a model may leave unused."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path, PurePosixPath
+
+from kvrelay.checkpoint.json_files import read_json
+from kvrelay.errors import ConfigError
+
+SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
+
+_ROTARY_BUFFER = r"(^|\.)rotary_emb\.\w*(inv_freq|cos_cached|sin_cached)$"
+_OTHER_HEAD = r"^(model\.)?(mtp|mtp_layers|v_head)\."
+"""They read the model's output and add nothing to it. `v_head` is left over from reinforcement learning."""
+_MTP_LAYER = re.compile(r"(model\.layers\.\d+\.)eh_proj\.weight")
+
+
+def read_index(path: Path, prefix: str = "") -> list[str]:
+    """The files that hold the tensors whose names start with `prefix`. Empty if there is no index."""
+    files = read_json(path).get("weight_map") if path.is_file() else {}
+    if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
+        raise ConfigError(f"{path} has no weight_map from tensors to files")
+    return sorted({file for name, file in files.items() if name.startswith(prefix)})
+
+
+def main_file(raw_config: dict[str, object]) -> str | None:
+    """The file or index that a config.json names in place of the usual ones."""
+    if (name := raw_config.get("transformers_weights")) is None:
+        return None
+    if ".safetensors" not in PurePosixPath(str(name)).suffixes:
+        raise ConfigError(f"transformers_weights names {name!r}, and only safetensors are loaded")
+    return str(name)
+
+
+def check_tensors(folder: Path, missing: Collection[str], unused: Collection[str]) -> None:
+    """An unused bias, norm or scale means that the makers compute something else than the model's class does."""
+    if missing:
+        raise ConfigError(f"the checkpoint in {folder} lacks {len(missing)} tensors, such as {min(missing)}")
+    mtp_layers = tuple(match[1] for name in unused if (match := _MTP_LAYER.fullmatch(name)))
+    harmless = re.compile(f"{_ROTARY_BUFFER}|{_OTHER_HEAD}")
+    if others := [name for name in unused if not (name.startswith(mtp_layers) or harmless.search(name))]:
+        raise ConfigError(
+            f"the checkpoint in {folder} has {len(others)} tensors that the model in its config.json does not use, "
+            f"such as {min(others)}; it would answer wrongly without them"
+        )

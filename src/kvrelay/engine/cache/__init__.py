@@ -1,0 +1,1 @@
+"""Which page holds what, who holds it, and which is evicted next."""

@@ -1,0 +1,52 @@
+"""What a client's commands do to an engine, and what it is told in return."""
+
+from typing import Protocol
+
+from kvrelay.core.messages import Abort, Command, ReleaseHandoff, ResetCache, Stop, Submit, Update
+from kvrelay.core.request import Failure, Output, Request, Token
+from kvrelay.core.stats import Stats
+
+
+class Commandable(Protocol):
+    """An `Engine`, or several that pose as one."""
+
+    def submit(self, request: Request) -> None: ...
+
+    def abort(self, request_id: int) -> None: ...
+
+    def abort_all(self) -> None: ...
+
+    def release_handoff(self, ticket: str) -> None: ...
+
+    def reset_cache(self) -> None: ...
+
+    def step(self) -> bool: ...
+
+    def take_outputs(self) -> list[Output]: ...
+
+    @property
+    def is_idle(self) -> bool: ...
+
+    def stats(self) -> Stats: ...
+
+    def shutdown(self) -> None: ...
+
+
+def dispatch(engine: Commandable, command: Command) -> None:
+    match command:
+        case Submit():
+            engine.submit(command.unpack())
+        case Abort(request_id):
+            engine.abort(request_id)
+        case ReleaseHandoff(ticket):
+            engine.release_handoff(ticket)
+        case ResetCache():
+            engine.reset_cache()
+        case Stop():
+            engine.abort_all()
+
+
+def take_update(engine: Commandable) -> Update:
+    outputs = engine.take_outputs()
+    tokens = [output for output in outputs if isinstance(output, Token)]
+    return Update(tokens, [output for output in outputs if isinstance(output, Failure)], engine.stats())

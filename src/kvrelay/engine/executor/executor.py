@@ -1,0 +1,119 @@
+"""Runs step plans on one device."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import compress
+
+import torch
+from torch import Tensor
+
+from kvrelay.core.step import Chunk, StepPlan
+from kvrelay.engine.executor.drafter import Drafter
+from kvrelay.engine.executor.images import ImageRows
+from kvrelay.engine.executor.inputs import StepInputs
+from kvrelay.engine.executor.memory import KvMemory
+from kvrelay.engine.executor.results import LogprobsCopy, Overflows, RunningStep
+from kvrelay.engine.executor.runner import LayerHooks, Runner, take_rows
+from kvrelay.engine.sampling.grammars import Compiler, Grammars
+from kvrelay.engine.sampling.sampler import sample
+from kvrelay.kernels.paged import upload
+from kvrelay.model.paged_model import Attend, Inserts, PagedModel
+
+_SCORED_ROWS = 128
+"""Of a prompt, at a time, since each row's logits are as long as the vocabulary."""
+
+
+class ModelExecutor:
+    def __init__(self, model: PagedModel, memory: KvMemory, max_batch_size: int, max_num_tokens: int) -> None:
+        self.model, self.memory = model, memory
+        max_draws = max_batch_size * (1 + model.max_drafts)
+        self._runner = Runner(self._forward, memory, max_draws)
+        self._drafter = Drafter(model, memory, max_draws, max_num_tokens) if model.max_drafts else None
+        self._runners = [self._runner, *([self._drafter.runner] if self._drafter else [])]
+        self._grammars: Grammars | None = None
+        self._images = ImageRows(model.vision)
+        self._inserts: Inserts | None = None
+
+    @torch.inference_mode()
+    def capture_graphs(self, max_seq_len: int) -> None:
+        for runner in self._runners if self.model.is_compiled and self.model.device.type == "cuda" else ():
+            runner.capture_graphs(max_seq_len)
+
+    def follow_grammars(self, compiler: Compiler, max_matchers: int) -> None:
+        self._grammars = Grammars(compiler, max_matchers)
+
+    def call_for_each_layer(self, hooks: LayerHooks) -> None:
+        for runner in self._runners:
+            runner.call_for_each_layer(hooks)
+
+    @torch.inference_mode()
+    def launch(self, plan: StepPlan) -> RunningStep:
+        step = RunningStep()
+        self.memory.clear(plan.new_pages(self.memory.spec.tokens_per_block))
+        for copy in plan.copies:
+            self.memory.copy(copy)
+        if plan.chunks:
+            self._compute(plan.chunks, step)
+        step.mark_end(self.model.device)
+        return step
+
+    def _compute(self, chunks: Sequence[Chunk], step: RunningStep) -> None:
+        packed = self._runner.pack(chunks)
+        if any(chunk.images for chunk in chunks):
+            self._insert_images(chunks, packed.first_rows, step)
+        output, overflowed = self._runner.run(packed)
+        hidden, features = self.model.split_features(output)
+        group = self.model.attached.tensor_group
+        overflows = step.overflows = Overflows(
+            chunks, packed.first_rows, group.sum(overflowed) if group else overflowed
+        )
+        self._inserts = None
+        draw_rows: list[int] = []
+        for chunk, first in zip(chunks, packed.first_rows, strict=False):
+            end = first + len(chunk.tokens)
+            draw_rows += range(end - len(chunk.draws), end)
+            if chunk.scores is not None:
+                step.scores[chunk.request_id] = self._score(chunk, hidden, first, overflows)
+        tokens = self._draw(self._logits(hidden, draw_rows, overflows), chunks, step) if draw_rows else None
+        if self._drafter:
+            # What is drafted depends on what was accepted, so here the host waits for the device.
+            drawn = [] if tokens is None else tokens.tolist()
+            if self._grammars:
+                self._grammars.check_drafts(drawn, step.known.failures)
+            step.known.drafts.update(self._drafter.propose(chunks, drawn, features, packed.first_rows))
+
+    def _insert_images(self, chunks: Sequence[Chunk], first_rows: Sequence[int], step: RunningStep) -> None:
+        """Each rank decodes the images itself. One that fails computes on placeholders, which spoils all ranks' KV."""
+        failures = step.known.failures
+        self._inserts, num_encoded = self._images.inserts(chunks, first_rows, failures)
+        step.known = replace(step.known, images_encoded=num_encoded)
+        for chunk in compress(chunks, self.model.on_any_rank([chunk.request_id in failures for chunk in chunks])):
+            failures.setdefault(chunk.request_id, "another rank could not encode an image; it may be short of memory")
+
+    def _forward(self, tokens: Tensor, inputs: StepInputs, attend: Attend) -> Tensor:
+        return self.model.forward(tokens, inputs.batch.positions, attend, inputs.adapters, self._inserts)
+
+    def _logits(self, hidden: Tensor, rows: list[int], overflows: Overflows) -> Tensor:
+        logits = self.model.logits(take_rows(hidden, rows))
+        overflows.check_logits(rows, logits)
+        return logits
+
+    def _draw(self, logits: Tensor, chunks: Sequence[Chunk], step: RunningStep) -> Tensor:
+        draws = [draw for chunk in chunks for draw in chunk.draws]
+        masks = self._grammars.masks(chunks, step.known.failures) if self._grammars else None
+        tokens = self.model.agree(sample(logits, draws, masks))
+        self._runner.drawn[: len(draws)] = tokens
+        step.tokens = tokens.to("cpu", non_blocking=True)
+        counts = [draw.params.logprobs for draw in draws]
+        if any(count is not None for count in counts):
+            step.logprobs = LogprobsCopy(logits, tokens, counts)
+        return tokens
+
+    def _score(self, chunk: Chunk, hidden: Tensor, first_row: int, overflows: Overflows) -> list[LogprobsCopy]:
+        following = [*chunk.tokens[1:], *([] if chunk.next_token is None else [chunk.next_token])]
+        copies = []
+        for start in range(0, len(following), _SCORED_ROWS):
+            tokens = upload(torch.tensor(following[start : start + _SCORED_ROWS]), hidden.device)
+            logits = self._logits(hidden, [first_row + start + row for row in range(len(tokens))], overflows)
+            copies.append(LogprobsCopy(logits, tokens, [chunk.scores] * len(tokens)))
+        return copies

@@ -1,0 +1,92 @@
+"""CUDA graphs for the steps whose kernels are too short for Python to keep up with.
+
+Those are decodes, with at most one short prefill, which is what follows a hit.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from itertools import product
+from typing import NamedTuple
+
+import torch
+
+from kvrelay.core.step import Chunk
+from kvrelay.engine.executor.inputs import PER_TOKEN_FIELDS, PackedStep, StepInputs, StepOutputs, pack, unpack
+from kvrelay.engine.executor.memory import KvMemory
+
+_BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 384, 512)
+_PREFILL_SIZES = (40, 128, 256, 384, 512, 768, 1024)
+"""Launched kernel by kernel, a step takes the host 30 ms or more. That is about 1,024 tokens of an 8B model."""
+_COMPANIONS = (0, 8, 64)
+"""Decodes beside a prefill."""
+MAX_GRAPH_TOKENS = max(_BATCH_SIZES[-1], _COMPANIONS[-1] + _PREFILL_SIZES[-1])
+_MAX_DECODED_TOKENS = 9
+"""A chunk this short, such as a token and its drafts, passes as so many decodes. Each of them reads all its keys."""
+
+
+class _Graph(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    outputs: StepOutputs
+
+
+class StepGraphs:
+    """One graph for each of a few sizes. They share their inputs and their working memory."""
+
+    def __init__(
+        self, forward: Callable[[StepInputs], StepOutputs], memory: KvMemory, max_batch_size: int, max_seq_len: int
+    ) -> None:
+        self._forward, self._scratch, spec = forward, memory.scratch_chunk, memory.spec
+        self._idle_decode = memory.scratch_chunk()
+        self._batch_sizes = _BATCH_SIZES[: bisect_left(_BATCH_SIZES, max_batch_size) + 1]
+        self._companions = _COMPANIONS[: bisect_left(_COMPANIONS, max_batch_size - 1) + 1]
+        self._num_groups = len(spec.groups)
+        self._table_size = (self._batch_sizes[-1] * spec.blocks_for(max_seq_len) + MAX_GRAPH_TOKENS) * self._num_groups
+        size = PER_TOKEN_FIELDS * MAX_GRAPH_TOKENS + self._table_size
+        self._buffer = torch.zeros(size, dtype=torch.int32, device=memory.pages.device)
+        self._shared_memory = torch.cuda.graph_pool_handle()
+        shapes = [*product(self._companions, _PREFILL_SIZES), *((decodes, 0) for decodes in self._batch_sizes)]
+        self._graphs: dict[Hashable, _Graph] = {
+            shape: self._capture(*shape) for shape in sorted(shapes, key=sum, reverse=True)
+        }
+
+    def pack(self, chunks: Sequence[Chunk]) -> PackedStep | None:
+        """The step, padded for a graph. None if none fits."""
+        if any(chunk.images for chunk in chunks):
+            return None
+        lengths = [len(chunk.tokens) for chunk in chunks]
+        num_tokens, longest, others = sum(lengths), max(lengths), len(chunks) - 1
+        if longest > 1 and num_tokens == longest + others:
+            # At least two tokens of padding, since `pack` would move a single one to the front.
+            decodes, size = _fit(self._companions, others), _fit(_PREFILL_SIZES, longest + 2)
+            if decodes is not None and size:
+                padding = [*[self._idle_decode] * (decodes - others), self._scratch(size - longest)]
+                return replace(pack([*chunks, *padding]), graph=(decodes, size))
+        if longest <= _MAX_DECODED_TOKENS and (size := _fit(self._batch_sizes, num_tokens)):
+            return replace(pack([*chunks, *[self._idle_decode] * (size - num_tokens)]), graph=(size, 0))
+        return None
+
+    def replay(self, step: PackedStep) -> StepOutputs:
+        """The result holds until the next replay."""
+        self._load(step)
+        graph, outputs = self._graphs[step.graph]
+        graph.replay()
+        return outputs
+
+    def _capture(self, decodes: int, prefill_tokens: int) -> _Graph:
+        step = pack([*[self._idle_decode] * decodes, *([self._scratch(prefill_tokens)] if prefill_tokens else [])])
+        self._load(step)
+        spans, size = step.spans, PER_TOKEN_FIELDS * step.num_tokens + self._table_size
+        inputs = unpack(self._buffer[:size], spans, self._num_groups)
+        inputs = replace(inputs, batch=replace(inputs.batch, ends_in_padding=prefill_tokens > 0))
+        self._forward(inputs)  # compiles, which a capture may not
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=self._shared_memory):
+            return _Graph(graph, self._forward(inputs))
+
+    def _load(self, step: PackedStep) -> None:
+        self._buffer[: len(step.buffer)].copy_(step.buffer.pin_memory(), non_blocking=True)
+
+
+def _fit(sizes: Sequence[int], needed: int) -> int | None:
+    return sizes[bisect_left(sizes, needed)] if needed <= sizes[-1] else None

@@ -1,0 +1,78 @@
+"""Puts chunks through a model: by a CUDA graph where one fits, and kernel by kernel where none does."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from kvrelay.core.step import Chunk
+from kvrelay.engine.executor.graphs import StepGraphs
+from kvrelay.engine.executor.inputs import NOT_FED, PackedStep, StepInputs, StepOutputs, pack, unpack
+from kvrelay.engine.executor.memory import KvMemory
+from kvrelay.kernels.attention_cpu import CpuAttention
+from kvrelay.kernels.paged import FlatBatch, PagedAttention, Scoring, upload
+from kvrelay.model.paged_model import Attend
+
+Forward = Callable[[Tensor, StepInputs, Attend], Tensor]
+"""From (tokens, inputs, attend) to [tokens, width]."""
+
+
+class LayerHooks(Protocol):
+    def wait_for_layer_load(self, layer: int) -> None: ...
+
+    def save_kv_layer(self, layer: int) -> None: ...
+
+
+class Runner:
+    def __init__(self, forward: Forward, memory: KvMemory, max_draws: int) -> None:
+        self._model_forward, self._memory, self._device = forward, memory, memory.pages.device
+        self._attention = _attention_for(self._device)
+        self._hooks: LayerHooks | None = None
+        self._graphs: StepGraphs | None = None
+        self.drawn = torch.zeros(max_draws, dtype=torch.int64, device=self._device)
+        """The last run's tokens. The next takes them from here, so it can be queued before they exist."""
+
+    def capture_graphs(self, max_seq_len: int) -> None:
+        self._graphs = StepGraphs(self._forward, self._memory, len(self.drawn), max_seq_len)
+
+    def call_for_each_layer(self, hooks: LayerHooks) -> None:
+        """A graph's replay runs no Python, so the graphs go."""
+        self._hooks, self._graphs = hooks, None
+
+    def pack(self, chunks: Sequence[Chunk]) -> PackedStep:
+        return (self._graphs and self._graphs.pack(chunks)) or pack(chunks)
+
+    def run(self, step: PackedStep) -> StepOutputs:
+        """The result holds until the next run."""
+        if self._graphs and step.graph is not None:
+            return self._graphs.replay(step)
+        return self._forward(unpack(upload(step.buffer, self._device), step.spans, len(self._memory.spec.groups)))
+
+    def _forward(self, inputs: StepInputs) -> StepOutputs:
+        attention, hooks = self._attention(inputs.batch), self._hooks
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+            if hooks:
+                hooks.wait_for_layer_load(layer)
+            out = attention(self._memory.layers[layer], q, k, v, scoring)
+            if hooks:
+                hooks.save_kv_layer(layer)
+            return out
+
+        tokens = torch.where(inputs.fed_by == NOT_FED, inputs.tokens, self.drawn[inputs.fed_by])
+        return StepOutputs(self._model_forward(tokens, inputs, attend), inputs.batch.overflowed)
+
+
+def take_rows(tensor: Tensor, rows: list[int]) -> Tensor:
+    if rows == list(range(len(rows))):
+        return tensor[: len(rows)]
+    return tensor[upload(torch.tensor(rows), tensor.device)]
+
+
+def _attention_for(device: torch.device) -> Callable[[FlatBatch], PagedAttention]:
+    if device.type == "cpu":
+        return CpuAttention
+    from kvrelay.kernels.attention_triton import TritonAttention  # CPU builds of torch come without Triton
+
+    return TritonAttention

@@ -1,0 +1,1 @@
+"""Sends a computed prompt's pages from one server to another."""

@@ -1,0 +1,1 @@
+"""Makes several ranks act as one engine."""

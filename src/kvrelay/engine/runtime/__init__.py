@@ -1,0 +1,1 @@
+"""Builds an engine from the settings, and runs its processes."""

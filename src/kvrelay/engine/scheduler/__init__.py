@@ -1,0 +1,1 @@
+"""Plans each step: admission, the token budget, loads, saves and preemption."""

@@ -1,0 +1,134 @@
+"""The progress of one request."""
+
+import secrets
+from array import array
+from collections.abc import Iterable
+from dataclasses import replace
+
+from kvrelay.core.request import CachedTokens, FinishReason, Logprobs, Token
+from kvrelay.core.step import BASE_MODEL, Chunk, Draw, Ints
+from kvrelay.engine.cache.table import Content, PageTable
+
+_UNKNOWN_TOKEN = array("i", [0])
+
+
+class Sequence:
+    """There are no phases: a step spends its budget on the gap between tokens known and tokens scheduled.
+
+    Scheduled tokens are in a step that was launched. Settled ones are in a step that has ended.
+    """
+
+    def __init__(
+        self, content: Content, max_tokens: int, stop_tokens: frozenset[int], adapter: int = BASE_MODEL, drafts: int = 0
+    ) -> None:
+        self.content = content
+        self.id = content.request.id
+        self.params = content.request.params
+        self.max_length = content.prompt_length + max_tokens
+        self.max_drafts = drafts
+        self._stop_tokens, self._adapter = stop_tokens, adapter
+        self._seed = secrets.randbits(64) if self.params.seed is None else self.params.seed
+        self._reads_history = self.params.reads_history
+
+        self.table: PageTable | None = None
+        self.num_scheduled = 0
+        self.num_settled = 0
+        self.pending_draw: int | None = None
+        """The draw of the step in flight that gives this request's next token."""
+        self.drafts = array("i")
+        """Guesses at what follows the known tokens, for the next step to check."""
+        self.has_begun = False
+        """Whether anything was scheduled since the table was attached."""
+        self.is_loading = False
+        self.load_start = 0
+        """The tokens before this are the model's to compute, not a load's to bring."""
+        self.may_load = True
+        self.ticket = content.request.ticket
+        """Until the hand-off is over."""
+        self.attempt = 0
+        self.has_finished = False
+
+        self.cached = CachedTokens()
+        self._cached_is_final = False
+        self.scores: list[Logprobs] = []
+        self.arrived_at = 0.0
+        self.queued_seconds: float | None = None
+
+    @property
+    def num_generated(self) -> int:
+        return len(self.content.tokens) - self.content.prompt_length
+
+    @property
+    def num_runnable(self) -> int:
+        """Tokens that the next step could compute."""
+        if self.is_loading:
+            return max(0, self.load_start - self.num_scheduled)
+        if self.pending_draw is None:
+            return len(self.content.tokens) + len(self.drafts) - self.num_scheduled
+        pending_is_last = len(self.content.tokens) + 1 >= self.max_length
+        return 0 if pending_is_last or self._reads_history or self.max_drafts else 1
+
+    def resume(self, table: PageTable | None, num_tokens: int) -> None:
+        """Start over from a prefix. Chunks in flight on the table before are void."""
+        self.table, self.num_scheduled, self.num_settled = table, num_tokens, num_tokens
+        self.pending_draw, self.has_begun, self.is_loading = None, False, False
+        del self.drafts[:]
+
+    def count_cached(self, cached: CachedTokens, *, is_final: bool = False) -> None:
+        """Has no effect once something is computed: finding one's own work after preemption is not a hit."""
+        if not self._cached_is_final:
+            self.cached, self._cached_is_final = cached, is_final
+
+    def schedule(self, num_tokens: int, draw_index: int) -> Chunk:
+        assert self.table is not None
+        known, start, fed_by = self.content.tokens, self.num_scheduled, self.pending_draw
+        end = self.num_scheduled = start + num_tokens
+        tokens = known[start:end] if fed_by is None else _UNKNOWN_TOKEN
+        pages = tuple([pages[:] for pages in self.table.pages])
+        if end < len(known):
+            chunk = Chunk(self.id, start, tokens, pages, next_token=known[end], adapter=self._adapter)
+        elif self.drafts:
+            drafts = self.drafts[: end - len(known)]
+            draws = tuple([self._draw(len(known) + i, drafts[:i]) for i in range(len(drafts) + 1)])
+            chunk = Chunk(self.id, start, tokens + drafts, pages, draws, adapter=self._adapter)
+        else:
+            chunk = Chunk(self.id, start, tokens, pages, (self._draw(end, self.drafts),), fed_by, None, self._adapter)
+        self.pending_draw = draw_index if chunk.draws else None
+        return self._with_prompt_details(chunk) if start < self.content.prompt_length else chunk
+
+    def append(self, token: int, logprobs: Logprobs | None) -> Token:
+        self.content.tokens.append(token)
+        reason = self._finish_reason(token)
+        self.has_finished = reason is not None
+        output = Token(self.id, token, None, reason, logprobs)
+        if self.num_generated > 1:
+            return output
+        scores = None if self.params.prompt_logprobs is None else tuple(self.scores)
+        return replace(output, cached=self.cached, prompt_logprobs=scores, queued_seconds=self.queued_seconds)
+
+    def settle(self, chunk: Chunk, drafts: Iterable[int]) -> None:
+        """Once the chunk's accepted tokens are appended. The slots of rejected drafts will be written again."""
+        self.num_settled = min(chunk.end, len(self.content.tokens) - 1)
+        self._cached_is_final |= not self.is_loading
+        if self.num_scheduled == chunk.end:
+            self.num_scheduled, self.pending_draw = self.num_settled, None
+        if self.max_drafts:
+            self.drafts = array("i", drafts)[: max(0, self.max_length - len(self.content.tokens) - 1)]
+
+    def _with_prompt_details(self, chunk: Chunk) -> Chunk:
+        content = self.content
+        images = tuple(image for image in content.request.images if image.start < chunk.end and chunk.start < image.end)
+        behind = content.tokens[images[0].start : chunk.start].count(content.traits.image_token) if images else 0
+        scores = None if self.num_generated else self.params.prompt_logprobs
+        return chunk._replace(images=images, placeholders_behind=behind, scores=scores)
+
+    def _draw(self, position: int, drafts: Ints) -> Draw:
+        generated = position - self.content.prompt_length
+        banned = self._stop_tokens if generated < self.params.min_tokens else frozenset()
+        history = self.content.tokens + drafts if self._reads_history else None
+        return Draw(self.params, self._seed, generated, banned, history)
+
+    def _finish_reason(self, token: int) -> FinishReason | None:
+        if token in self._stop_tokens:
+            return "stop"
+        return "length" if len(self.content.tokens) >= self.max_length else None

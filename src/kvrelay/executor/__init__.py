@@ -1,1 +1,0 @@
-"""Turns step plans into results, on a device."""

@@ -1,0 +1,1 @@
+"""The structure of a reply: reasoning, tool calls, schemas and grammars."""

@@ -1,0 +1,141 @@
+"""A running engine and its tokenizer: all that the server and the Python API need to serve a model."""
+
+import itertools
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from kvrelay.checkpoint.files import resolve_model
+from kvrelay.config.settings import Settings
+from kvrelay.core.request import Image, Request
+from kvrelay.core.retention import Retention
+from kvrelay.core.sampling import SamplingParams
+from kvrelay.errors import RequestError
+from kvrelay.frontend.client import Deliver, EngineClient
+from kvrelay.frontend.formats.reply_format import ReplyFormat
+from kvrelay.frontend.generation import Generation
+from kvrelay.frontend.images.budget import ImageBudget
+from kvrelay.frontend.images.prompter import load_image_prompter
+from kvrelay.frontend.metrics import RequestMetrics
+from kvrelay.frontend.sampling_defaults import SamplingDefaults
+from kvrelay.frontend.text.prompts import PromptEncoder, utf8
+from kvrelay.frontend.text.tokenizer import NoTokenizer, load_tokenizer
+from kvrelay.system.signals import signals_deferred
+
+MAX_LABEL_CHARS = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class CacheOptions:
+    """Whom a request shares KV with, and how long its blocks are kept."""
+
+    cache_salt: str | None = None
+    conversation_id: str | None = None
+    retention: Retention | None = None
+
+    def __post_init__(self) -> None:
+        for field, label in (("cache_salt", self.cache_salt), ("conversation_id", self.conversation_id)):
+            if label is None:
+                continue
+            if not isinstance(label, str) or not 0 < len(label) <= MAX_LABEL_CHARS:
+                raise RequestError(field, f"{field} must be a string of 1 to {MAX_LABEL_CHARS} characters")
+            utf8(field, label)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Extras:
+    """What few requests need. The first four mean what they do in `Request`."""
+
+    adapter: str | None = None
+    images: tuple[Image, ...] = ()
+    hands_off: bool = False
+    ticket: str | None = None
+    form: ReplyFormat | None = None
+    """Of a chat's reply."""
+    arrived_at: float | None = None
+    """By `time.monotonic`, so that the time to the first token includes making the prompt."""
+
+
+NO_EXTRAS = Extras()
+
+
+class Frontend:
+    """Starts the engine's process and waits until it is ready. Safe to use from any thread."""
+
+    def __init__(self, settings: Settings, log_level: str = "INFO") -> None:
+        self.folder = folder = resolve_model(settings.model, weights=settings.load_format != "dummy")
+        self.defaults = SamplingDefaults.read(folder)
+        self._requires_salt = settings.require_cache_salt
+        self._request_ids = itertools.count()
+        self._image_budget = ImageBudget()
+        self.metrics = RequestMetrics()
+        with ExitStack() as on_failure:
+            with signals_deferred():
+                self.engine = EngineClient(settings.model_copy(update={"model": str(folder)}), log_level)
+                on_failure.callback(self.close)
+            self.tokenizer = load_tokenizer(folder)  # while the engine loads the model
+            images = load_image_prompter(folder, settings.allowed_media_hosts)
+            self.info = self.engine.wait_ready()
+            self.prompts = PromptEncoder(self.tokenizer, images, self.info)
+            on_failure.pop_all()
+
+    def encode(self, text: str) -> list[int]:
+        return self.prompts.encode(text)
+
+    def with_default_limit(self, params: SamplingParams, prompt: list[int]) -> SamplingParams:
+        """For a request that names no `max_tokens`."""
+        return self.defaults.limit(params, min(self.info.max_seq_len, self.info.cache_tokens) - len(prompt))
+
+    def start(
+        self,
+        prompt: list[int],
+        params: SamplingParams,
+        cache: CacheOptions,
+        deliver: Deliver,
+        extras: Extras = NO_EXTRAS,
+    ) -> Generation:
+        """Submit a request. The caller passes what `deliver` gets on to the generation, on a thread of its choice."""
+        self._check(prompt, params, cache, extras)
+        request = Request(
+            next(self._request_ids),
+            prompt,
+            self.defaults.fill(params),
+            cache.cache_salt,
+            cache.conversation_id,
+            cache.retention,
+            adapter=extras.adapter,
+            images=extras.images,
+            hands_off=extras.hands_off,
+            ticket=extras.ticket,
+        )
+        self._submit(request, self.metrics.watching(deliver, len(prompt), extras.arrived_at))
+        return Generation(request, self._abort, self.tokenizer, extras.form)
+
+    def close(self) -> None:
+        self.engine.close()
+
+    def _submit(self, request: Request, deliver: Deliver) -> None:
+        with ExitStack() as on_failure:
+            on_failure.callback(self._image_budget.release, request.id)
+            try:
+                self.engine.submit(request, self._image_budget.hold(request, deliver))
+            except OverflowError:  # the engine checks every id that fits in a message
+                self.prompts.check_ids("prompt", request.prompt)
+                raise
+            on_failure.pop_all()
+
+    def _abort(self, request_id: int) -> None:
+        self.engine.abort(request_id)
+        self._image_budget.release(request_id)
+
+    def _check(self, prompt: list[int], params: SamplingParams, cache: CacheOptions, extras: Extras) -> None:
+        if self._requires_salt and cache.cache_salt is None:
+            message = "require_cache_salt is set, and this request has no cache_salt; a router may have dropped it"
+            raise RequestError("cache_salt", message)
+        self.prompts.check_length(prompt)
+        if isinstance(self.tokenizer, NoTokenizer):
+            if params.stop:
+                raise RequestError("stop", "this model has no tokenizer to find stop strings with; use stop_token_ids")
+            if params.grammar:
+                raise RequestError("grammar", "this model has no tokenizer to follow a schema or grammar with")
+        if extras.adapter is not None and extras.adapter not in self.info.adapters:
+            raise RequestError("adapter", f"there is no adapter {extras.adapter!r}, only {list(self.info.adapters)}")

@@ -1,0 +1,264 @@
+"""`LLM`: the engine in a Python program."""
+
+import operator
+import os
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import is_dataclass, replace
+from itertools import islice
+from numbers import Integral
+from queue import SimpleQueue
+from typing import Any, Self, TypeVar, overload
+
+import msgspec
+
+from kvrelay.config.load import load_settings
+from kvrelay.core.request import Output
+from kvrelay.core.retention import Retention
+from kvrelay.core.sampling import CHECKPOINT_FIELDS, SamplingParams
+from kvrelay.errors import RequestError
+from kvrelay.frontend.formats.dialect import Thinking
+from kvrelay.frontend.formats.grammars import json_lark, raw_grammar
+from kvrelay.frontend.formats.reply_format import ReplyFormat
+from kvrelay.frontend.formats.reply_grammar import reply_grammar
+from kvrelay.frontend.frontend import CacheOptions, Extras, Frontend
+from kvrelay.frontend.generation import Delta, Generation, Result
+from kvrelay.frontend.text.chat import Chat, ChatMessage
+
+T = TypeVar("T")
+Prompt = str | Sequence[int]
+Params = SamplingParams | Sequence[SamplingParams] | None
+RetentionLike = Retention | Mapping[str, Any] | None
+_NO_LISTS = (str, bytes, bytearray, Mapping)
+_DEFAULTS = SamplingParams()
+
+Job = tuple[list[int], SamplingParams]
+
+
+class LLM:
+    """A model in a process of its own, joined to `pool` if one is given. Safe to use from several threads.
+
+    `settings` are the keys of a server's settings file, and `config`, `role` and `segment_size` as for `kvrelay serve`.
+    """
+
+    def __init__(
+        self, model: str | os.PathLike[str], pool: str | os.PathLike[str] | None = None, **settings: Any
+    ) -> None:
+        loaded = load_settings(model, pool=pool, **settings)
+        self._max_open = min(loaded.max_queued_requests, 2 * loaded.max_batch_size)
+        self._frontend = Frontend(loaded, log_level="WARNING")
+        self._close = weakref.finalize(self, self._frontend.close)
+
+    @overload
+    def generate(  # type: ignore[overload-overlap]  # a string is a sequence of strings too
+        self,
+        prompts: Prompt,
+        sampling_params: Params = None,
+        *,
+        json_schema: Mapping[str, Any] | None = None,
+        adapter: str | None = None,
+        cache_salt: str | None = None,
+        conversation_id: str | None = None,
+        kv_cache_retention: RetentionLike = None,
+    ) -> Result: ...
+
+    @overload
+    def generate(
+        self,
+        prompts: Sequence[Prompt],
+        sampling_params: Params = None,
+        *,
+        json_schema: Mapping[str, Any] | None = None,
+        adapter: str | None = None,
+        cache_salt: str | None = None,
+        conversation_id: str | None = None,
+        kv_cache_retention: RetentionLike = None,
+    ) -> list[Result]: ...
+
+    def generate(
+        self,
+        prompts: Any,
+        sampling_params: Params = None,
+        *,
+        json_schema: Mapping[str, Any] | None = None,
+        adapter: str | None = None,
+        cache_salt: str | None = None,
+        conversation_id: str | None = None,
+        kv_cache_retention: RetentionLike = None,
+    ) -> Result | list[Result]:
+        """Continue one prompt, as text or token ids, or a list of them, which gives a list in the same order."""
+        batch, is_single = _as_batch(prompts)
+        grammar = self._grammar(json_schema, "no")
+        jobs = zip(map(self._token_ids, batch), _params_for_each(sampling_params, len(batch), grammar), strict=True)
+        cache = _cache_options(cache_salt, conversation_id, kv_cache_retention)
+        results = self._run(jobs, cache, Extras(adapter=adapter), has_params=sampling_params is not None)
+        return results[0] if is_single else results
+
+    def chat(
+        self,
+        messages: Sequence[ChatMessage],
+        sampling_params: SamplingParams | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        json_schema: Mapping[str, Any] | None = None,
+        adapter: str | None = None,
+        cache_salt: str | None = None,
+        conversation_id: str | None = None,
+        kv_cache_retention: RetentionLike = None,
+    ) -> Result:
+        """The assistant's next turn in one conversation."""
+        prompt = self._frontend.prompts.encode_chat(Chat(messages, chat_template_kwargs or {}))
+        [params] = _params_for_each(sampling_params, 1, self._grammar(json_schema, prompt.thinking))
+        cache = _cache_options(cache_salt, conversation_id, kv_cache_retention)
+        form = ReplyFormat(thinking=prompt.thinking, opening=prompt.opening)
+        if params.grammar and json_schema is None:  # it binds the whole reply: the first space, and any thought
+            form = ReplyFormat(thinking="no" if prompt.thinking == "no" else "may_begin")
+        extras = Extras(adapter=adapter, images=prompt.images, form=form)
+        return self._run([(prompt.token_ids, params)], cache, extras, has_params=sampling_params is not None)[0]
+
+    def reset_prefix_cache(self) -> None:
+        """Empty the local cache, not the pool."""
+        self._frontend.engine.reset_prefix_cache()
+
+    def metrics(self) -> dict[str, float]:
+        """The figures of a server's `/metrics` that come from the engine, less the `kvrelay_` prefix."""
+        return self._frontend.engine.metrics()
+
+    def close(self) -> None:
+        """Store what is computed in the pool, and end the engine's process."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _run(self, jobs: Iterable[Job], cache: CacheOptions, extras: Extras, *, has_params: bool) -> list[Result]:
+        if not has_params:
+            jobs = ((prompt, self._frontend.with_default_limit(params, prompt)) for prompt, params in jobs)
+        return run_batch(self._frontend, jobs, cache, extras, self._max_open)
+
+    def _grammar(self, schema: Mapping[str, Any] | None, thinking: Thinking) -> str | None:
+        try:
+            form = ReplyFormat(thinking=thinking, answer=None if schema is None else json_lark(schema))
+            return reply_grammar(form, self._frontend.tokenizer.added_token)
+        except RequestError as error:
+            raise RequestError("json_schema", str(error)) from None
+
+    def _token_ids(self, prompt: Prompt) -> list[int]:
+        if isinstance(prompt, str):
+            return self._frontend.encode(prompt)
+        with suppress(TypeError):
+            if not isinstance(prompt, _NO_LISTS):
+                return list(map(operator.index, prompt))
+        raise RequestError("prompt", "a prompt must be a string or a list of token ids; `chat` takes messages")
+
+
+def _as_batch(prompts: Any) -> tuple[list[Any], bool]:
+    """The prompts, and whether one was given alone."""
+    if isinstance(prompts, _NO_LISTS) or not isinstance(prompts, Iterable):
+        return [prompts], True
+    items = list(prompts)
+    return ([items], True) if items and isinstance(items[0], Integral) else (items, False)
+
+
+def _params_for_each(params: Params, count: int, grammar: str | None) -> Iterable[SamplingParams]:
+    def prepared(each: SamplingParams) -> SamplingParams:
+        checked = _checked("sampling_params", each, SamplingParams)
+        if grammar and checked.grammar:
+            raise RequestError("json_schema", "a reply can have only one structure, but got json_schema and grammar")
+        return replace(checked, grammar=raw_grammar(checked.grammar) if checked.grammar else grammar, **_unset(each))
+
+    if not isinstance(params, Sequence):
+        return [prepared(params or _DEFAULTS)] * count
+    if len(params) != count:
+        raise RequestError("sampling_params", f"got {len(params)} sampling_params for {count} prompts")
+    return list(map(prepared, params))
+
+
+def _unset(given: Any) -> dict[str, Any]:
+    """The defaults that `given` has left alone, which `_checked` makes plain numbers of."""
+    names = (
+        set(CHECKPOINT_FIELDS).difference(given) if isinstance(given, Mapping) else getattr(given, "unset_fields", ())
+    )
+    return {name: getattr(_DEFAULTS, name) for name in names}
+
+
+def _cache_options(salt: str | None, conversation_id: str | None, retention: RetentionLike) -> CacheOptions:
+    checked = _checked("kv_cache_retention", retention, Retention) if retention else None
+    return CacheOptions(salt, conversation_id, checked)
+
+
+def _checked(field: str, value: object, kind: type[T]) -> T:
+    """Rebuild `value` from exactly the types that `kind` declares, as the engine can read no others."""
+    try:
+        plain = msgspec.msgpack.encode(value, enc_hook=lambda numpy_scalar: numpy_scalar.item())
+        checked = msgspec.msgpack.decode(plain, type=kind)
+    except (ValueError, AttributeError, OverflowError, msgspec.MsgspecError) as error:
+        raise RequestError(field, f"{field}: {error}") from None
+    if unknown := next(_dropped_keys(value, checked), None):
+        raise RequestError(field, f"{field}: unknown key {unknown!r}")
+    return checked
+
+
+def _dropped_keys(given: object, checked: object) -> Iterator[object]:
+    """msgspec passes over a misspelt key of a dict that stands for a dataclass."""
+    if isinstance(given, Mapping) and is_dataclass(checked):
+        for key, value in given.items():
+            yield from _dropped_keys(value, getattr(checked, key)) if hasattr(checked, key) else [key]
+    elif isinstance(given, list | tuple) and isinstance(checked, tuple):
+        for pair in zip(given, checked, strict=True):
+            yield from _dropped_keys(*pair)
+
+
+def run_batch(
+    frontend: Frontend, jobs: Iterable[Job], cache: CacheOptions, extras: Extras, max_open: int
+) -> list[Result]:
+    """Keeps at most `max_open` jobs in the engine, so that a batch of any size fits its queue.
+
+    The first failure, or Ctrl-C, cancels the rest.
+    """
+    batch = _Batch(frontend, cache, extras)
+    unstarted = iter(jobs)
+    try:
+        while True:
+            for job in islice(unstarted, max_open - len(batch.open)):
+                batch.start(job)
+            if not batch.open:
+                return batch.results()
+            batch.take_output()
+    finally:
+        batch.cancel()
+
+
+class _Batch:
+    def __init__(self, frontend: Frontend, cache: CacheOptions, extras: Extras) -> None:
+        self._frontend = frontend
+        self._cache = cache
+        self._extras = extras
+        self._outputs: SimpleQueue[Output] = SimpleQueue()
+        self._results: dict[int, Result] = {}
+        self.open: dict[int, tuple[Generation, list[Delta]]] = {}
+
+    def start(self, job: Job) -> None:
+        generation = self._frontend.start(*job, self._cache, self._outputs.put, self._extras)
+        self.open[generation.request.id] = generation, []
+
+    def take_output(self) -> None:
+        output = self._outputs.get()  # if the engine dies, a failure arrives
+        if output.request_id not in self.open:
+            return  # it was on its way when a stop string ended the request
+        generation, deltas = self.open[output.request_id]
+        deltas.append(generation.accept(output))
+        if deltas[-1].finish_reason:
+            self._results[output.request_id] = generation.result(deltas)
+            del self.open[output.request_id]
+
+    def results(self) -> list[Result]:
+        return [self._results[request_id] for request_id in sorted(self._results)]  # ids rise with each start
+
+    def cancel(self) -> None:
+        for generation, _ in self.open.values():
+            generation.cancel()

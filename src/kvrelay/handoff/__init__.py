@@ -1,1 +1,0 @@
-"""Hands the pages of a prompt from a context server straight to a generation server."""

@@ -1,0 +1,129 @@
+"""One process's connection to a pool. Each half is built on one, and halves in the same process share theirs."""
+
+import asyncio
+import logging
+import math
+
+from kvrelay.connector import ConnectorContext
+from kvrelay.errors import ConfigError
+from kvrelay.pool.background import Background
+from kvrelay.pool.client import StoreClient
+from kvrelay.pool.config import FolderStoreConfig, MooncakeStoreConfig, PoolConfig
+from kvrelay.pool.keys import KeySpace
+from kvrelay.pool.load_state import LoadState
+from kvrelay.pool.memory import Device, no_pinning
+from kvrelay.pool.stores.base import Store
+from kvrelay.pool.stores.folder import FolderStore
+from kvrelay.pool.stores.mooncake.client_config import render, wait_for_master
+from kvrelay.pool.stores.mooncake.library import import_store
+from kvrelay.pool.stores.mooncake.member import Member
+from kvrelay.pool.stores.mooncake.store import MooncakeStore
+from kvrelay.pool.stores.resharded import ReshardedStore
+from kvrelay.system.sizes import format_size
+
+log = logging.getLogger(__name__)
+
+_CLOSE_SECONDS = 2.0
+_SLOW_INDEX_SECONDS = 0.5
+"""An index this late is in trouble, though its breaker may not have tripped yet."""
+
+
+class Connection:
+    def __init__(
+        self,
+        context: ConnectorContext,
+        config: PoolConfig,
+        store: Store,
+        background: Background | None = None,
+        *,
+        in_place: bool = False,
+    ) -> None:
+        """With `in_place` the store reads and writes KV pages themselves, and not staged copies."""
+        self.context, self.config, self.store, self.in_place = context, config, store, in_place
+        self.background = background or Background(demotes=not config.wait_for_pool)
+        self.keys = KeySpace(context, config.namespace, config.model_key)
+        self.client = StoreClient(store, self.background, context.spec.page_bytes, config.load_timeout_ms / 1000)
+        self.slow_index_seconds = math.inf if config.wait_for_pool else _SLOW_INDEX_SECONDS
+        self.loads: dict[int, LoadState] = {}
+        """Those under way in this process, by reservation. Only they can hand blocks over to the model."""
+        self.description = ""
+        self.host: str | None = None
+        """Our address, as a Mooncake pool knows it."""
+        self.background.start(self.client.watch())
+        if config.stats_interval:
+            self.background.start(self._log_counters(config.stats_interval))
+
+    @property
+    def is_healthy(self) -> bool:
+        return self.client.breakers.all_closed and self.client.index_lag < self.slow_index_seconds
+
+    def close(self) -> None:
+        is_quiet = self.background.wait(self.background.start(self._fall_quiet()))
+        self.background.stop()
+        self.store.close(in_use=not is_quiet)
+
+    async def _fall_quiet(self) -> bool:
+        """Whether the store is answering, and no call is left in it."""
+        was_up = self.client.close()
+        deadline = self.client.now() + _CLOSE_SECONDS
+        while was_up and self.client.calls_in_progress and self.client.now() < deadline:
+            await asyncio.sleep(0.01)
+        return was_up and not self.client.calls_in_progress
+
+    async def _log_counters(self, interval: float) -> None:
+        while True:
+            await asyncio.sleep(interval)
+            log.info("pool: %s", self.client.counters.summary())
+
+
+def connect(
+    config: FolderStoreConfig | MooncakeStoreConfig, context: ConnectorContext, device: Device | None = None
+) -> Connection:
+    """A process that only decides has no `device`. It lends no memory, and maps none."""
+    if isinstance(config, FolderStoreConfig):
+        return _connect_folder(config, context, device)
+    return _connect_mooncake(config, context, device)
+
+
+def _connect_folder(config: FolderStoreConfig, context: ConnectorContext, device: Device | None) -> Connection:
+    max_bytes, page_bytes = None if config.max_size == "auto" else config.max_size, context.spec.page_bytes
+    if max_bytes is not None and max_bytes < page_bytes:
+        raise ConfigError(f"max_size of {format_size(max_bytes)} is less than one page, of {format_size(page_bytes)}")
+    store = FolderStore(config.path, max_bytes if config.saves and device else None, shared=config.shared)
+    connection = Connection(context, config, _resharded(store, config, context))
+    connection.description = f"folder {config.path} of up to {format_size(store.max_bytes)}, role {config.role}"
+    return connection
+
+
+def _connect_mooncake(config: MooncakeStoreConfig, context: ConnectorContext, device: Device | None) -> Connection:
+    import_store()  # a missing library should be named now, not after the wait
+    manifest = wait_for_master(config)
+    client, in_place = render(config, manifest), not config.stage_through_host
+    config = config.model_copy(update={"namespace": config.namespace or manifest.namespace})
+    if device is None:
+        client = client.model_copy(update={"global_segment_size": 0})
+        config = config.model_copy(update={"direct_reads": False, "run_dir": None})
+    writes_to_gpu = in_place and device is not None and not device.is_host
+    if writes_to_gpu and client.protocol != "rdma":
+        raise ConfigError("stage_through_host: false needs protocol rdma on a GPU, as TCP cannot reach its memory")
+    member = Member(client)
+    if config.run_dir:
+        metrics = {"metrics_host": manifest.metrics_host, "metrics_port": manifest.metrics_port}
+        member.keep_record(config.run_dir, role=config.role, page_bytes=context.spec.page_bytes, **metrics)
+    has_groups = len(context.spec.groups) * context.tensor_parallel_size > 1
+    store: Store = MooncakeStore(
+        member, config, manifest, device.pinner if device else no_pinning, has_groups=has_groups
+    )
+    if not writes_to_gpu:  # the host puts resharded pages together, and cannot write to the device
+        store = _resharded(store, config, context)
+    connection = Connection(context, config, store, in_place=in_place)
+    connection.host = client.host
+    connection.description = (
+        f"Mooncake at {client.master_server_address} over {client.protocol}, role {config.role}, "
+        f"lending {format_size(client.global_segment_size)}"
+    )
+    return connection
+
+
+def _resharded(store: Store, config: PoolConfig, context: ConnectorContext) -> Store:
+    return ReshardedStore(store, KeySpace(context, config.namespace, config.model_key), context.spec.head_bytes)

@@ -1,1 +1,0 @@
-"""Joining, lending memory to, and running a Mooncake pool."""

@@ -1,0 +1,129 @@
+"""Mooncake Store as the pool's store. It stays the index, allocator and evictor, even for pages read in place."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from kvrelay.errors import ConfigError
+from kvrelay.pool.config import MooncakeStoreConfig
+from kvrelay.pool.memory import Pinner
+from kvrelay.pool.stores.base import Location, PageWrite, Read, StoreError, Write
+from kvrelay.pool.stores.mooncake.local_segments import LocalSegments
+from kvrelay.pool.stores.mooncake.manifest import Manifest
+from kvrelay.pool.stores.mooncake.member import Member
+
+_NO_SPACE, _BAD_PARAMETER, _NOT_READY, _NOT_FOUND, _EXISTS, _LEASE_EXPIRED = -200, -600, -703, -704, -705, -707
+_MASTER_ERRORS = {-900: "the master cannot be reached", -901: "the master does not answer"}
+_READS = {
+    # The bytes did arrive, and the checksum will tell whether the page was replaced meanwhile.
+    _LEASE_EXPIRED: Read.DONE,
+    _BAD_PARAMETER: Read.WRONG_SIZE,
+    **dict.fromkeys([_NOT_READY, _NOT_FOUND, *_MASTER_ERRORS], Read.MISSING),
+}
+_WRITES = {0: Write.DONE, _EXISTS: Write.DONE, _NO_SPACE: Write.NO_ROOM}
+
+
+class MooncakeStore:
+    def __init__(
+        self, member: Member, config: MooncakeStoreConfig, manifest: Manifest, pinner: Pinner, *, has_groups: bool
+    ) -> None:
+        self._member, self._store, self._config = member, member.store, config
+        self._groups_blocks = config.group_blocks and has_groups
+        own_segment = member.config.local_hostname if member.segment else None
+        self._home = manifest.master_segment or own_segment
+        reads_directly = config.direct_reads and config.loads
+        self._local_segments = LocalSegments(manifest.master_server_address, pinner) if reads_directly else None
+
+    def contains(self, keys: Sequence[str]) -> list[bool]:
+        return [code == 1 for code in _checked(self._store.batch_is_exist(list(keys)))]
+
+    def locate(self, keys: Sequence[str]) -> list[Location | None]:
+        replicas = self._store.batch_get_replica_desc(list(keys))
+        return [self._best(replicas.get(key, ())) for key in keys]
+
+    def read(self, keys: Sequence[str], addresses: Sequence[int], size: int) -> list[Read]:
+        assert len(set(keys)) == len(keys), "Mooncake fills only one buffer for a key that comes twice"
+        codes = self._store.batch_get_into(list(keys), list(addresses), [size] * len(keys))
+        return [_read_result(code, size) for code in codes]
+
+    def write(self, pages: Sequence[PageWrite], size: int) -> list[Write]:
+        unique = {page.key: page for page in pages}
+        results = self._put(list(unique.values()), size)
+        if absent := self._lease(results):
+            again = self._put([unique[key] for key in absent], size)
+            results |= again | dict.fromkeys(self._lease(again), Write.UNFINISHED)
+        if self._member.ledger:
+            stored = self._store.batch_get_replica_desc(_done(results))
+            self._member.ledger.count(place.transport_endpoint for page in stored.values() for place in _places(page))
+        return [results[page.key] for page in pages]
+
+    def remove(self, keys: Sequence[str]) -> None:
+        _checked(self._store.batch_remove(list(keys), True))  # by force: our own lookup has just leased them
+
+    def register(self, address: int, size: int) -> None:
+        if self._member.config.protocol == "rdma" and (code := self._store.register_buffer(address, size)) != 0:
+            raise ConfigError(f"Mooncake cannot register {size} bytes for RDMA (error {code})")
+
+    def close(self, *, in_use: bool) -> None:
+        if self._local_segments:
+            self._local_segments.close()
+        self._member.close(in_use=in_use)
+
+    def _put(self, pages: Sequence[PageWrite], size: int) -> dict[str, Write]:
+        keys, addresses = [page.key for page in pages], [page.address for page in pages]
+        codes = _checked(self._store.batch_put_from(keys, addresses, [size] * len(keys), self._placement(pages)))
+        return {key: _WRITES.get(code, Write.FAILED) for key, code in zip(keys, codes, strict=True)}
+
+    def _lease(self, results: dict[str, Write]) -> list[str]:
+        """A put grants no lease, so a busy pool would make room for a prompt's tail by evicting its new head.
+
+        Gives the keys that are not there: this came too late, or another writer has begun them, which a put calls
+        a success.
+        """
+        keys = _done(results)
+        codes = self._store.batch_is_exist(keys) if keys else []
+        return [key for key, code in zip(keys, codes, strict=True) if code in (0, _NOT_READY)]
+
+    def _placement(self, pages: Sequence[PageWrite]) -> Any:
+        library, config = self._member.library, self._config
+        placement = library.ReplicateConfig()
+        placement.replica_num = config.replica_num
+        if self._home:
+            placement.preferred_segment = self._home
+        if self._groups_blocks:
+            placement.group_ids = [page.block_id for page in pages]
+        if config.soft_pin_ttl_ms:
+            placement.soft_pin_action = library.SoftPinAction.ENABLE
+            placement.soft_pin_ttl_ms = config.soft_pin_ttl_ms
+        return placement
+
+    def _best(self, replicas: Sequence[Any]) -> Location | None:
+        """A replica on this host if there is one, or else the one that a get would take: our own, or the first."""
+        places, mappings = _places(replicas), self._local_segments.by_endpoint if self._local_segments else {}
+        for place in places:
+            mapping = mappings.get(place.transport_endpoint)
+            if mapping and (address := mapping.address_of(place.buffer_address, place.size)):
+                return Location(place.size, place.transport_endpoint, address, mapping)
+        own = self._member.segment.endpoint if self._member.segment else None
+        place = min(places, key=lambda place: place.transport_endpoint != own, default=None)
+        return Location(place.size, place.transport_endpoint) if place else None
+
+
+def _done(results: dict[str, Write]) -> list[str]:
+    return [key for key, result in results.items() if result is Write.DONE]
+
+
+def _places(replicas: Sequence[Any]) -> list[Any]:
+    return [replica.get_memory_descriptor().buffer_descriptor for replica in replicas if replica.is_memory_replica()]
+
+
+def _checked(codes: list[int]) -> list[int]:
+    for code, meaning in _MASTER_ERRORS.items():
+        if code in codes:
+            raise StoreError(meaning)
+    return codes
+
+
+def _read_result(code: int, size: int) -> Read:
+    if code >= 0:
+        return Read.DONE if code == size else Read.WRONG_SIZE
+    return _READS.get(code, Read.FAILED)

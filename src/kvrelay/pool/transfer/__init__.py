@@ -1,0 +1,1 @@
+"""Copies pages between a device and host memory, and checks them."""

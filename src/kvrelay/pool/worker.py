@@ -1,0 +1,155 @@
+"""The pool's worker half: it carries out the orders of the deciding half, on one rank's memory."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+
+from kvrelay.connector import KvCacheConnectorWorker, KvCacheLayout, LoadReport, PrefixLoad
+from kvrelay.core.layout import ceil_div
+from kvrelay.errors import ConfigError
+from kvrelay.pool.background import drain
+from kvrelay.pool.connection import Connection
+from kvrelay.pool.context import TransferContext
+from kvrelay.pool.load_state import LoadState
+from kvrelay.pool.loader import Loader
+from kvrelay.pool.memory import Device, HostMemory, Layout, Staging
+from kvrelay.pool.orders import PoolOrders, UsedPrefix
+from kvrelay.pool.saver import Saver
+from kvrelay.pool.stores.base import StoreError
+from kvrelay.system.sizes import MIB
+
+_BYTES_PER_CALL = 32 * MIB
+_MAX_CELLS = 4096
+_MAX_RENEWALS = 1024
+_RENEWAL_SLICES = 8
+
+
+class PoolWorker(KvCacheConnectorWorker):
+    def __init__(self, connection: Connection, device: Device) -> None:
+        super().__init__(connection.context)
+        self.capacity_only = connection.config.role == "capacity"
+        self.keys, self.client = connection.keys, connection.client
+        self._connection, self._background, self._device = connection, connection.background, device
+        self._reports: deque[LoadReport] = deque()
+        self._let_go: deque[int] = deque()
+        self._loader: Loader | None = None
+        self._saver: Saver | None = None
+        # Each pair is a count of work begun, kept by the engine's thread, and of work ended, kept by the loop.
+        self._saves_begun = 0
+        self._renewals_begun = self._renewals_ended = 0
+
+    def register_kv_cache_layout(self, layout: Layout) -> None:
+        config, stride, in_place = self._connection.config, layout.spec.page_stride_bytes, self._in_place(layout)
+        size = self._device.auto_staging_bytes if config.staging_buffer_bytes == "auto" else config.staging_buffer_bytes
+        count = max(2, min(_MAX_CELLS, size // stride))
+        self._memory = HostMemory.allocate(count * stride, self._device.pinner)
+        self._connection.store.register(self._memory.address, self._memory.size)
+        cells = range(self._memory.address, self._memory.address + self._memory.size, stride)
+        mover, per_call = self._device.mover(layout), max(1, min(config.transfer_batch_size, _BYTES_PER_CALL // stride))
+        # Half each, so that saves stuck in the store cannot starve loads.
+        loading, saving = (
+            TransferContext(
+                self.client, self.keys, self._background, mover, layout.spec, Staging(own), per_call, in_place
+            )
+            for own in (cells[: count // 2], cells[count // 2 :])
+        )
+        self._loader = Loader(loading, config.async_load_workers, config.transfer_batch_size)
+        self._saver = Saver(saving, self._let_go.extend, is_patient=config.wait_for_pool)
+
+    def start_load_kv(self, meta: PoolOrders, wait_for_device: Callable[[], object] | None = None) -> None:
+        """An engine whose device may still be working on these pages gives a call that blocks until it is done.
+
+        That call is made on another thread. Without it, unfinished KV would be stored with a good checksum.
+        """
+        ready = wait_for_device and self._background.start(self._call_off_the_loop(wait_for_device))
+        loads = [(load, self._start_load(load, ready)) for load in meta.prefix_loads]
+        room = _MAX_RENEWALS - (self._renewals_begun - self._renewals_ended)
+        renewals = meta.renewals[: room if self.context.rank == 0 else 0]  # one rank renews the pages of all
+        self._saves_begun += len(meta.saves)
+        self._renewals_begun += len(renewals)
+        if meta.saves or meta.blocking_saves or renewals:
+            self._background.start(self._save(meta, renewals, ready))
+        for load, ended in loads:
+            if not load.is_async:
+                self._background.wait(ended)
+
+    def get_finished_prefix_loads(self) -> list[LoadReport]:
+        return drain(self._reports)
+
+    def get_finished(self) -> list[int]:
+        return drain(self._let_go)
+
+    def is_healthy(self) -> bool:
+        return self._connection.is_healthy
+
+    def num_pending_saves(self) -> int:
+        saves = self._saves_begun - self._saver.num_ended if self._saver else 0
+        return saves + self._renewals_begun - self._renewals_ended
+
+    def stats(self) -> dict[str, float]:
+        if self._loader is None or self._saver is None:
+            return self.client.counters.metrics()
+        pending = self.num_pending_saves()  # first: once it is 0, the counters that are read after it are final
+        quarantined = (self._loader.num_quarantined + self._saver.num_quarantined) * self.context.spec.page_bytes
+        return {**self.client.counters.metrics(), "pool_saves_pending": pending, "quarantined_bytes": quarantined}
+
+    def shutdown(self) -> None:
+        self._connection.close()
+
+    def _in_place(self, layout: Layout) -> KvCacheLayout | None:
+        if not self._connection.in_place:
+            return None
+        if not isinstance(layout, KvCacheLayout):
+            raise ConfigError("stage_through_host: false needs a cache in which each page is one run of bytes")
+        self._connection.store.register(layout.region.address, layout.region.num_pages * layout.region.stride_bytes)
+        return layout
+
+    async def _call_off_the_loop(self, call: Callable[[], object]) -> None:
+        await self._background.copy(call)
+
+    def _start_load(self, load: PrefixLoad, ready: Future[None] | None) -> Future[None]:
+        assert self._loader is not None
+        state = self._connection.loads[load.reservation_id] = self._loader.prepare(load)
+        return self._background.start(self._load(self._loader, state, ready))
+
+    async def _load(self, loader: Loader, state: LoadState, ready: Future[None] | None) -> None:
+        self._reports.append(await loader.load(state) if await _has_ended_well(ready) else state.report())
+        del self._connection.loads[state.load.reservation_id]
+        self.context.wake()
+
+    async def _save(self, orders: PoolOrders, renewals: tuple[UsedPrefix, ...], ready: Future[None] | None) -> None:
+        assert self._saver is not None
+        if await _has_ended_well(ready):
+            self._saver.add(orders.saves)
+        else:
+            self._saver.refuse(orders.saves)
+        self._saver.give_way(orders.blocking_saves, orders.pages_wanted)
+        for prefix in renewals:
+            self._background.start(self._renew_prefix(self._saver, prefix))
+
+    async def _renew_prefix(self, saver: Saver, prefix: UsedPrefix) -> None:
+        """Pages are written and read from the head on, which leaves it oldest. Use them again from the other end.
+
+        So heads outlive their tails even in a store that evicts by age and knows nothing of prefixes.
+        """
+        try:
+            await saver.catch_up()
+            spec, groups = self.context.spec, range(len(self.context.spec.groups))
+            pages = sorted((block, group) for group in groups for block in spec.needed_blocks(group, prefix.num_tokens))
+            keys = self.keys.on_all_ranks((group, prefix.block_hashes[block]) for block, group in pages)
+            size = ceil_div(len(keys), _RENEWAL_SLICES) or 1  # in slices, since Mooncake keeps no order within a call
+            with suppress(StoreError):
+                async with self.client.renewal_turns:
+                    for start in reversed(range(0, len(keys), size)):
+                        await self.client.contains(keys[start : start + size])
+        finally:
+            self._renewals_ended += 1
+
+
+async def _has_ended_well(work: Future[None] | None) -> bool:
+    if work is None:
+        return True
+    [outcome] = await asyncio.gather(asyncio.wrap_future(work), return_exceptions=True)
+    return outcome is None

@@ -1,1 +1,0 @@
-"""Turns requests into step plans: admission, budget, reservations and preemption."""

@@ -1,0 +1,140 @@
+"""The body of `/v1/chat/completions`."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, Field, field_validator, model_validator
+
+from kvrelay.errors import RequestError
+from kvrelay.frontend.formats.dialect import Dialect
+from kvrelay.frontend.text.chat import Chat, require_content
+from kvrelay.server.fields import Fields, JsonObject, or_else
+from kvrelay.server.openai.bodies.generation import GenerationBody
+from kvrelay.server.openai.bodies.tools import ToolFields, ToolList
+from kvrelay.server.openai.bodies.unsupported import UNSUPPORTED_IN_CHAT
+
+MAX_MESSAGES = 16384
+MAX_PARTS = 4096
+"""In one message."""
+MAX_PARTS_AND_CALLS = 32768
+"""In all the messages together."""
+
+
+class TextPart(Fields):
+    type: Literal["text"]
+    text: str
+
+
+class ImageUrl(Fields):
+    url: str
+
+
+class ImagePart(Fields):
+    type: Literal["image_url"]
+    image_url: ImageUrl | str
+
+
+Part = Annotated[TextPart | ImagePart, Field(discriminator="type")]
+
+
+class CalledFunction(Fields):
+    name: str
+    arguments: str | JsonObject = ""
+
+
+class ToolCall(Fields):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class Message(Fields):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[
+        str | Annotated[list[Part], Field(max_length=MAX_PARTS, fail_fast=True)],
+        or_else("messages", f"a string, or up to {MAX_PARTS} text and image_url parts", subject="a message's content"),
+    ] = ""
+    name: str | None = None
+    reasoning_content: Annotated[str | None, Field(validation_alias=AliasChoices("reasoning_content", "reasoning"))] = (
+        None
+    )
+    tool_calls: Annotated[list[ToolCall], ToolList] | None = None
+    tool_call_id: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _loses_nothing(cls, data: object) -> object:
+        if isinstance(data, dict):
+            require_content(data)
+            if data.get("function_call") is not None:
+                raise RequestError("messages", "function_call: the older form of tool_calls is not supported")
+        return data
+
+
+class ConversationFields(ToolFields):
+    """All that shapes the prompt."""
+
+    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+    chat_template_kwargs: JsonObject = Field(default_factory=dict)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _count_first(cls, messages: object) -> object:
+        """pydantic would make an object of each part before anything counted them, which takes seconds."""
+        if not isinstance(messages, list):
+            return messages
+        if len(messages) > MAX_MESSAGES:
+            raise RequestError("messages", f"there may be at most {MAX_MESSAGES} messages")
+        values = (each.get(key) for each in messages if isinstance(each, dict) for key in ("content", "tool_calls"))
+        if sum(len(value) for value in values if isinstance(value, list)) > MAX_PARTS_AND_CALLS:
+            raise RequestError("messages", f"the messages may have {MAX_PARTS_AND_CALLS} parts and tool calls in all")
+        return messages
+
+    def chat(self, dialect: Dialect) -> Chat:
+        if self.continue_final_message and self.add_generation_prompt:
+            message = "continue_final_message and add_generation_prompt cannot both be true"
+            raise RequestError("continue_final_message", message)
+        return Chat(
+            [message.model_dump(exclude_none=True) for message in self.messages],
+            self._effort_variables(dialect) | self.chat_template_kwargs,
+            [tool.for_template() for tool in self.tools],
+            add_generation_prompt=self.add_generation_prompt is not False and not self.continue_final_message,
+            continue_final_message=self.continue_final_message,
+        )
+
+    def _effort_variables(self, dialect: Dialect) -> JsonObject:
+        effort = self.reasoning_effort
+        if effort is None:
+            return {}
+        variables: JsonObject = {"reasoning_effort": effort} if dialect.reads("reasoning_effort") else {}
+        if switch := dialect.thinking_switch:
+            variables[switch] = effort != "none"
+        if variables or dialect.thinks == (effort != "none"):
+            return variables
+        reason = "cannot switch thinking off" if dialect.thinks else "knows no thinking"
+        message = f"this model's chat template {reason}, so it has no reasoning_effort of {effort}"
+        raise RequestError("reasoning_effort", message)
+
+
+class ChatBody(GenerationBody, ConversationFields):
+    logprobs: bool = False
+    top_logprobs: int = 0
+
+    default_max_tokens = None
+    unsupported = UNSUPPORTED_IN_CHAT
+
+    @property
+    def may_be_slow(self) -> bool:
+        parts = (part for message in self.messages if not isinstance(message.content, str) for part in message.content)
+        return super().may_be_slow or bool(self.tools) or any(isinstance(part, ImagePart) for part in parts)
+
+    def _own_params(self) -> dict[str, Any]:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs", "top_logprobs needs logprobs to be true")
+        return {"logprobs": self.top_logprobs if self.logprobs else None}
+
+    def _own_names(self) -> dict[str, str]:
+        grammar = "tools" if self.must_call else self.structure_field or "tools"
+        return {"prompt": "messages", "images": "messages", "logprobs": "top_logprobs", "grammar": grammar}

@@ -1,0 +1,110 @@
+"""The JSON of one choice of a reply."""
+
+import secrets
+import string
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, Protocol
+
+from kvrelay.frontend.formats.dialect import CALL_ID_CHARS
+from kvrelay.frontend.formats.reply_parser import CallPart, ParsedDelta
+from kvrelay.frontend.generation import Delta, Generation
+from kvrelay.frontend.text.detokenizer import Detokenizer
+from kvrelay.frontend.text.tokenizer import Tokenizer
+from kvrelay.server.openai.logprobs import Scored, chat_logprobs, completion_logprobs
+
+Json = dict[str, Any]
+
+
+class Choice(Protocol):
+    num_tokens: int
+    num_reasoning_tokens: int
+
+    def add(self, deltas: Sequence[Delta], generation: Generation) -> Json:
+        """What these add to the choice: all of it at once, or a chunk. Give it each delta once, in order."""
+
+
+@dataclass(frozen=True, slots=True)
+class Echo:
+    text: str
+    offsets: list[int]
+    """Of each of the prompt's tokens."""
+    is_all: bool
+    """The reply has nothing after it."""
+
+
+def echo_of(prompt: str | list[int], tokens: list[int], tokenizer: Tokenizer, *, is_all: bool) -> Echo:
+    detokenizer = Detokenizer(tokenizer.decoder(None), ())
+    pieces = list(map(detokenizer.add, tokens))
+    decoded = "".join(pieces) + detokenizer.pending_text()
+    text = prompt if isinstance(prompt, str) else decoded
+    added = len(decoded) - len(text)  # such as a BOS token, which the client did not write
+    starts = accumulate(map(len, pieces[:-1]), initial=0)
+    return Echo(text, [max(0, start - added) for start in starts], is_all)
+
+
+class CompletionChoice:
+    num_reasoning_tokens = 0
+
+    def __init__(self, tokenizer: Tokenizer, echo: Echo | None) -> None:
+        self.num_tokens = 0
+        self._tokenizer = tokenizer
+        self._echo = echo
+
+    def add(self, deltas: Sequence[Delta], generation: Generation) -> Json:
+        echo = None if self.num_tokens else self._echo
+        finish_reason = deltas[-1].finish_reason
+        if echo and echo.is_all:
+            deltas, finish_reason = [], "length"
+        self.num_tokens += len(deltas)
+        is_scored = generation.request.params.logprobs is not None
+        return {
+            "text": (echo.text if echo else "") + "".join(delta.text for delta in deltas),
+            "logprobs": self._logprobs(echo, deltas, generation) if is_scored else None,
+            "finish_reason": finish_reason,
+        }
+
+    def _logprobs(self, echo: Echo | None, deltas: Sequence[Delta], generation: Generation) -> Json:
+        prompt_scores = (None, *(generation.prompt_logprobs or ())) if echo else ()
+        scored = list(map(Scored, generation.request.prompt, prompt_scores, echo.offsets if echo else ()))
+        start = len(self._echo.text) if self._echo else 0
+        scored += (Scored(delta.token, delta.logprobs, start + delta.offset) for delta in deltas)
+        return completion_logprobs(self._tokenizer, scored)
+
+
+class ChatChoice:
+    def __init__(self, tokenizer: Tokenizer, *, is_streamed: bool) -> None:
+        self.num_tokens = 0
+        self.num_reasoning_tokens = 0
+        self._tokenizer = tokenizer
+        self._is_streamed = is_streamed
+
+    def add(self, deltas: Sequence[Delta], generation: Generation) -> Json:
+        role = {} if self.num_tokens else {"role": "assistant"}
+        self.num_tokens += len(deltas)
+        self.num_reasoning_tokens += sum(delta.is_reasoning for delta in deltas)
+        parts = ParsedDelta.joined([delta.parts for delta in deltas])
+        finish_reason = deltas[-1].finish_reason
+        return {
+            "delta" if self._is_streamed else "message": role | self._message(parts),
+            "logprobs": chat_logprobs(self._tokenizer, deltas) if deltas[0].logprobs else None,
+            "finish_reason": "tool_calls" if finish_reason == "stop" and generation.made_calls else finish_reason,
+        }
+
+    def _message(self, parts: ParsedDelta) -> Json:
+        message: Json = {"content": parts.content or (None if parts.calls else "")}
+        if parts.reasoning:  # clients look for one name or the other
+            message |= {"reasoning_content": parts.reasoning, "reasoning": parts.reasoning}
+        return message | {"tool_calls": list(map(self._call, parts.calls))} if parts.calls else message
+
+    def _call(self, part: CallPart) -> Json:
+        place = {"index": part.index} if self._is_streamed else {}
+        if part.name is None:
+            return {**place, "function": {"arguments": part.arguments}}
+        function = {"name": part.name, "arguments": part.arguments}
+        return {**place, "id": _new_call_id(), "type": "function", "function": function}
+
+
+def _new_call_id() -> str:
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(CALL_ID_CHARS))

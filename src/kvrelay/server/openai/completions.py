@@ -1,0 +1,111 @@
+"""Serves one completion or chat request, from its body to its last chunk."""
+
+import asyncio
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
+
+from starlette.datastructures import Headers
+from starlette.requests import Request
+from starlette.responses import Response
+
+from kvrelay.errors import KvRelayError, RequestError
+from kvrelay.frontend.frontend import Extras, Frontend
+from kvrelay.frontend.generation import Delta
+from kvrelay.server.delta_stream import MergedStream
+from kvrelay.server.openai.bodies.chat import ChatBody
+from kvrelay.server.openai.bodies.completion import CompletionBody
+from kvrelay.server.openai.cache_options import cache_options
+from kvrelay.server.openai.choices import Json
+from kvrelay.server.openai.jobs import Job, chat_jobs, completion_jobs
+from kvrelay.server.openai.models import ServedModel
+from kvrelay.server.openai.replies import Reply
+from kvrelay.web.body import body_limit, read_body
+from kvrelay.web.errors import error_body
+from kvrelay.web.responder import Responder, Writer
+
+Body = CompletionBody | ChatBody
+
+SLOW_WORK_THREADS = 16
+QUICK_TOKENS = 256
+"""Formatting more than this many tokens at once is done on a thread, or every other stream would stall."""
+
+
+class Completions:
+    def __init__(self, frontend: Frontend, model: ServedModel) -> None:
+        self._frontend = frontend
+        self._model = model
+        self._slow_work = ThreadPoolExecutor(SLOW_WORK_THREADS, "kvrelay-prepare")
+
+    async def complete(self, request: Request) -> Response:
+        """Continues one prompt or several, as OpenAI's completions do."""
+        return Responder(partial(self._respond, await read_body(request, CompletionBody), request.headers))
+
+    async def chat(self, request: Request) -> Response:
+        """The assistant's next turn, as OpenAI's chat completions give it."""
+        body = await read_body(request, ChatBody, body_limit(self._frontend.prompts.reads_images))
+        return Responder(partial(self._respond, body, request.headers))
+
+    async def _respond(self, body: Body, headers: Headers, writer: Writer) -> None:
+        model = self._model.require(body.model)
+        try:
+            cache = cache_options(body, headers)
+            jobs = await self._jobs(body, self._extras(body))
+            with closing(MergedStream(self._frontend)) as deltas:
+                for job in jobs:
+                    deltas.submit(job.prompt, job.params, cache, job.extras, after=job.after)
+                reply = Reply(model, body, jobs, deltas.generations)
+                if body.stream:
+                    await _stream(deltas, reply, writer, body.stream_options.include_usage)
+                else:
+                    await writer.json(await _whole(deltas, reply))
+        except RequestError as error:
+            error.field = body.name_of(error.field)
+            raise
+
+    def _extras(self, body: Body) -> Extras:
+        handoff = body.disaggregated_params
+        return Extras(
+            adapter=self._model.adapter(body.model),
+            hands_off=handoff.request_type == "context_only",
+            ticket=handoff.ticket() if handoff.request_type == "generation_only" else None,
+            arrived_at=time.monotonic(),
+        )
+
+    async def _jobs(self, body: Body, extras: Extras) -> list[Job]:
+        # Grammars and images can take seconds, and plain requests should not queue behind them.
+        threads = self._slow_work if body.may_be_slow else None
+        run = asyncio.get_running_loop().run_in_executor
+        if isinstance(body, ChatBody):
+            return await run(threads, chat_jobs, body, self._frontend, extras)
+        return await run(threads, completion_jobs, body, self._frontend, extras)
+
+
+async def _whole(deltas: MergedStream, reply: Reply) -> Json:
+    by_choice: dict[int, list[Delta]] = {}
+    async for index, delta in deltas:
+        by_choice.setdefault(index, []).append(delta)
+    size = sum(each.num_tokens + len(each.prompt_logprobs or ()) for each in deltas.generations.values())
+    return reply.whole(by_choice) if size <= QUICK_TOKENS else await asyncio.to_thread(reply.whole, by_choice)
+
+
+async def _stream(deltas: MergedStream, reply: Reply, writer: Writer, include_usage: bool) -> None:
+    async def send(index: int, delta: Delta) -> None:
+        generation = deltas.generations[index]
+        is_quick = generation.num_tokens > 1 or len(generation.prompt_logprobs or ()) <= QUICK_TOKENS
+        await writer.event(
+            reply.chunk(index, delta) if is_quick else await asyncio.to_thread(reply.chunk, index, delta)
+        )
+
+    first = await anext(deltas)  # before the status line, since the engine may still refuse the request
+    await writer.start_events()
+    await send(*first)
+    try:
+        async for index, delta in deltas:
+            await send(index, delta)
+        if include_usage:
+            await writer.event(reply.usage_chunk())
+    except KvRelayError as error:
+        await writer.event(error_body(error))
+    await writer.end_events()

@@ -1,0 +1,34 @@
+"""The model and the adapters that this server answers for, as `/v1/models` shows them."""
+
+import time
+from typing import Any
+
+import msgspec
+
+from kvrelay.core.messages import Ready
+from kvrelay.web.errors import HttpError
+
+
+class ServedModel:
+    def __init__(self, name: str, info: Ready) -> None:
+        self.name = name
+        common = {
+            "object": "model",
+            "created": int(time.time()),
+            "owned_by": "kvrelay",
+            "max_model_len": info.max_seq_len,
+        }
+        # The pool's address is the operator's business, not a client's.
+        engine = {key: value for key, value in msgspec.structs.asdict(info).items() if key != "pool"}
+        self.cards: dict[str, dict[str, Any]] = {name: {"id": name, **common, "parent": None, "engine": engine}}
+        self.cards |= {adapter: {"id": adapter, **common, "parent": name} for adapter in info.adapters}
+
+    def require(self, name: str | None) -> str:
+        """The name to answer under. A request that names no model gets the base model."""
+        if name and name not in self.cards:
+            message = f"the model {name[:200]!r} does not exist; this server has {', '.join(map(repr, self.cards))}"
+            raise HttpError(404, message, param="model", code="model_not_found")
+        return name or self.name
+
+    def adapter(self, name: str | None) -> str | None:
+        return None if self.require(name) == self.name else name

@@ -1,1 +1,0 @@
-"""Moves and checks the bytes of KV pages."""

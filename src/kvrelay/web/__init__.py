@@ -1,0 +1,1 @@
+"""The HTTP plumbing that servers and the router share."""

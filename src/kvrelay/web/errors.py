@@ -1,0 +1,48 @@
+"""Errors in the shape that OpenAI's clients expect."""
+
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse
+
+from kvrelay.errors import ContextLengthError, KvRelayError, OverloadedError, RequestError
+from kvrelay.web.drain import StoppingError
+
+
+class HttpError(KvRelayError):
+    """A refusal that only HTTP has a word for."""
+
+    def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.param = param
+        self.code = code
+
+
+def error_response(error: Exception) -> JSONResponse:
+    return JSONResponse(error_body(error), _as_http_error(error).status, getattr(error, "headers", None))
+
+
+def error_body(error: Exception) -> dict[str, Any]:
+    http = _as_http_error(error)
+    kind = "invalid_request_error" if http.status < 500 else "server_error"
+    return {"error": {"message": str(http), "type": kind, "param": http.param, "code": http.code}}
+
+
+def _as_http_error(error: Exception) -> HttpError:
+    match error:
+        case HttpError():
+            return error
+        case ContextLengthError():
+            return HttpError(400, str(error), param=error.field, code="context_length_exceeded")
+        case StoppingError():
+            return HttpError(503, str(error), code="shutting_down")
+        case RequestError():
+            return HttpError(400, str(error), param=error.field or None)
+        case OverloadedError():
+            return HttpError(503, str(error), code="overloaded")
+        case KvRelayError():
+            return HttpError(500, str(error))
+        case HTTPException():
+            return HttpError(error.status_code, error.detail)
+    return HttpError(500, "internal error; the server's log has the details")

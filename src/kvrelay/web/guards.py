@@ -1,0 +1,90 @@
+"""What stands before the routes of servers and of the router: the key, the bodies' budget, and errors as JSON."""
+
+import hmac
+import os
+import traceback
+
+from fastapi import FastAPI
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from kvrelay.errors import KvRelayError, OverloadedError
+from kvrelay.system.sizes import GIB, format_size
+from kvrelay.web.errors import HttpError, error_response
+
+MAX_OPEN_BODY_BYTES = GIB
+
+_OPENAI_ROUTES = ("/chat/completions", "/completions", "/models")
+
+
+class RequireApiKey:
+    """Guards every route but `/health`, which load balancers probe without credentials."""
+
+    def __init__(self, app: ASGIApp, api_key: str) -> None:
+        self._app = app
+        self._key = os.fsencode(api_key)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] == "/health" or self._has_key(scope):
+            await self._app(scope, receive, send)
+            return
+        response = error_response(HttpError(401, "the API key is missing or wrong", code="invalid_api_key"))
+        response.headers["www-authenticate"] = "Bearer"
+        await response(scope, receive, send)
+
+    def _has_key(self, scope: Scope) -> bool:
+        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        return scheme.lower() == b"bearer" and hmac.compare_digest(key.strip(), self._key)
+
+
+class BodyBudget:
+    def __init__(self, app: ASGIApp, max_bytes: int = MAX_OPEN_BODY_BYTES) -> None:
+        self._app = app
+        self._max_bytes = max_bytes
+        self._open_bytes = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        own_bytes = 0
+
+        async def counted_receive() -> Message:
+            nonlocal own_bytes
+            message = await receive()
+            size = len(message.get("body", b""))
+            if self._open_bytes + size > self._max_bytes:
+                raise OverloadedError(f"open requests already hold {format_size(self._max_bytes)}; try again later")
+            own_bytes += size
+            self._open_bytes += size
+            return message
+
+        try:
+            await self._app(scope, counted_receive, send)
+        finally:
+            self._open_bytes -= own_bytes
+
+
+def add_guards(app: FastAPI, api_key: str | None) -> None:
+    for kind in (KvRelayError, HTTPException, Exception):
+        app.add_exception_handler(kind, _handle_error)
+    app.add_exception_handler(404, _handle_unknown_route)
+    app.add_middleware(BodyBudget)
+    if api_key:
+        app.add_middleware(RequireApiKey, api_key=api_key)
+
+
+async def _handle_unknown_route(request: Request, error: Exception) -> Response:
+    """Most often the client's base URL lacks its `/v1`, or has it twice."""
+    path = request.scope["path"]
+    meant = next((route for route in _OPENAI_ROUTES if path.endswith(route)), None)
+    advice = f"; did you mean /v1{meant}? A client's base URL ends in /v1" if meant else ""
+    return error_response(HttpError(404, f"there is no route {path[:200]}{advice}"))
+
+
+async def _handle_error(request: Request, error: Exception) -> Response:
+    # A refused body may be 100 MB parsed, and is in a cycle with its error's frames that no collection may soon reach.
+    cause: BaseException | None = error
+    while cause:
+        traceback.clear_frames(cause.__traceback__)
+        cause = cause.__context__
+    return error_response(error)

@@ -1,0 +1,73 @@
+"""Writes a response for as long as the client is there to read it."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from kvrelay.web.lifetime import WRITE_TIMEOUT_S
+
+
+class Writer:
+    """Sends either one JSON document or a stream of server-sent events, with status 200."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+
+    async def json(self, document: object) -> None:
+        body = msgspec.json.encode(document)
+        await self._start({b"content-type": b"application/json", b"content-length": b"%d" % len(body)})
+        await self._write(body, is_last=True)
+
+    async def start_events(self) -> None:
+        await self._start({b"content-type": b"text/event-stream; charset=utf-8", b"cache-control": b"no-cache"})
+
+    async def event(self, document: object) -> None:
+        await self._write(b"data: %b\n\n" % _on_one_line(msgspec.json.encode(document)))
+
+    async def end_events(self) -> None:
+        await self._write(b"data: [DONE]\n\n", is_last=True)
+
+    async def _start(self, headers: dict[bytes, bytes]) -> None:
+        await self._send({"type": "http.response.start", "status": 200, "headers": list(headers.items())})
+
+    async def _write(self, body: bytes, *, is_last: bool = False) -> None:
+        async with asyncio.timeout(WRITE_TIMEOUT_S):
+            await self._send({"type": "http.response.body", "body": body, "more_body": not is_last})
+
+
+class Responder(Response):
+    """Runs `respond`, and cancels it when the client leaves.
+
+    What it raises before its first write becomes an error response, as if the route had raised it.
+    """
+
+    def __init__(self, respond: Callable[[Writer], Coroutine[Any, Any, None]]) -> None:
+        super().__init__()
+        self._respond = respond
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        responding = asyncio.create_task(self._respond(Writer(send)))
+        watching = asyncio.create_task(_wait_for_disconnect(receive))
+        try:
+            await asyncio.wait([responding, watching], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            responding.cancel()
+            watching.cancel()
+        if responding.done() and not isinstance(responding.exception(), TimeoutError | ConnectionError):
+            responding.result()
+
+
+async def _wait_for_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+def _on_one_line(json: bytes) -> bytes:
+    """JSON allows these line breaks unescaped, but clients that use `str.splitlines` would cut an event at them."""
+    for character in () if json.isascii() else "\x85\u2028\u2029":
+        json = json.replace(character.encode(), b"\\u%04x" % ord(character))
+    return json

@@ -1,0 +1,75 @@
+"""uvicorn, as servers and the router both run it."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import uvicorn
+from starlette.types import ASGIApp
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from kvrelay.system.signals import handle_stop_signals
+from kvrelay.web import lifetime
+from kvrelay.web.admission import Admission
+from kvrelay.web.drain import Drain
+
+KEEP_ALIVE_S = 75
+"""Longer than clients and proxies keep an idle connection, so that they never write to one that is closing."""
+
+
+class WebServer(uvicorn.Server):
+    """Runs until a signal has come and `drain` is over. Its port stays open meanwhile, to say that it is stopping."""
+
+    def __init__(self, app: ASGIApp, drain: Drain, *, connections: int, files_each: int) -> None:
+        # One more file for each is left over for all other uses.
+        affordable = lifetime.raise_file_limit() // (files_each + 1)
+        config = uvicorn.Config(
+            Admission(app, drain),
+            http=_Connection,
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            log_level="warning",
+            access_log=False,
+            limit_concurrency=min(connections, affordable),
+            timeout_keep_alive=KEEP_ALIVE_S,
+            timeout_graceful_shutdown=lifetime.CLOSE_S,
+        )
+        super().__init__(config)
+        self._drain = drain
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        # uvicorn would raise the signal again on its way out, and cut short the last saves and releases.
+        handle_stop_signals(self._drain.on_signal)
+        yield
+
+    async def on_tick(self, counter: int) -> bool:
+        return self._drain.poll() or await super().on_tick(counter)
+
+
+class _Connection(H11Protocol):
+    """Closes unless a request's headers are complete within the keep-alive time.
+
+    uvicorn's own timer starts only after a reply, and any byte stops it.
+    """
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._headers_due = self._start_timer()
+
+    def on_response_complete(self) -> None:
+        self._headers_due.cancel()
+        self._headers_due = self._start_timer()
+        super().on_response_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._headers_due.cancel()
+        super().connection_lost(exc)
+
+    def _start_timer(self) -> asyncio.TimerHandle:
+        return self.loop.call_later(self.timeout_keep_alive, self._close_unless_serving)
+
+    def _close_unless_serving(self) -> None:
+        if self.cycle is None or self.cycle.response_complete:
+            self.transport.close()
