@@ -9,8 +9,9 @@ import msgspec
 
 from kvrelay.router.backend import Backend, ServerFault
 from kvrelay.router.call import Json
-from kvrelay.system.sizes import MIB, format_size
+from kvrelay.system.sizes import MIB
 from kvrelay.web.errors import HttpError
+from kvrelay.web.event_stream import EventReader, check_reply_size
 
 MAX_REPLY_BYTES = 256 * MIB
 """Of a whole reply, or of one event of a stream."""
@@ -70,28 +71,16 @@ async def _whole(backend: Backend, response: aiohttp.ClientResponse) -> bytes:
     body = bytearray()
     while piece := await backend.wait_for(response.content.readany()):
         body += piece
-        _check_size(body)
+        check_reply_size(body, MAX_REPLY_BYTES)
     return bytes(body)
 
 
 async def _events(backend: Backend, response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
-    unfinished, is_done = bytearray(), False
+    reader = EventReader(MAX_REPLY_BYTES)
     # It reads past `[DONE]`, so that the connection can be used again.
     while piece := await backend.wait_for(response.content.readany()):
-        unfinished += piece
-        _check_size(unfinished)
-        if b"\n" not in piece:
-            continue
-        *lines, unfinished = unfinished.split(b"\n")
-        for data in (bytes(line[5:].strip()) for line in lines if line.startswith(b"data:")):
-            is_done |= data == b"[DONE]"
-            if not is_done:
-                yield data
-                await asyncio.sleep(0)  # or a backlog would hold up other streams, and hide that its client has left
-    if not is_done:
+        for data in reader.feed(piece):
+            yield data
+            await asyncio.sleep(0)  # or a backlog would hold up other streams, and hide that its client has left
+    if not reader.is_done:
         raise ServerFault(502, "the server's stream broke off")
-
-
-def _check_size(held: bytearray) -> None:
-    if len(held) > MAX_REPLY_BYTES:
-        raise HttpError(502, f"the server's reply is larger than {format_size(MAX_REPLY_BYTES)}")
