@@ -14,6 +14,9 @@ from tests.support.engines import LocalEngine
 from tests.support.models import save_tiny_model
 from tests.support.mooncake import Master
 
+# As plug-ins, since a fixture that several conftest files imported would be made once for each of them.
+pytest_plugins = ["tests.support.image_fixtures", "tests.support.kernel_fixtures", "tests.support.server_fixtures"]
+
 torch.set_num_threads(1)  # tiny models gain nothing from more, and servers under test need the other cores
 
 hypothesis.settings.register_profile(
@@ -39,6 +42,13 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded_torch():
     torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_stale_graphs(request):
+    """Only the collector frees an earlier engine's CUDA graphs, and a capture fails if it does so meanwhile."""
+    if request.node.get_closest_marker("gpu"):
+        gc.collect()
 
 
 @pytest.fixture(scope="session", autouse=True)

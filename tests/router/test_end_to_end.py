@@ -149,6 +149,11 @@ def test_a_forged_ticket_is_a_400(job):
         with pytest.raises(openai.BadRequestError) as raised:
             complete(job.generation, prompt, disaggregated_params=params | {"encoded_opaque_state": forged})
         assert raised.value.param == "disaggregated_params"
+    # The generation server would take this real ticket, so only the router can be the one that refuses it.
+    with pytest.raises(openai.BadRequestError, match="is set by this router") as raised:
+        complete(job.router, prompt, disaggregated_params=params)
+    assert raised.value.param == "disaggregated_params"
+    assert job.holder() is job.contexts[0]
     complete(job.generation, prompt, disaggregated_params=params)
     job.wait_until_no_page_is_held()
 

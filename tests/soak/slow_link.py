@@ -8,11 +8,12 @@ from itertools import count
 from pathlib import Path
 from statistics import median
 
+from tests.mooncake.helpers import joining
+from tests.mooncake.hosts import two_hosts
+
 from kvrelay.bench.cluster import Cluster
 from kvrelay.checkpoint.files import resolve_model
 from kvrelay.system.signals import interrupt_on_signals
-from tests.mooncake.helpers import joining
-from tests.mooncake.hosts import two_hosts
 from tests.support.models import SMOL, random_prompt
 from tests.support.mooncake import Master
 

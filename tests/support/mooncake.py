@@ -13,7 +13,7 @@ import psutil
 from kvrelay.bench.cluster import free_port
 from tests.support.waiting import eventually
 
-_OWNER = Path(__file__).parents[1] / "mooncake" / "owner_process.py"
+_OWNER = Path(__file__).parents[1] / "pool" / "mooncake" / "owner_process.py"
 
 
 class Master:

@@ -1,0 +1,54 @@
+"""A grammar gives the same reply, or the same failure, with and without drafts."""
+
+import json
+
+import pytest
+
+from kvrelay.frontend.formats.grammars import lark_grammar
+from tests.model.drafts.checkpoints import read_config
+from tests.support.drafts import eagle3
+from tests.support.models import save_tiny_model
+from tests.support.templates import HERMES, save_tokenizer
+
+VOCAB = 49152
+COUNTING = 'start: "one two three four five" /[0-9]/ " six seven" /[0-9]/ rest\n'
+SIMPLE = COUNTING + "rest: /[a-z ]{9}/"
+TOO_WIDE = COUNTING + "rest: " + " | ".join(f'"k{i}" end' for i in range(2500)) + '\nend: "a" | "b" end'
+"""llguidance gives up on it only when it reaches `rest`."""
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    save_tokenizer(folder, HERMES)
+    return save_tiny_model(folder, vocab_size=VOCAB)
+
+
+def dictate_drafts(engine, tokens):
+    """The head's guesses are replaced by `tokens`, at their places in the reply."""
+    drafter = engine.engine._executor._drafter
+    propose = drafter.propose
+
+    def dictated(chunks, drawn, *rest):
+        generated = chunks[0].draws[0].generated + len(chunks[0].accepted(drawn))
+        drafts = propose(chunks, drawn, *rest)
+        return {request: [*tokens, *guesses][generated:][: len(guesses)] for request, guesses in drafts.items()}
+
+    drafter.propose = dictated
+
+
+@pytest.mark.parametrize("max_draft_len", [2, 3])
+@pytest.mark.parametrize("grammar", [SIMPLE, TOO_WIDE], ids=["simple", "too wide"])
+def test_drafts_change_nothing(grammar, max_draft_len, model, dense, start_engine, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(read_config(dense.head) | {"vocab_size": VOCAB}))
+    options = {"grammar": lark_grammar(grammar), "max_tokens": 40}
+    plain = start_engine(model, load_format="dummy").generate([5, 6], **options)
+    engine = start_engine(model, load_format="dummy", speculative_config=eagle3(tmp_path, max_draft_len=max_draft_len))
+    dictate_drafts(engine, plain.tokens)
+
+    drafted = engine.generate([5, 6], **options)
+
+    assert engine.metric("draft_tokens_accepted_total") > 0
+    assert (drafted.finish_reason, drafted.failure) == (plain.finish_reason, plain.failure)
+    assert (plain.failure is None) == (grammar is SIMPLE)
+    assert drafted.tokens == (plain.tokens[: len(drafted.tokens)] if plain.failure else plain.tokens)

@@ -1,0 +1,29 @@
+"""Copies by address, with and without CUDA's batches."""
+
+import pytest
+import torch
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("one_by_one", [False, True])
+@pytest.mark.parametrize("pinned", [False, True])
+@pytest.mark.parametrize("size", [1000, 3_000_008])
+def test_pages_go_there_and_back_and_touch_nothing_else(one_by_one, pinned, size, monkeypatch):
+    from kvrelay.pool.transfer import cuda  # it needs Triton, which CPU installs lack
+
+    if one_by_one:
+        monkeypatch.setattr(cuda, "_BATCHES_SINCE", 1000)
+    sent = torch.randint(1, 256, (3, size), dtype=torch.uint8, pin_memory=pinned)
+    back = torch.zeros((3, size), dtype=torch.uint8, pin_memory=pinned)
+    pages, order, stream = torch.zeros((5, size + 24), dtype=torch.uint8, device="cuda"), [4, 0, 2], torch.cuda.Stream()
+    on_device = [pages[page].data_ptr() for page in order]
+    torch.cuda.synchronize()
+
+    cuda.queue_copies(on_device, [row.data_ptr() for row in sent], size, stream)
+    cuda.queue_copies([row.data_ptr() for row in back], on_device, size, stream)
+    stream.synchronize()
+
+    assert torch.equal(pages[order, :size].cpu(), sent)
+    assert torch.equal(back, sent)
+    assert pages.count_nonzero() == sent.numel()
