@@ -8,7 +8,7 @@ import torch
 from kvrelay.checkpoint.image_processor import pack
 from kvrelay.core.request import CachedTokens, Image
 from kvrelay.core.tickets import SECRET_VARIABLE
-from kvrelay.engine.executor.distributed import TorchGroup
+from kvrelay.engine.parallel.collectives import TorchGroup
 from tests.engine.test_engine_on_gpu import EAGER, ON_GPU, PROMPTS
 from tests.support.adapters import peft_tokens, save_adapter
 from tests.support.drafts import KNOWN_PROMPTS, eagle3, save_eagle3_head, save_mtp_model

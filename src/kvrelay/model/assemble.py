@@ -8,6 +8,7 @@ import torch
 from kvrelay.checkpoint.eos import eos_tokens
 from kvrelay.config.settings import Settings
 from kvrelay.model import hook, sharding
+from kvrelay.model.attention_dp import SharedMlps
 from kvrelay.model.cpu import shorten_layers
 from kvrelay.model.drafts.load import load_draft
 from kvrelay.model.fingerprint import fingerprint, with_draft
@@ -15,7 +16,6 @@ from kvrelay.model.load import move_module, read_module
 from kvrelay.model.lora import Adapters
 from kvrelay.model.paged_model import Attachments, PagedModel
 from kvrelay.model.sharding import Group
-from kvrelay.model.shared_mlps import SharedMlps
 from kvrelay.model.vision import vision_of
 
 _SAME_ON_ALL_RANKS: Any = {

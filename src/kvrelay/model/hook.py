@@ -19,8 +19,8 @@ class Receiver(Protocol):
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None, scoring: Scoring) -> Tensor: ...
 
 
-# An operator takes only tensors and numbers, so each attention module carries a layer_handle: its receiver's id and
-# its layer. As a tensor the layer_handle is an input and not a constant, and all layers share one compiled graph.
+# An operator takes only tensors and numbers, so each attention module carries a handle: its receiver's id and
+# its layer. As a tensor the handle is an input and not a constant, and all layers share one compiled graph.
 _receivers: WeakValueDictionary[int, Receiver] = WeakValueDictionary()
 
 

@@ -14,11 +14,11 @@ from kvrelay.checkpoint.rope import context_of
 from kvrelay.core.layout import CacheSpec, LayerSpec, group_layers
 from kvrelay.kernels.paged import Scoring
 from kvrelay.model import hook
+from kvrelay.model.attention_dp import SharedMlps
 from kvrelay.model.drafts.head import DraftHead
 from kvrelay.model.lora import Adapters
 from kvrelay.model.merged_projections import merge_projections
 from kvrelay.model.sharding import Group
-from kvrelay.model.shared_mlps import SharedMlps
 from kvrelay.model.vision import Vision
 
 Attend = Callable[[int, Tensor, Tensor, Tensor, Scoring], Tensor]

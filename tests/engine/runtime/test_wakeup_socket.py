@@ -27,7 +27,7 @@ def test_a_hit_needs_no_polling(llama, start_engine, tmp_path, monkeypatch):
     start_engine(llama, pool=tmp_path).generate(prompt)
     monkeypatch.setattr(engine_process, "_BUSY_POLL_SECONDS", 2 * LONG_SECONDS)
     monkeypatch.setattr(engine_process, "DRAIN_SECONDS", 0)
-    loop = engine_process.EngineLoop(LocalEngine(llama, pool=tmp_path, wake=wakeup.ring).engine, theirs, wakeup)
+    loop = engine_process.EngineLoop(LocalEngine(llama, pool=tmp_path, wake=wakeup.wake).engine, theirs, wakeup)
 
     with ThreadPoolExecutor() as threads:
         running = threads.submit(loop.run)
@@ -44,7 +44,7 @@ def test_a_hit_needs_no_polling(llama, start_engine, tmp_path, monkeypatch):
 def test_a_bell_that_nobody_answers_never_blocks_and_can_be_silenced():
     wakeup = WakeupSocket()
     for _ in range(100_000):
-        wakeup.ring()
+        wakeup.wake()
     assert select.select([wakeup], [], [], 0)[0]
     for _ in range(100):
         wakeup.clear()

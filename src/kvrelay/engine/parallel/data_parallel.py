@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import msgspec
+import torch
 
 from kvrelay.core.messages import (
     Abort,
@@ -17,21 +18,65 @@ from kvrelay.core.messages import (
 )
 from kvrelay.core.request import Output, Request, Token
 from kvrelay.core.stats import Stats, add_values
+from kvrelay.core.step import StepPlan
 from kvrelay.engine.commands import dispatch, take_update
 from kvrelay.engine.engine import Engine
-from kvrelay.engine.executor.lockstep import Lockstep
+from kvrelay.engine.executor.executor import ModelExecutor
+from kvrelay.engine.executor.results import RunningStep
+from kvrelay.engine.parallel.collectives import TorchGroup
 from kvrelay.engine.parallel.messages import Link
 from kvrelay.engine.parallel.rank_chooser import RankChooser
 
+_LEAVING = -1
 
-class _Account(msgspec.Struct, frozen=True):
+
+class Lockstep:
+    """Keeps the owners in step. They meet once a round, to learn how many tokens each brings to the MLPs.
+
+    An owner comes to the meeting whether or not it has work, and never waits for a transfer on the way. So one whose
+    requests are all parked, or whose saves are slow, holds nobody up.
+    """
+
+    def __init__(self, executor: ModelExecutor, group: TorchGroup) -> None:
+        model = executor.model
+        assert model.attached.shared_mlps is not None
+        self._executor, self._group, self._mlps = executor, group, model.attached.shared_mlps
+        self._no_tokens = torch.zeros((1, 0, model.config.hidden_size), dtype=model.module.dtype, device=model.device)
+        self._counts: list[int] | None = None
+        self.is_over = False
+
+    def launch(self, plan: StepPlan) -> RunningStep:
+        """At most once a round."""
+        self._meet(sum(len(chunk.tokens) for chunk in plan.chunks))
+        return self._executor.launch(plan)
+
+    def end_round(self) -> bool:
+        """Gives whether any owner computed."""
+        counts, self._counts = self._counts or self._meet(0), None
+        return max(counts) > 0
+
+    def leave(self) -> None:
+        """For rank 0, once no owner has work. The others then find that it `is_over`."""
+        self._meet(_LEAVING)
+
+    @torch.inference_mode()
+    def _meet(self, num_tokens: int) -> list[int]:
+        counts = self._counts = self._group.counts(num_tokens)
+        self.is_over = _LEAVING in counts
+        self._mlps.begin([max(0, count) for count in counts])
+        if num_tokens <= 0 < max(counts):
+            self._mlps.stand_in(self._no_tokens)
+        return counts
+
+
+class _Status(msgspec.Struct, frozen=True):
     update: Update
     is_idle: bool
     num_commands: int
-    """How many it has obeyed, so that an old account is not taken for idleness."""
+    """How many it has carried out, so that an old status is not taken for idleness."""
 
 
-_decode_account = msgspec.msgpack.Decoder(_Account).decode
+_decode_status = msgspec.msgpack.Decoder(_Status).decode
 
 
 class DataParallelEngine:
@@ -40,7 +85,7 @@ class DataParallelEngine:
     def __init__(self, own: Engine, lockstep: Lockstep, links: Sequence[Link], chooser: RankChooser) -> None:
         self._own, self._lockstep, self._links, self._chooser = own, lockstep, links, chooser
         self._num_sent = [0] * len(links)
-        self._accounts: dict[int, _Account] = {}
+        self._statuses: dict[int, _Status] = {}
         self._outputs: list[Output] = []
 
     def submit(self, request: Request) -> None:
@@ -64,9 +109,9 @@ class DataParallelEngine:
         progressed = self._own.step() | self._lockstep.end_round()
         outputs = self._own.take_outputs()
         for index, link in enumerate(self._links):
-            for account in map(_decode_account, link.receive()):
-                self._accounts[index] = account
-                outputs += [*account.update.tokens, *account.update.failures]
+            for status in map(_decode_status, link.receive()):
+                self._statuses[index] = status
+                outputs += [*status.update.tokens, *status.update.failures]
         for output in outputs:
             if not isinstance(output, Token) or output.finish_reason:
                 self._chooser.end(output.request_id)
@@ -79,14 +124,12 @@ class DataParallelEngine:
 
     @property
     def is_idle(self) -> bool:
-        idle_after = [
-            account.num_commands if account.is_idle else None for _, account in sorted(self._accounts.items())
-        ]
+        idle_after = [status.num_commands if status.is_idle else None for _, status in sorted(self._statuses.items())]
         return self._own.is_idle and idle_after == self._num_sent
 
     def stats(self) -> Stats:
         own = self._own.stats()
-        others = [account.update.stats for account in self._accounts.values()]
+        others = [status.update.stats for status in self._statuses.values()]
         for other in others:
             add_values(own.values, other.values)
         return Stats("degraded" if any(other.pool == "degraded" for other in others) else own.pool, own.values)
@@ -116,7 +159,7 @@ def serve_as_owner(engine: Engine, lockstep: Lockstep, link: Link) -> None:
             num_commands += 1
         engine.step()
         is_idle = engine.is_idle
-        account = _Account(take_update(engine), is_idle, num_commands)
-        if account != told or account.update.tokens:
-            link.send(encode(told := account))
+        status = _Status(take_update(engine), is_idle, num_commands)
+        if status != told or status.update.tokens:
+            link.send(encode(told := status))
         lockstep.end_round()

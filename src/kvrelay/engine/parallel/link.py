@@ -11,7 +11,7 @@ from queue import Empty, SimpleQueue
 from kvrelay.errors import ConfigError, EngineError, KvRelayError
 
 _SEND_TIMEOUT = struct.pack("ll", 300, 0)
-_DATA, _FAREWELL, _BAD_CONFIG, _FAILED = b"d", b"f", b"c", b"e"
+_DATA, _STOPPED, _BAD_CONFIG, _FAILED = b"d", b"f", b"c", b"e"
 
 
 class PeerStopped(EngineError):
@@ -49,7 +49,7 @@ class RankLink:
     def announce_exit(self, error: Exception | None = None) -> None:
         """After this the other end's leaving is expected."""
         self._on_lost = None
-        kind = _FAREWELL if error is None else _BAD_CONFIG if isinstance(error, ConfigError) else _FAILED
+        kind = _STOPPED if error is None else _BAD_CONFIG if isinstance(error, ConfigError) else _FAILED
         with suppress(OSError):
             self._connection.send_bytes(kind + str(error or "").encode(errors="replace"))
 
@@ -76,7 +76,7 @@ class RankLink:
                 self._inbox.put(message[1:])
         except (EOFError, OSError):
             return EngineError(f"{self._peer} has died")
-        if message[:1] == _FAREWELL:
+        if message[:1] == _STOPPED:
             return PeerStopped(f"{self._peer} has stopped")
         kind = ConfigError if message[:1] == _BAD_CONFIG else EngineError
         return kind(f"{self._peer}: {message[1:].decode(errors='replace')}")

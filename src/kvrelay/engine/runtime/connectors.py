@@ -1,23 +1,26 @@
-"""Builds the connector that the settings ask for."""
+"""Builds the connector, the tiers and the hand-off worker that the settings ask for."""
 
 import importlib
 import logging
 from dataclasses import dataclass, replace
 
-import torch
-
-from kvrelay.config.settings import CacheTransceiverConfig, KvCacheConfig
-from kvrelay.connector import ConnectorContext, KvCacheConnectorScheduler, KvCacheConnectorWorker
+from kvrelay.config.settings import CacheTransceiverConfig, Settings
+from kvrelay.connector import ConnectorContext, KvCacheConnectorScheduler, KvCacheConnectorWorker, KvCacheLayout
 from kvrelay.core.hashing import digest
-from kvrelay.core.tickets import Signer
+from kvrelay.core.tickets import Endpoint, Signer, TicketIssuer
+from kvrelay.engine.executor.memory import KvMemory
 from kvrelay.engine.handoff.mooncake import MooncakeTransport
+from kvrelay.engine.handoff.orders import TakesHandoffs, Tickets
 from kvrelay.engine.handoff.worker import HandoffWorker
+from kvrelay.engine.parallel.collectives import TorchGroup
+from kvrelay.engine.parallel.tensor_parallel import Followers
 from kvrelay.engine.scheduler.connector import Connector, join
 from kvrelay.errors import ConfigError
 from kvrelay.pool import connection
 from kvrelay.pool.background import Background
 from kvrelay.pool.config import KvConnectorConfig
 from kvrelay.pool.keys import KeySpace
+from kvrelay.pool.memory import Device
 from kvrelay.pool.scheduler import PoolScheduler
 from kvrelay.pool.tiers import open_tiers
 from kvrelay.pool.transfer.devices import pool_device
@@ -35,24 +38,67 @@ class ConnectorSetup:
     """Our address, as a Mooncake pool knows it."""
 
 
-def connect(config: KvConnectorConfig, context: ConnectorContext, device: torch.device) -> ConnectorSetup:
+@dataclass(frozen=True, slots=True)
+class Workers:
+    """All that moves one rank's pages."""
+
+    connector: Connector | None = None
+    """To a pool, or to the tiers."""
+    capacity: KvCacheConnectorWorker | None = None
+    """It only lends memory to a pool."""
+    handoff: TakesHandoffs | None = None
+    tickets: Tickets | None = None
+
+    def in_order(self) -> list[KvCacheConnectorWorker]:
+        return [worker for worker in (self.connector and self.connector.worker, self.capacity, self.handoff) if worker]
+
+    def on_all_ranks(self, followers: Followers) -> "Workers":
+        """For rank 0. Each stands for its like on the other ranks, which number theirs by `in_order`."""
+        connector = self.connector and replace(self.connector, worker=followers.beside(self.connector.worker))
+        capacity = self.capacity and followers.beside(self.capacity)
+        return Workers(connector, capacity, self.handoff and followers.beside(self.handoff), self.tickets)
+
+
+def connect(config: KvConnectorConfig, context: ConnectorContext, memory: KvMemory) -> ConnectorSetup:
     if config.store is None:
-        return _import_connector(config, context)
-    pool = connection.connect(config.store, context, pool_device(device))
-    connector = join(PoolScheduler(pool), PoolWorker(pool, pool_device(device)))
-    return ConnectorSetup(connector, pool.description, pool.keys, pool.host)
+        connector = replace(_import_connector(config, context), vet=memory.finite)
+        return ConnectorSetup(connector, f"connector {config.connector_module}")
+    device = pool_device(memory.pages.device)
+    pool = connection.connect(config.store, context, device)
+    return ConnectorSetup(join(PoolScheduler(pool), PoolWorker(pool, device)), pool.description, pool.keys, pool.host)
 
 
-def connect_tiers(config: KvCacheConfig, context: ConnectorContext, device: torch.device) -> Connector:
-    sizes = (config.host_cache_size, config.disk_cache_size)
-    return join(*open_tiers(context, pool_device(device), *sizes, config.disk_cache_path))
+def start_workers(
+    settings: Settings,
+    context: ConnectorContext,
+    layout: KvCacheLayout,
+    pool: ConnectorSetup | None,
+    signer: Signer | None,
+    ranks: TorchGroup | None,
+) -> Workers:
+    cache, device = settings.kv_cache_config, pool_device(layout.region.tensor.device)
+    capacity = pool.connector.worker if pool and pool.connector.worker.capacity_only else None
+    connector = pool.connector if pool and not capacity else None
+    if cache.has_tiers:
+        private = ConnectorContext(context.spec, "private", wake=context.wake)
+        connector = join(
+            *open_tiers(private, device, cache.host_cache_size, cache.disk_cache_size, cache.disk_cache_path)
+        )
+    if connector:
+        connector.worker.register_kv_cache_layout(layout)
+    if not (signer and (config := settings.cache_transceiver_config)):
+        return Workers(connector, capacity)
+    handoff = _connect_handoffs(config, signer, context, device, pool)
+    handoff.register_kv_cache_layout(layout)
+    senders = ranks.all_gather_object(handoff.endpoint, Endpoint) if ranks else [handoff.endpoint]
+    return Workers(connector, capacity, handoff, TicketIssuer(signer, senders, config.kv_transfer_timeout_ms / 1000))
 
 
-def connect_handoffs(
+def _connect_handoffs(
     config: CacheTransceiverConfig,
     signer: Signer,
     context: ConnectorContext,
-    device: torch.device,
+    device: Device,
     pool: ConnectorSetup | None,
 ) -> HandoffWorker:
     host = config.local_hostname or (pool and pool.host) or "127.0.0.1"
@@ -60,12 +106,10 @@ def connect_handoffs(
     if context.rank == 0:
         signer.warn_if_weak()
         log.info("hand-offs are offered at %s", host)
-    return HandoffWorker(
-        context, timeout, signer, transport, pool_device(device), Background(), pool.keys if pool else None
-    )
+    return HandoffWorker(context, timeout, signer, transport, device, Background(), pool.keys if pool else None)
 
 
-def _import_connector(config: KvConnectorConfig, context: ConnectorContext) -> ConnectorSetup:
+def _import_connector(config: KvConnectorConfig, context: ConnectorContext) -> Connector:
     try:
         module = importlib.import_module(str(config.connector_module))
     except ImportError as error:
@@ -84,4 +128,4 @@ def _import_connector(config: KvConnectorConfig, context: ConnectorContext) -> C
         halves.append(half(context))
     scheduler, worker = halves
     assert isinstance(scheduler, KvCacheConnectorScheduler) and isinstance(worker, KvCacheConnectorWorker)
-    return ConnectorSetup(join(scheduler, worker), f"connector {config.connector_module}")
+    return join(scheduler, worker)

@@ -33,7 +33,7 @@ _sending = threading.Lock()
 
 
 class WakeupSocket:
-    """Readable from the first `ring` until `clear`."""
+    """Readable from the first `wake` until `clear`."""
 
     def __init__(self) -> None:
         self._inside, self._outside = socket.socketpair()
@@ -43,8 +43,8 @@ class WakeupSocket:
     def fileno(self) -> int:
         return self._inside.fileno()
 
-    def ring(self) -> None:
-        with suppress(BlockingIOError):  # it is full of earlier rings
+    def wake(self) -> None:
+        with suppress(BlockingIOError):  # it is full of earlier wake-ups
             self._outside.send(b"\0")
 
     def clear(self) -> None:
@@ -138,7 +138,7 @@ def _serve(connection: Connection) -> None:
     from kvrelay.engine.runtime.build import build_engine  # seconds of imports, during which a stop is already heard
 
     wakeup = WakeupSocket()
-    engine, ready = build_engine(settings, lambda error: _die(connection, error), wakeup.ring)
+    engine, ready = build_engine(settings, lambda error: _die(connection, error), wakeup.wake)
     loop = EngineLoop(engine, connection, wakeup)
     # systemd and Slurm signal every process of a server at once, and its running replies still need the engine.
     for signal_number in (signal.SIGTERM, signal.SIGINT):

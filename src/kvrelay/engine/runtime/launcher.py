@@ -10,14 +10,14 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import torch
 
 from kvrelay.config.settings import Settings
-from kvrelay.engine.executor.distributed import Rendezvous, TorchGroup
+from kvrelay.engine.parallel.collectives import Rendezvous, TorchGroup
 from kvrelay.engine.parallel.link import RankLink
-from kvrelay.engine.runtime.components import RankPlacement
 from kvrelay.errors import ConfigError, EngineError
 from kvrelay.model.load import pick_device, read_config
 from kvrelay.model.sharding import check_heads
@@ -38,6 +38,13 @@ class RankConfig(msgspec.Struct, frozen=True):
     settings: str
     rank: int
     rendezvous: str
+
+
+class RankPlacement(NamedTuple):
+    """Of one rank among several."""
+
+    group: TorchGroup
+    device: torch.device
 
 
 class RankLauncher:

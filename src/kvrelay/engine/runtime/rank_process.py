@@ -20,7 +20,8 @@ from kvrelay.system.process import exit_now, set_up_output, tune_interpreter
 from kvrelay.system.torchrun import Launch
 
 if TYPE_CHECKING:
-    from kvrelay.engine.runtime.components import RankComponents, RankPlacement
+    from kvrelay.engine.runtime.build import RankComponents
+    from kvrelay.engine.runtime.launcher import RankPlacement
 
 log = logging.getLogger("kvrelay.rank")
 
@@ -38,14 +39,12 @@ def follow(settings: Settings, launch: Launch) -> NoReturn:
     check_settings(settings)
     placement, address = join_launch(settings, launch)
     link = call_rank_zero(placement.group, address, _leave)
-    _live(link, lambda: _serve(settings, placement, link))
+    _run_and_exit(link, lambda: _serve(settings, placement, link))
 
 
 def _follow_parent(link: RankLink) -> None:
-    from kvrelay.engine.runtime.launcher import (  # seconds of imports, during which its death is already heard
-        RankConfig,
-        place_rank,
-    )
+    # Seconds of imports, during which its death is already heard.
+    from kvrelay.engine.runtime.launcher import RankConfig, place_rank
 
     config = msgspec.msgpack.decode(link.receive(_CONFIG_SECONDS)[0], type=RankConfig)
     settings = Settings.model_validate_json(config.settings)
@@ -55,21 +54,23 @@ def _follow_parent(link: RankLink) -> None:
 
 
 def _serve(settings: Settings, placement: "RankPlacement", link: RankLink) -> None:
-    from kvrelay.engine.runtime.components import build_components
+    from kvrelay.engine.runtime.build import build_components
 
     components = build_components(settings, placement)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: _wait_for_rank_zero(settings.shutdown_timeout + _STOPPING_SECONDS))
     tune_interpreter()
     with suppress(PeerStopped):
-        _own_requests(components, placement, link) if settings.enable_attention_dp else _follow_plans(components, link)
-    for worker in components.workers:
+        if settings.enable_attention_dp:
+            _own_requests(components, placement, link)
+        else:
+            _follow_plans(components, link)
+    for worker in components.workers.in_order():
         worker.shutdown()
 
 
 def _own_requests(components: "RankComponents", placement: "RankPlacement", link: RankLink) -> None:
-    from kvrelay.engine.executor.lockstep import Lockstep
-    from kvrelay.engine.parallel.data_parallel import serve_as_owner
+    from kvrelay.engine.parallel.data_parallel import Lockstep, serve_as_owner
     from kvrelay.engine.runtime.build import make_engine
 
     lockstep = Lockstep(components.executor, placement.group)
@@ -79,14 +80,14 @@ def _own_requests(components: "RankComponents", placement: "RankPlacement", link
 def _follow_plans(components: "RankComponents", link: RankLink) -> None:
     from kvrelay.engine.parallel.tensor_parallel import Follower
 
-    follower, last_active = Follower(components.executor, components.workers, link), time.monotonic()
+    follower, last_active = Follower(components.executor, components.workers.in_order(), link), time.monotonic()
     while True:
         # An order wakes it at once. The end of a transfer is looked for less often, the longer that has taken.
         if follower.step(wait=min(0.1, max(0.001, (time.monotonic() - last_active) / 50))):
             last_active = time.monotonic()
 
 
-def _live(link: RankLink, work: Callable[[], None]) -> NoReturn:
+def _run_and_exit(link: RankLink, work: Callable[[], None]) -> NoReturn:
     failure = None
     try:
         work()
@@ -114,4 +115,4 @@ def _leave(reason: object) -> None:
 if __name__ == "__main__":
     set_up_output(logging.WARNING)  # rank 0 says the rest
     parent = RankLink(socket.socket(fileno=int(sys.argv[1])), "rank 0", _leave)
-    _live(parent, lambda: _follow_parent(parent))
+    _run_and_exit(parent, lambda: _follow_parent(parent))

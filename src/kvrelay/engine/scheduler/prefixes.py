@@ -10,12 +10,12 @@ _LEAST_PATIENCE_SECONDS = 0.5
 
 
 class _Wait(NamedTuple):
-    producer: Sequence
+    leader: Sequence
     shared_tokens: int
     load_overdue_at: float
     """By then the waiting request could have computed the shared tokens itself."""
     is_same_load: bool
-    """Whether most of the producer's load is what the waiting request would load, from the same place."""
+    """Whether most of the leader's load is what the waiting request would load, from the same place."""
 
 
 class InFlightPrefixes:
@@ -40,30 +40,30 @@ class InFlightPrefixes:
 
     def is_waiting(self, seq: Sequence) -> bool:
         wait = self._waits.get(seq.id)
-        if wait is None or wait.producer.id not in self._blocks:
+        if wait is None or wait.leader.id not in self._blocks:
             return False
-        if wait.producer.is_loading and self._clock() > wait.load_overdue_at:
+        if wait.leader.is_loading and self._clock() > wait.load_overdue_at:
             self._out_of_patience.add(seq.id)
             seq.may_load &= not wait.is_same_load  # it would be as slow again
             return False
-        return wait.producer.is_loading or wait.producer.num_settled < wait.shared_tokens
+        return wait.leader.is_loading or wait.leader.num_settled < wait.shared_tokens
 
     def wait(self, seq: Sequence, start: int) -> bool:
         """Park `seq` if somebody is making the block that follows its hit of `start` tokens."""
         last = self._waits.get(seq.id)
-        if last and last.producer.num_settled >= last.shared_tokens > start:
-            return False  # it was made and not kept, so waiting for the next producer would gain nothing either
+        if last and last.leader.num_settled >= last.shared_tokens > start:
+            return False  # it was made and not kept, so waiting for the next leader would gain nothing either
         hashes, block = seq.content.prefix.hashes, start // self._size
-        producer = self._by_block.get(hashes[block]) if block < len(hashes) else None
-        if producer is None or (producer.is_loading and (seq.id in self._out_of_patience or not seq.may_load)):
+        leader = self._by_block.get(hashes[block]) if block < len(hashes) else None
+        if leader is None or (leader.is_loading and (seq.id in self._out_of_patience or not seq.may_load)):
             return False
-        while block < len(hashes) and self._by_block.get(hashes[block]) is producer:
+        while block < len(hashes) and self._by_block.get(hashes[block]) is leader:
             block += 1
-        assert producer.table is not None
-        shared, producers_tokens = range(start, block * self._size), producer.table.num_blocks * self._size - start
+        assert leader.table is not None
+        shared, leaders_tokens = range(start, block * self._size), leader.table.num_blocks * self._size - start
         overdue_at = self._clock() + max(_LEAST_PATIENCE_SECONDS, self._estimator.seconds_for(shared))
-        is_same_load = seq.ticket == producer.ticket and 2 * len(shared) >= producers_tokens
-        self._waits[seq.id] = _Wait(producer, shared.stop, overdue_at, is_same_load)
+        is_same_load = seq.ticket == leader.ticket and 2 * len(shared) >= leaders_tokens
+        self._waits[seq.id] = _Wait(leader, shared.stop, overdue_at, is_same_load)
         return self.is_waiting(seq)
 
     def _stop_waiting(self, seq: Sequence) -> None:

@@ -9,9 +9,8 @@ from kvrelay.pool.stores.mooncake.client_config import ClientConfig
 from kvrelay.pool.stores.mooncake.ledger import Ledger, file_name
 from kvrelay.pool.stores.mooncake.library import import_store, quieten
 from kvrelay.pool.stores.mooncake.listeners import interface_of, listening_only_on
-from kvrelay.pool.stores.mooncake.local_segments import SegmentExporter
 from kvrelay.pool.stores.mooncake.manifest import write_atomically
-from kvrelay.pool.stores.mooncake.segment import lend
+from kvrelay.pool.stores.mooncake.segments import SegmentExporter, lend
 
 _never_closed: list[Any] = []
 """Destroying a client under a call crashes the process, and without a master it takes seconds. Exit frees these."""

@@ -7,9 +7,9 @@ from kvrelay.errors import ConfigError
 from kvrelay.pool.config import MooncakeStoreConfig
 from kvrelay.pool.memory import Pinner
 from kvrelay.pool.stores.base import Location, PageWrite, Read, StoreError, Write
-from kvrelay.pool.stores.mooncake.local_segments import LocalSegments
 from kvrelay.pool.stores.mooncake.manifest import Manifest
 from kvrelay.pool.stores.mooncake.member import Member
+from kvrelay.pool.stores.mooncake.segments import LocalSegments
 
 _NO_SPACE, _BAD_PARAMETER, _NOT_READY, _NOT_FOUND, _EXISTS, _LEASE_EXPIRED = -200, -600, -703, -704, -705, -707
 _MASTER_ERRORS = {-900: "the master cannot be reached", -901: "the master does not answer"}

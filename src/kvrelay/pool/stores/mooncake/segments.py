@@ -1,9 +1,7 @@
-"""Lets servers on one host read each other's segments in place, which is ten times faster than a get.
+"""The memory that a process lends to the pool, and how others on its host read that in place."""
 
-Each owner listens on an abstract Unix socket, and hands its segment's descriptor to processes of the same user.
-Such sockets can be listed, belong to one network namespace, and vanish with their process.
-"""
-
+import ctypes
+import fcntl
 import json
 import logging
 import mmap
@@ -15,14 +13,61 @@ import threading
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from kvrelay.pool.memory import HostMemory, Pinner
-from kvrelay.pool.stores.mooncake.segment import Segment
+from kvrelay.errors import ConfigError
+from kvrelay.pool.memory import HostMemory, Pinner, populate_soon
 
 log = logging.getLogger(__name__)
 
 _SCAN_SECONDS = 0.25
 _ANSWER_SECONDS = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Segment:
+    """A memfd. It has no name in any file system, so it cannot be left behind, and only a process that is handed the
+    descriptor can map it.
+    """
+
+    file: int
+    size: int
+    base: int
+    """Where Mooncake mapped it. The master gives a page's place as an address in that mapping."""
+    endpoint: str
+    """What the master calls its owner when it says where a page is."""
+
+
+def lend(library: Any, store: Any, size: int, protocol: str) -> Segment:
+    size -= size % mmap.PAGESIZE
+    name = f"kvrelay-segment-{secrets.token_hex(8)}"
+    file = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    os.ftruncate(file, size)
+    os.fchmod(file, 0o600)
+    fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)  # or a reader's copy could die of SIGBUS
+    if (code := store.mount_segment(f"/proc/self/fd/{file}", size, 0, protocol)["ret"]) != 0:
+        raise ConfigError(f"Mooncake did not take the segment (error {code})")
+    mappings = Path("/proc/self/maps").read_text(errors="replace").splitlines()
+    base = min(int(line.partition("-")[0], 16) for line in mappings if name in line)
+    populate_soon(base, size)
+    return Segment(file, size, base, _own_endpoint(library, store, name, range(base, base + size)))
+
+
+def _own_endpoint(library: Any, store: Any, key: str, mapping: range) -> str:
+    """Mooncake has no call for it. So store a marker, and take the endpoint if the marker is in our memory."""
+    marker = ctypes.create_string_buffer(key.encode(), len(key))
+    placement = library.ReplicateConfig()
+    placement.preferred_segment = store.get_hostname()
+    store.register_buffer(ctypes.addressof(marker), len(marker))
+    store.batch_put_from([key], [ctypes.addressof(marker)], [len(marker)], placement)
+    replicas = store.batch_get_replica_desc([key]).get(key, [])
+    store.batch_remove([key], True)
+    store.unregister_buffer(ctypes.addressof(marker))
+    for replica in replicas:
+        place = replica.get_memory_descriptor().buffer_descriptor
+        if place.buffer_address in mapping and ctypes.string_at(place.buffer_address, len(marker)) == marker.raw:
+            return str(place.transport_endpoint)
+    return ""
 
 
 def _prefix(master: str) -> str:
@@ -36,7 +81,10 @@ def _is_same_user(connection: socket.socket) -> bool:
 
 
 class SegmentExporter:
-    """The owner's side."""
+    """Listens on an abstract Unix socket, and hands the segment's descriptor to processes of the same user.
+
+    Such sockets can be listed, belong to one network namespace, and vanish with their process.
+    """
 
     def __init__(self, master: str, segment: Segment) -> None:
         self._segment = segment
@@ -75,7 +123,10 @@ class Mapping:
 
 
 class LocalSegments:
-    """The reader's side. Segments are mapped ahead of need, because pinning one takes seconds."""
+    """The segments on this host. Reading one in place is ten times faster than a get.
+
+    They are mapped ahead of need, because pinning one takes seconds.
+    """
 
     def __init__(self, master: str, pinner: Pinner) -> None:
         self._prefix, self._pinner = _prefix(master), pinner
@@ -83,7 +134,7 @@ class LocalSegments:
         self.by_endpoint: dict[str, Mapping] = {}
         self._closed = threading.Event()
         self._scan()
-        threading.Thread(target=self._watch, name="kvrelay-neighbours", daemon=True).start()
+        threading.Thread(target=self._watch, name="kvrelay-segments", daemon=True).start()
 
     def close(self) -> None:
         self._closed.set()
