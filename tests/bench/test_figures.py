@@ -4,14 +4,12 @@ import numpy as np
 import pytest
 
 from kvrelay.bench.client import TimedReply
-from kvrelay.bench.conditions import Conditions
-from kvrelay.bench.load.calls import Call, Exchange
-from kvrelay.bench.load.figures import DecodeStep, Drafts, Hits, Speed, StreamGaps
-from kvrelay.bench.load.ideal import ideal_hits
-from kvrelay.bench.load.plot import save_plot
+from kvrelay.bench.load.driver import Call, Exchange
+from kvrelay.bench.load.figures import DecodeStep, Drafts, Hits, Speed, StreamGaps, ideal_hits
 from kvrelay.bench.load.report import Run, compare
-from kvrelay.bench.load.table import print_report
-from kvrelay.bench.reuse.disturbance import SETTLING_TOKENS, Disturbance
+from kvrelay.bench.output import show
+from kvrelay.bench.reuse_trials import SETTLING_TOKENS, Disturbance
+from kvrelay.bench.target import Conditions
 
 
 def exchange(prompt, reply=(), times=(1,), sent_at=0, turn=0, **cached):
@@ -72,8 +70,7 @@ def test_a_report_shows_what_was_measured_and_takes_labels_as_text(capsys, tmp_p
 
     conditions = Conditions(model=r"$\bad$", dtype="float32", device="cpu", hardware="an abacus", pool="no pool")
     report = compare(conditions, {"requests": 1}, [run("[bold]", 4), run(r"$\bad$", 1)])
-    print_report(report)
-    save_plot(report, tmp_path / "plot.svg")
+    show(report, None, tmp_path / "plot.svg")
     shown = capsys.readouterr().out
     assert all(text in shown for text in ("an abacus", "[bold]", "4.000x"))
     assert "token gap" not in shown

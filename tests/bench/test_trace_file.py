@@ -2,7 +2,7 @@ import gzip
 
 import pytest
 
-from kvrelay.bench.load.trace_file import MAX_LINE_CHARS, TraceRow, read_trace
+from kvrelay.bench.trace_file import MAX_LINE_CHARS, TraceRow, read_trace
 from kvrelay.errors import ConfigError
 
 FIRST = '{"timestamp": 0, "input_length": 600, "output_length": 5, "hash_ids": [0, 1]}\n'

@@ -5,12 +5,11 @@ from dataclasses import replace
 import pytest
 
 from kvrelay.bench.client import ServerClient
-from kvrelay.bench.load.calls import Call, FixedCalls, distinct_calls
-from kvrelay.bench.load.conversations import Conversations, Multiturn
-from kvrelay.bench.load.driver import Driver
+from kvrelay.bench.load.driver import Call, Driver, FixedCalls, distinct_calls
+from kvrelay.bench.load.multiturn import Conversations, Multiturn
 from kvrelay.bench.load.trace import Replay, trace_calls
-from kvrelay.bench.load.trace_file import TraceRow
 from kvrelay.bench.prompts import Prompts
+from kvrelay.bench.trace_file import TraceRow
 from kvrelay.errors import KvRelayError
 
 LOAD = Multiturn(

@@ -1,1 +1,1 @@
-"""Benchmarks and the demo."""
+"""What `kvrelay bench`, `demo`, `plan` and `mooncake-pool-report` run."""

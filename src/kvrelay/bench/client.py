@@ -15,6 +15,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from kvrelay.errors import KvRelayError
 from kvrelay.system.sizes import MIB
+from kvrelay.web.errors import HttpError
+from kvrelay.web.event_stream import EventReader
 
 REPLY_TIMEOUT_S = 1800
 CONNECT_TIMEOUT_S = 10
@@ -26,6 +28,7 @@ PEER_SAVE_WAIT_S = 2
 """Given to a server that does not say when its saves are done."""
 PLAIN_SAMPLING = {"temperature": 0, "repetition_penalty": 1.0}
 """A checkpoint's own penalty would apply even to a greedy reply, and change both its tokens and the cost of a step."""
+_READ_BYTES = 64 * 1024
 
 
 class RefusedError(KvRelayError):
@@ -82,7 +85,8 @@ class TimedReply:
 class ServerClient:
     """Sends the key in KVRELAY_API_KEY, if there is one. Any failure is a `KvRelayError`. Threads may share it.
 
-    It is built on `http.client`, which does little for each chunk, since a GPU server sends ten thousand a second.
+    It is built on `http.client`, since a GPU server sends ten thousand chunks a second. httpx takes twice the processor
+    time for each, and at that rate the benchmarks would be timing their own client.
     """
 
     def __init__(self, url: str) -> None:
@@ -160,9 +164,9 @@ class ServerClient:
                 yield
 
     def _chunks(self, response: HTTPResponse) -> Iterator[dict[str, Any]]:
-        while line := response.readline(MAX_EVENT_BYTES):
-            if line.startswith(b"data:") and not line.rstrip().endswith(b"[DONE]"):
-                chunk = msgspec.json.decode(line.removeprefix(b"data:"))
+        events = EventReader(MAX_EVENT_BYTES)
+        while piece := response.read1(_READ_BYTES):
+            for chunk in map(msgspec.json.decode, events.feed(piece)):
                 if "error" in chunk:
                     raise KvRelayError(f"{self.url} broke off a stream: {chunk['error']}")
                 yield chunk
@@ -180,7 +184,7 @@ class ServerClient:
                         kind = RefusedError if 400 <= response.status < 500 else KvRelayError
                         raise kind(f"{self.url}{path} answered {response.status}: {text}")
                     yield response
-        except (OSError, ValueError, HTTPException, msgspec.DecodeError) as error:
+        except (OSError, ValueError, HTTPException, HttpError, msgspec.DecodeError) as error:
             raise KvRelayError(f"{self.url}{path} failed: {error}") from None
 
     def _connect(self, timeout_s: float) -> HTTPConnection:

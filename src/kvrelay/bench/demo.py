@@ -11,7 +11,7 @@ from rich.text import Text
 from kvrelay.bench.client import ServerClient, TimedReply
 from kvrelay.bench.cluster import Cluster
 from kvrelay.bench.model_shape import ModelShape
-from kvrelay.bench.progress import Steps, progress
+from kvrelay.bench.output import Steps, progress
 from kvrelay.checkpoint.files import resolve_model
 from kvrelay.errors import KvRelayError
 

@@ -1,11 +1,11 @@
-"""The servers that a benchmark measures: running ones, or ones that it starts."""
+"""The servers that a benchmark measures, whether running or started here, and the conditions that it reports."""
 
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 from kvrelay.bench.client import ServerClient
 from kvrelay.bench.cluster import Cluster, Server
@@ -17,6 +17,9 @@ from kvrelay.config.settings import Settings
 from kvrelay.errors import ConfigError
 from kvrelay.system.memory import available_memory
 from kvrelay.system.sizes import MIB, format_size, parse_size
+
+if TYPE_CHECKING:
+    from kvrelay.bench.hardware import ComputeFloors
 
 MAX_POOL_SHARE = 0.6
 """Of the free memory, for a pool whose size was not given."""
@@ -45,6 +48,14 @@ class ServerPlan:
     reuse_policy: str | None = None
     sections: Mapping[str, object] = field(default_factory=dict)
     """Whole sections of the settings, which replace those of the file."""
+
+
+WRITER_AND_READER = (ServerPlan("server A"), ServerPlan("server B", lends=False))
+"""The second lends nothing, so that every page it reads lies in another process's memory."""
+
+
+def pooled_servers(count: int) -> list[ServerPlan]:
+    return [ServerPlan(f"server {number + 1}") for number in range(count)]
 
 
 class Target:
@@ -107,5 +118,37 @@ class Target:
         return load_settings(self.options.model, self.options.config, **given, **pool).model_copy(update=plan.sections)
 
 
-def pooled_servers(count: int) -> list[ServerPlan]:
-    return [ServerPlan(f"server {number + 1}") for number in range(count)]
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Conditions:
+    """What a benchmark's figures were measured on. Every report begins with these."""
+
+    model: str
+    dtype: str
+    device: str
+    hardware: str
+    """Of the machine that ran the benchmark and measured the floors."""
+    pool: str
+
+    @classmethod
+    def of(cls, target: Target, server_card: dict[str, Any], *, pooled: bool = True) -> Self:
+        from kvrelay.bench import hardware  # it imports torch
+
+        engine = server_card.get("engine") or {}
+        device = hardware.pick_device(engine.get("device", target.settings.device))
+        return cls(
+            model=server_card["id"],
+            dtype=engine.get("dtype", target.settings.dtype),
+            device=str(device),
+            hardware=hardware.describe(device),
+            pool=target.pool_description if pooled else "no pool",
+        )
+
+    @property
+    def in_words(self) -> str:
+        return f"{self.model} in {self.dtype}, {self.pool}\n{self.hardware}"
+
+    def measure_floors(self, target: Target, lengths: list[int]) -> "ComputeFloors":
+        """Call it once the servers have left the device."""
+        from kvrelay.bench.hardware import compute_floors
+
+        return compute_floors(target.options.model, self.dtype, self.device, target.settings.load_format, lengths)

@@ -1,1 +1,1 @@
-"""The command line, one file a command."""
+"""The command line. It checks the options, and leaves the work to the other packages."""

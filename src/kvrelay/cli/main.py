@@ -5,16 +5,9 @@ from typing import Annotated
 import typer
 
 from kvrelay import __version__
-from kvrelay.cli.bench_disaggregated import bench_disaggregated
-from kvrelay.cli.bench_image import bench_image
-from kvrelay.cli.bench_multiturn import bench_multiturn
-from kvrelay.cli.bench_reuse import bench_reuse
-from kvrelay.cli.bench_speculation import bench_speculation
-from kvrelay.cli.bench_throughput import bench_throughput
-from kvrelay.cli.bench_trace import bench_trace
+from kvrelay.cli import bench
 from kvrelay.cli.demo import demo
-from kvrelay.cli.mooncake_master import mooncake_master
-from kvrelay.cli.mooncake_pool_report import mooncake_pool_report
+from kvrelay.cli.mooncake import mooncake_master, mooncake_pool_report
 from kvrelay.cli.plan import plan
 from kvrelay.cli.router import router
 from kvrelay.cli.serve import serve
@@ -31,7 +24,6 @@ app = typer.Typer(
         "token_normalize_func": lambda name: name.replace("_", "-"),
     },
 )
-bench = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Run a benchmark.")
 
 app.command()(serve)
 app.command()(router)
@@ -39,14 +31,7 @@ app.command()(demo)
 app.command()(mooncake_master)
 app.command()(mooncake_pool_report)
 app.command()(plan)
-app.add_typer(bench, name="bench")
-bench.command("reuse")(bench_reuse)
-bench.command("throughput")(bench_throughput)
-bench.command("multiturn")(bench_multiturn)
-bench.command("trace")(bench_trace)
-bench.command("disaggregated")(bench_disaggregated)
-bench.command("speculation")(bench_speculation)
-bench.command("image")(bench_image)
+app.add_typer(bench.app, name="bench")
 
 
 def _print_version(asked: bool) -> None:

@@ -1,17 +1,18 @@
 """Figures that follow from a run's exchanges alone."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from hashlib import blake2b
+from itertools import pairwise, takewhile
 from statistics import mean, median
 from typing import Self
 
 import numpy as np
 
 from kvrelay.bench.client import TimedReply
-from kvrelay.bench.load.calls import Exchange
-from kvrelay.bench.load.ideal import ideal_hits
+from kvrelay.bench.load.driver import Exchange
+from kvrelay.bench.prompts import Tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,3 +143,25 @@ class DecodeStep:
 
     def against(self, memory_floor_s: float) -> Self:
         return replace(self, memory_floor_s=memory_floor_s, step_over_memory_floor=self.step_s / memory_floor_s)
+
+
+def ideal_hits(exchanges: Iterable[Exchange], block_tokens: int) -> list[int]:
+    """What one endless cache, shared by all servers and filled in no time, would have served to each exchange."""
+    computed: set[bytes] = set()
+    hits = []
+    for exchange in exchanges:
+        # A reply's last token is never fed back, so it has no KV.
+        reply = np.array(exchange.reply.token_ids[:-1], dtype=np.int32)
+        blocks = list(_block_names(np.concatenate([*exchange.call.pieces, reply]), block_tokens))
+        reusable = blocks[: (exchange.call.prompt_tokens - 1) // block_tokens]  # the last token is always computed
+        hits.append(block_tokens * len(list(takewhile(computed.__contains__, reusable))))
+        computed.update(blocks)
+    return hits
+
+
+def _block_names(tokens: Tokens, block_tokens: int) -> Iterator[bytes]:
+    """Not the server's own hashing, whose faults would then go unseen."""
+    prefix = blake2b(digest_size=16)
+    for end in range(block_tokens, len(tokens) + 1, block_tokens):
+        prefix.update(tokens[end - block_tokens : end].tobytes())
+        yield prefix.digest()

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 from kvrelay.bench.client import ServerClient
-from kvrelay.bench.load.calls import Call, FixedCalls, Workload, distinct_calls
-from kvrelay.bench.load.driver import Driver
+from kvrelay.bench.load.driver import Call, Driver, FixedCalls, Workload, distinct_calls
 from kvrelay.bench.load.figures import Drafts, Hits, Speed
 from kvrelay.bench.load.report import Run
-from kvrelay.bench.progress import Steps
+from kvrelay.bench.output import Steps
 from kvrelay.errors import ConfigError
 
 STEPS_A_RUN = 2

@@ -1,4 +1,4 @@
-"""The speculation benchmark: the same chats on a server that drafts tokens and on one that does not."""
+"""`kvrelay bench speculation`: the same chats on a server that drafts tokens and on one that does not."""
 
 import logging
 from dataclasses import asdict, dataclass
@@ -7,14 +7,12 @@ from importlib.resources import files
 import numpy as np
 
 from kvrelay.bench.client import RefusedError, ServerClient
-from kvrelay.bench.conditions import Conditions
-from kvrelay.bench.load.calls import Call, FixedCalls
-from kvrelay.bench.load.driver import Driver
+from kvrelay.bench.load.driver import Call, Driver, FixedCalls
 from kvrelay.bench.load.measure import STEPS_A_RUN, measure, require_context
 from kvrelay.bench.load.report import Report, Run, compare
-from kvrelay.bench.progress import Steps, progress
+from kvrelay.bench.output import Steps, progress
 from kvrelay.bench.prompts import Prompts, Tokens
-from kvrelay.bench.target import ServerPlan, Target, TargetOptions
+from kvrelay.bench.target import Conditions, ServerPlan, Target, TargetOptions
 from kvrelay.errors import ConfigError
 
 log = logging.getLogger(__name__)

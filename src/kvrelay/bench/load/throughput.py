@@ -1,16 +1,14 @@
-"""The throughput benchmark: what a pool costs when nothing ever hits."""
+"""`kvrelay bench throughput`: what a pool costs when nothing ever hits."""
 
 from dataclasses import asdict, dataclass, replace
 
 from kvrelay.bench.client import ServerClient
-from kvrelay.bench.conditions import Conditions
-from kvrelay.bench.load.calls import distinct_calls
-from kvrelay.bench.load.driver import Driver
+from kvrelay.bench.load.driver import Driver, distinct_calls
 from kvrelay.bench.load.figures import DecodeStep
 from kvrelay.bench.load.measure import STEPS_A_RUN, measure, require_context, warm_up_tokens
 from kvrelay.bench.load.report import Report, Run, compare
-from kvrelay.bench.progress import Steps, progress
-from kvrelay.bench.target import ServerPlan, Target, TargetOptions
+from kvrelay.bench.output import Steps, progress
+from kvrelay.bench.target import Conditions, ServerPlan, Target, TargetOptions
 
 _SERVERS = (ServerPlan("pool off", pooled=False), ServerPlan("pool on"))
 _SPARE_TOKENS_A_STREAM = 96

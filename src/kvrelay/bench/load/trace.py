@@ -1,4 +1,4 @@
-"""The trace benchmark: replays the prefixes of real traffic, and compares the hit rate with the ideal."""
+"""`kvrelay bench trace`: replays the prefixes of real traffic, and compares the hit rate with the ideal."""
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -6,15 +6,13 @@ from functools import cache
 from pathlib import Path
 from statistics import median_low
 
-from kvrelay.bench.conditions import Conditions
-from kvrelay.bench.load.calls import Call, FixedCalls
-from kvrelay.bench.load.driver import Driver
+from kvrelay.bench.load.driver import Call, Driver, FixedCalls
 from kvrelay.bench.load.measure import STEPS_A_RUN, measure, require_context, warm_up_tokens
 from kvrelay.bench.load.report import Report, compare
-from kvrelay.bench.load.trace_file import Excerpt, TraceRow, read_trace
-from kvrelay.bench.progress import progress
+from kvrelay.bench.output import progress
 from kvrelay.bench.prompts import Prompts
-from kvrelay.bench.target import Target, TargetOptions, pooled_servers
+from kvrelay.bench.target import Conditions, Target, TargetOptions, pooled_servers
+from kvrelay.bench.trace_file import Excerpt, TraceRow, read_trace
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

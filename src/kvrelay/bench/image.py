@@ -1,26 +1,74 @@
-"""Times a prompt with a picture cold, on a local hit, and on a hit from another server."""
+"""`kvrelay bench image`: times a prompt with a picture cold, on a local hit, and on a hit from another server."""
 
 import base64
 import io
 import uuid
-from dataclasses import asdict
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import median
+from typing import Any, Self
 
 import numpy as np
 from PIL import Image
+from rich.table import Table
 
 from kvrelay.bench.client import ServerClient, TimedReply
-from kvrelay.bench.conditions import Conditions
-from kvrelay.bench.image.report import FirstToken, Report
-from kvrelay.bench.progress import progress
-from kvrelay.bench.target import ServerPlan, Target, TargetOptions
+from kvrelay.bench.output import Lines, count, ms, plot, progress, ratio, table
+from kvrelay.bench.target import WRITER_AND_READER, Conditions, Target, TargetOptions
 from kvrelay.errors import KvRelayError
 
+_LINES: Lines = {
+    "first token": ("median_s", ms),
+    "tokens cached": ("cached_tokens", count),
+    "cold / this": ("cold_over_this", ratio),
+}
 QUESTION = "Which colours are in this picture?"
 _ROOM_A_PROMPT_TOKENS = 4096
 _PATCHES_A_SIDE = 8
-# The second server lends nothing, so that every page it reads lies in another process's memory.
-_SERVERS = (ServerPlan("server A"), ServerPlan("server B", lends=False))
+
+
+@dataclass(frozen=True, slots=True)
+class FirstToken:
+    median_s: float
+    cold_over_this: float
+    cached_tokens: int
+    """The least of any run."""
+    runs_s: list[float]
+
+    @classmethod
+    def of(cls, replies: Sequence[TimedReply], cold: Sequence[TimedReply]) -> Self:
+        runs_s, cold_s = [each.first_token_s for each in replies], median(each.first_token_s for each in cold)
+        return cls(median(runs_s), cold_s / median(runs_s), min(each.cached_tokens for each in replies), runs_s)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Report(Conditions):
+    side_pixels: int
+    prompt_tokens: int
+    cold: FirstToken
+    local_hit: FirstToken
+    remote_hit: FirstToken
+
+    @property
+    def caption(self) -> str:
+        prompt = f"a picture {self.side_pixels} pixels square, in a prompt of {self.prompt_tokens:,} tokens"
+        return f"{self.in_words}\n{prompt}; medians of {len(self.cold.runs_s)}"
+
+    @property
+    def columns(self) -> dict[str, FirstToken]:
+        return {"cold": self.cold, "local hit": self.local_hit, "hit from the other server": self.remote_hit}
+
+    def tables(self) -> list[Table]:
+        return [table("", self.columns, list(self.columns.values()), _LINES)]
+
+    def save_plot(self, path: Path) -> None:
+        with plot(path, width_inches=8) as figure:
+            axes = figure.subplots()
+            bars = axes.bar(list(self.columns), [1000 * each.median_s for each in self.columns.values()])
+            axes.bar_label(bars, fmt="{:,.0f}")
+            axes.set_title(self.caption, fontsize="medium", parse_math=False)
+            axes.set_ylabel("first token (ms)")
 
 
 def run_image(options: TargetOptions, side_pixels: int, repeats: int) -> Report:
@@ -28,7 +76,7 @@ def run_image(options: TargetOptions, side_pixels: int, repeats: int) -> Report:
     trials = []
     with progress(2 + repeats) as steps:
         steps.begin("waiting for the servers")
-        with target.servers(_SERVERS) as (first, second):
+        with target.servers(WRITER_AND_READER) as (first, second):
             for number in range(1 + repeats):
                 steps.begin(f"run {number} of {repeats}" if number else "warming up")
                 trials.append(_trial(first, second, _picture_url(side_pixels, options.seed, number), options))

@@ -1,8 +1,8 @@
 """Reads a trace in Mooncake's format: a JSON object on each line, plain or gzipped."""
 
-import codecs
 import gzip
 import io
+import json
 import zlib
 from collections.abc import Iterator
 from contextlib import closing
@@ -68,9 +68,8 @@ def read_trace(path: Path, limit: int | None = None) -> list[TraceRow]:
 def _as_text(file: io.BufferedReader) -> io.TextIOWrapper:
     """Goes by the content and not the name, which a download or a pipe may have lost."""
     raw = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file
-    is_utf16 = raw.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     # A bad byte is replaced, so that it is the line's parser that complains, with the line's number.
-    return io.TextIOWrapper(raw, encoding="utf-16" if is_utf16 else "utf-8", errors="replace")
+    return io.TextIOWrapper(raw, encoding=json.detect_encoding(raw.peek(4)), errors="replace")
 
 
 def _rows(text: io.TextIOWrapper, path: Path) -> Iterator[TraceRow]:

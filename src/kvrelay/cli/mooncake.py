@@ -1,4 +1,4 @@
-"""`kvrelay mooncake-master`."""
+"""`kvrelay mooncake-master` and `kvrelay mooncake-pool-report`."""
 
 import atexit
 import os
@@ -6,8 +6,9 @@ import threading
 from pathlib import Path
 from typing import Annotated
 
-from typer import BadParameter, Option
+from typer import BadParameter, Option, echo
 
+from kvrelay.cli.options import size_of
 from kvrelay.system.signals import handle_stop_signals
 
 
@@ -30,14 +31,10 @@ def mooncake_master(
     handle_stop_signals(lambda *_: stop.set())
     from kvrelay.pool.stores.mooncake.master import MasterOptions, run_master
     from kvrelay.system.files import expand_user
-    from kvrelay.system.sizes import parse_size
 
     if protocol.lower() not in ("tcp", "rdma"):
         raise BadParameter("it must be tcp or rdma", param_hint="--protocol")
-    try:
-        lent = parse_size(segment_size)
-    except ValueError as error:
-        raise BadParameter(str(error), param_hint="--segment-size") from None
+    lent = size_of(segment_size, "--segment-size")
     options = MasterOptions(
         pool_file=expand_user(pool_file),
         host=host,
@@ -57,3 +54,21 @@ def mooncake_master(
     finally:
         if lent:  # or Mooncake's exit handler spends ten seconds unmounting from a master that is gone
             atexit.register(os._exit, status)
+
+
+def mooncake_pool_report(
+    run_dir: Annotated[Path, Option(file_okay=False, help="The run_dir of the pool's servers and master.")],
+    as_json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
+    chart: Annotated[Path | None, Option(metavar="FILE", help="Also draw a chart: .png, .svg or .pdf.")] = None,
+) -> None:
+    """Show the capacity that a Mooncake pool had, and where its pages landed."""
+    from kvrelay.bench.pool_report import build_report, print_report, save_chart
+    from kvrelay.system.files import expand_user
+
+    report = build_report(expand_user(run_dir))
+    if as_json:
+        echo(report.model_dump_json(indent=2))
+    else:
+        print_report(report)
+    if chart:
+        save_chart(report, expand_user(chart))

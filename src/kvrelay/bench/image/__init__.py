@@ -1,1 +1,0 @@
-"""`bench image`: a prompt with a picture, cold and on each kind of hit."""

@@ -1,1 +1,0 @@
-"""`kvrelay plan`: what a pool of each size would give a trace, worked out with no server."""
