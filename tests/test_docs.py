@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from itertools import pairwise
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -23,7 +24,7 @@ def parse(page):
 def anchors(page):
     """As GitHub makes them from the headings."""
     tokens, seen = parse(page), Counter()
-    for opening, heading in zip(tokens, tokens[1:], strict=False):
+    for opening, heading in pairwise(tokens):
         if opening.type == "heading_open":
             text = "".join(child.content for child in heading.children)
             anchor = re.sub(r"[^\w\- ]", "", text.lower()).replace(" ", "-")
