@@ -32,4 +32,4 @@ simulate: install
 	$(BIN)/python -m tests.sim --seeds $(SEEDS) --first $(FIRST_SEED)
 
 soak: mooncake-libraries
-	$(BIN)/python -m tests.soak --minutes $(MINUTES)
+	$(BIN)/python -m benchmarks soak --minutes $(MINUTES)

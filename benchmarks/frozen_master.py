@@ -1,20 +1,18 @@
-"""`python -m tests.soak.frozen_master`: what a frozen master costs a request, and a stream that is running."""
+"""Time what a frozen Mooncake master costs a request, and a stream that is running."""
 
 import os
 import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from itertools import count, pairwise
 from pathlib import Path
 from statistics import median
 
+from benchmarks.servers import complete, pool_health, start_server
 from kvrelay.bench.cluster import Cluster
-from tests.soak.completions import complete, pool_health
 from tests.support.models import random_prompt, reference_tokens, save_tiny_model
 from tests.support.mooncake import Master
-from tests.support.servers import start_server
 from tests.support.waiting import eventually
 
 LOAD_TIMEOUT_MS = 2000
@@ -34,7 +32,7 @@ class Rig:
         cluster = stack.enter_context(Cluster())
         store = {"pool": str(self.master.start().pool), "segment_size": "256MiB", "load_timeout_ms": LOAD_TIMEOUT_MS}
         settings = {"kv_connector_config": {"mooncake_store": store}, "kv_cache_config": {"max_tokens": 65536}}
-        self.writer, self.reader = (start_server(cluster, self.model, name=name, **settings) for name in "ab")
+        self.writer, self.reader = (start_server(cluster, self.model, name, **settings) for name in "ab")
         self.writer.wait_ready()
         self.reader.wait_ready()
 
@@ -81,18 +79,13 @@ def measure_round(rig):
     return times | {"longest gap in the stream": [max(gaps)]}
 
 
-def main():
+def main(options, stack):
     os.environ.setdefault("OMP_NUM_THREADS", "1")
-    with ExitStack() as stack:
-        rig = Rig(Path(stack.enter_context(tempfile.TemporaryDirectory())), stack)
-        rounds = [measure_round(rig) for _ in range(ROUNDS)]
+    rig = Rig(Path(stack.enter_context(tempfile.TemporaryDirectory())), stack)
+    rounds = [measure_round(rig) for _ in range(ROUNDS)]
     ms = {name: [value for each in rounds for value in each[name]] for name in rounds[0]}
     for name, values in ms.items():
         print(f"{name:28} median {median(values):6.0f} ms, worst {max(values):6.0f} ms, of {len(values)}")
     assert max(ms["frozen, first request"]) <= median(ms["cold"]) + LOAD_TIMEOUT_MS
     assert max(ms["frozen, later requests"]) <= max(ms["cold"]) + MAX_GAP_MS
     assert max(ms["longest gap in the stream"]) <= MAX_GAP_MS
-
-
-if __name__ == "__main__":
-    main()

@@ -1,14 +1,12 @@
-"""`python -m tests.soak.hit_profile`: where the time of a long pool hit goes, before and after its pages are copied.
+"""Show where the time of a long pool hit goes, before and after its pages are copied.
 
 One engine, in its own loop, stores a prompt in real Mooncake. Then it forgets the prompt and reads it back in place,
 again and again. All stages but the copy and the last step depend on the number of pages, and not on their size.
 """
 
-import argparse
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from multiprocessing import Pipe
 from pathlib import Path
 from random import Random
@@ -106,7 +104,7 @@ def measure(options, stack):
     """Milliseconds, as [stage, hit, clock or processor]."""
     master = Master(Path(stack.enter_context(tempfile.TemporaryDirectory())))
     stack.callback(master.stop)
-    store = {"pool": str(master.start().pool), "segment_size": options.segment_size}
+    store = {"pool": str(master.start().pool), "segment_size": options.segment_size, "wait_for_pool": False}
     wakeup = WakeupSocket()
     local = LocalEngine(
         options.model,
@@ -124,23 +122,19 @@ def measure(options, stack):
     return 1000 * np.diff(hits[1:], axis=1).swapaxes(0, 1)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def add_options(parser):
     parser.add_argument("--model", default="examples/tiny-llama-shape")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--tokens", type=int, default=32768)
     parser.add_argument("--repeats", type=int, default=50)
     parser.add_argument("--segment-size", help="by default 8GiB on a GPU, and 256MiB on the CPU")
-    options = parser.parse_args()
+
+
+def main(options, stack):
     options.segment_size = options.segment_size or ("256MiB" if options.device == "cpu" else "8GiB")
-    with ExitStack() as stack:
-        rows = dict(zip(STAGES, measure(options, stack), strict=True))
+    rows = dict(zip(STAGES, measure(options, stack), strict=True))
     rows["all but copying and the step"] = sum(rows[stage] for stage in STAGES if stage not in _DEVICE_STAGES)
     rows["all"] = sum(rows[stage] for stage in STAGES)
     print(f"{f'ms, of {options.repeats} hits':30} {'least':>9} {'median':>9} {'CPU least':>9} {'median':>9}")
     for name, ms in rows.items():
         print(f"{name:30}", *(f"{pick(clock):9.2f}" for clock in ms.T for pick in (np.min, np.median)))
-
-
-if __name__ == "__main__":
-    main()

@@ -1,19 +1,14 @@
-"""`python -m tests.soak.slow_link`, as root: a hit over ever slower links, beside computing the same prompt."""
+"""Time a hit over ever slower links, beside computing the same prompt. It needs root."""
 
-import argparse
 import os
 import tempfile
-from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
 from statistics import median
 
-from tests.mooncake.helpers import joining
-from tests.mooncake.hosts import two_hosts
-
 from kvrelay.bench.cluster import Cluster
 from kvrelay.checkpoint.files import resolve_model
-from kvrelay.system.signals import interrupt_on_signals
+from tests.support.hosts import two_hosts
 from tests.support.models import SMOL, random_prompt
 from tests.support.mooncake import Master
 
@@ -24,7 +19,7 @@ _salts = count()
 class Remote:
     """A server, and the host from which it can be reached."""
 
-    def __init__(self, host, cluster, options, store):
+    def __init__(self, host, cluster, options, **store):
         self.host, cache = host, {"max_tokens": 2 * max(options.lengths)}
         settings = {"dtype": "bfloat16", "device": options.device, "load_format": options.load_format, **store}
         with host.inside():
@@ -48,8 +43,9 @@ def start(options, stack):
         master = Master(folder, "--host", near.address).start()
     stack.callback(master.stop)
     cluster = stack.enter_context(Cluster({"OMP_NUM_THREADS": "1"}))
-    writer = Remote(far, cluster, options, joining(master.pool, options.segment_size))
-    reader = Remote(near, cluster, options, joining(master.pool, 0, role="consumer"))
+    pool = f"file://{master.pool}"
+    writer = Remote(far, cluster, options, pool=pool, segment_size=options.segment_size)
+    reader = Remote(near, cluster, options, pool=pool, segment_size=0, role="consumer")
     for remote in (writer, reader):
         with remote.host.inside():
             remote.server.wait_ready()
@@ -66,7 +62,17 @@ def compare(reader, prompt):
     return f"cold {median(colds):.3f} s; hit / cold {median(hits):.2f}, worst {max(hits):.2f}; loaded {loaded}"
 
 
+def add_options(parser):
+    parser.add_argument("--model", default=SMOL)
+    parser.add_argument("--load-format", default="auto")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--segment-size", default="512MiB")
+    parser.add_argument("--lengths", type=int, nargs="+", default=[1024])
+    parser.add_argument("--rates", nargs="+", default=["1gbit", "100mbit", "10mbit", "1mbit"])
+
+
 def main(options, stack):
+    os.environ["KVRELAY_LOG_LEVEL"] = "WARNING"
     writer, reader = start(options, stack)
     prompts = [random_prompt(length, seed=length) for length in options.lengths]
     for prompt in prompts:
@@ -76,17 +82,3 @@ def main(options, stack):
         writer.host.limit_sending(rate)
         for prompt in prompts:
             print(f"{rate}, {len(prompt)} tokens: {compare(reader, prompt)}")
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=SMOL)
-    parser.add_argument("--load-format", default="auto")
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--segment-size", default="512MiB")
-    parser.add_argument("--lengths", type=int, nargs="+", default=[1024])
-    parser.add_argument("--rates", nargs="+", default=["1gbit", "100mbit", "10mbit", "1mbit"])
-    os.environ["KVRELAY_LOG_LEVEL"] = "WARNING"
-    interrupt_on_signals()  # or the servers would outlive us
-    with ExitStack() as cleanup:
-        main(parser.parse_args(), cleanup)

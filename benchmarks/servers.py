@@ -1,4 +1,4 @@
-"""Greedy completions over HTTP, as token ids."""
+"""Servers with a tiny model, and greedy completions from them as token ids."""
 
 import json
 import time
@@ -6,9 +6,12 @@ from dataclasses import dataclass, field
 
 import httpx
 
-from tests.support.servers import MODEL_NAME
-
 _http = httpx.Client(timeout=60, trust_env=False)
+
+
+def start_server(cluster, model, name, **settings):
+    """Unlike a test's server, it keeps the default deadlines, and computes a prefix that loads too slowly."""
+    return cluster.start_server(name, model, dtype="float32", device="cpu", **settings)
 
 
 @dataclass
@@ -31,7 +34,7 @@ class Reply:
 
 def complete(server, prompt, max_tokens, *, stream=False, hang_up=lambda reply: False, **fields):
     """A stream is dropped as soon as `hang_up(reply)` is true."""
-    body = {"model": MODEL_NAME, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
+    body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
     body |= {"return_token_ids": True, **fields}
     body |= {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
     reply, began = Reply(), time.perf_counter()
@@ -47,7 +50,7 @@ def complete(server, prompt, max_tokens, *, stream=False, hang_up=lambda reply: 
 
 def abandon(server, prompt, seconds, **fields):
     """Hangs up after `seconds` at most, which may be in the middle of the prompt's load."""
-    body = {"model": MODEL_NAME, "prompt": prompt, "max_tokens": 200, "ignore_eos": True, **fields}
+    body = {"prompt": prompt, "max_tokens": 200, "ignore_eos": True, **fields}
     try:
         _http.post(
             f"{server.url}/v1/completions", json=body, timeout=httpx.Timeout(60, read=seconds)

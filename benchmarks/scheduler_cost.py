@@ -1,4 +1,4 @@
-"""What the scheduler itself costs, with no model: `python -m tests.sim.cost`."""
+"""Time the scheduler itself, with no model."""
 
 import gc
 import random
@@ -27,12 +27,12 @@ rng, ids = random.Random(0), count()
 def full_scheduler(num_pages):
     """Every page is cached, so that each allocation evicts."""
     settings = Settings(model="none", max_batch_size=4096, max_num_tokens=1 << 18)
-    pool = PageAllocator(num_pages, time.monotonic)
-    pages = [pool.allocate() for _ in range(num_pages)]
+    allocator = PageAllocator(num_pages, time.monotonic)
+    pages = [allocator.allocate() for _ in range(num_pages)]
     for page in pages:
-        pool.publish(page, (0, page.to_bytes(32)))
-    pool.release(pages)
-    cache = CacheManager(make_spec(BLOCK), pool, settings.kv_cache_config, time.monotonic)
+        allocator.publish(page, (0, page.to_bytes(32)))
+    allocator.release(pages)
+    cache = CacheManager(make_spec(BLOCK), allocator, settings.kv_cache_config, time.monotonic)
     return Scheduler(settings, TRAITS, cache, None, time.monotonic), cache
 
 
@@ -82,7 +82,7 @@ def hash_and_match_seconds(length):
     return median(seconds(hash_and_match) for _ in range(9))
 
 
-if __name__ == "__main__":
+def main(options, stack):
     sizes = list(product((256, 2560), (1 << 15, 1 << 19)))
     for (num_requests, num_pages), cost in zip(sizes, step_seconds(sizes), strict=True):
         each = f"{cost * 1e6 / num_requests:.1f} us a request"

@@ -1,4 +1,4 @@
-"""`python -m tests.front.start_cost`: the time from a server's start to its first answer, and its memory."""
+"""Time a server from its start to its first answer, and show its memory."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -43,7 +43,7 @@ def overhead_mib(server):
     return (resident - engine["weight_bytes"] - engine["cache_bytes"] - SEGMENT_BYTES) // MIB
 
 
-def main():
+def main(options, stack):
     resolve_model(SMOL)  # so that no download is timed
     with Cluster() as cluster, ThreadPoolExecutor(REQUESTS) as threads:
         settings = {"device": "cpu", "kv_cache_config": {"max_tokens": CACHE_TOKENS}}
@@ -54,7 +54,3 @@ def main():
             list(threads.map(lambda _: ask(first, PROMPT_TOKENS, 4), range(REQUESTS)))
             first.client.wait_for_saves()
             print(f"after round {number}: {overhead_mib(first)} MiB beyond weights, cache and segment")
-
-
-if __name__ == "__main__":
-    main()

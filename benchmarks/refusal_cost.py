@@ -1,4 +1,4 @@
-"""`python -m tests.front.refusal_cost`: how soon bodies far past each limit are refused, and what memory they leave."""
+"""Time how soon bodies far past each limit are refused, and show what memory they leave."""
 
 import json
 import time
@@ -90,7 +90,7 @@ def peak_mib(process):
     return int(status["VmHWM"].split()[0]) // 1024
 
 
-def main():
+def main(options, stack):
     seconds, resident = defaultdict(list), []
     with Cluster() as cluster:
         server = cluster.start_server("the server", SMOL, device="cpu").wait_ready()
@@ -106,7 +106,3 @@ def main():
         clock, busy = map(max, zip(*times, strict=True))
         print(f"{name:24} at worst {clock:5.2f} s, and {busy:5.2f} s of processor time")
     print(f"The HTTP process, in MiB: {at_start} at the start, {resident} after each round, {peak} at its peak")
-
-
-if __name__ == "__main__":
-    main()

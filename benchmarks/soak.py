@@ -1,23 +1,19 @@
-"""`python -m tests.soak --minutes 20`: checked traffic on three servers, while their Mooncake pool keeps failing."""
+"""Check every answer of three servers while their Mooncake pool keeps failing."""
 
-import argparse
 import os
 import random
 import tempfile
 import time
-from contextlib import ExitStack
 from pathlib import Path
+from statistics import median
 
 import torch
 
+from benchmarks.servers import complete, pool_health
+from benchmarks.soak_faults import Chaos, MasterMember, OwnerMember, ServerMember
+from benchmarks.soak_traffic import ANSWER_TOKENS, Traffic, make_corpus
 from kvrelay.bench.cluster import Cluster
-from kvrelay.system.signals import interrupt_on_signals
-from tests.soak.chaos import Chaos
-from tests.soak.completions import complete, pool_health
-from tests.soak.corpus import ANSWER_TOKENS, make_corpus
-from tests.soak.members import MasterMember, OwnerMember, ServerMember
-from tests.soak.memory import MemoryWatch
-from tests.soak.traffic import Traffic
+from kvrelay.system.sizes import MIB
 from tests.support.models import ARCHITECTURES, save_tiny_model
 from tests.support.mooncake import Master
 
@@ -31,27 +27,22 @@ _SERVERS = {
 They lend little, so that most pages are with the owners, which fail more often."""
 _METRICS = ("pool_pages_saved_total", "pool_pages_loaded_total", "pool_pages_rejected_total")
 _METRICS += ("pool_load_failures_total", "pool_breaker_trips_total", "quarantined_bytes", "pages_in_use")
+MAX_GROWTH_MIB = 24
 
 
-def main():
-    options = _parse()
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
-    torch.set_num_threads(1)
-    interrupt_on_signals()
-    print(f"seed {options.seed}, {options.architecture}, {options.minutes:g} minutes", flush=True)
-    with ExitStack() as stack:
-        problems = _soak(options, Path(stack.enter_context(tempfile.TemporaryDirectory())), stack)
-        if problems:
-            raise AssertionError("\n".join(problems))  # on its way out it gains the servers' logs
-    print("passed")
-
-
-def _parse():
-    parser = argparse.ArgumentParser(description=__doc__)
+def add_options(parser):
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="Fixes the choices, not the timing.")
     parser.add_argument("--architecture", choices=ARCHITECTURES, default="gemma3_text")
-    return parser.parse_args()
+
+
+def main(options, stack):
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    torch.set_num_threads(1)
+    print(f"seed {options.seed}, {options.architecture}, {options.minutes:g} minutes", flush=True)
+    if problems := _soak(options, Path(stack.enter_context(tempfile.TemporaryDirectory())), stack):
+        raise AssertionError("\n".join(problems))  # on its way out it gains the servers' logs
+    print("passed")
 
 
 def _soak(options, folder, stack):
@@ -134,5 +125,29 @@ def _print_counts(counts, servers, memory):
         print(f"private memory of {server}, by quarter: " + ", ".join(f"{mib:.1f}" for mib in quarters) + " MiB")
 
 
-if __name__ == "__main__":
-    main()
+class MemoryWatch:
+    """Whether the servers that are never restarted keep growing."""
+
+    def __init__(self, servers):
+        self._samples = {server: [] for server in servers}
+
+    def sample(self):
+        """Resident memory less what is shared, as segments come and go with their owners."""
+        for server, samples in self._samples.items():
+            usage = [process.memory_info() for process in server.processes()]
+            samples.append(sum(each.rss - each.shared for each in usage) / MIB)
+        return ", ".join(f"{server.name} {samples[-1]:.0f} MiB" for server, samples in self._samples.items())
+
+    def quarters(self):
+        """The median of each quarter of the run, by server."""
+        return {server.name: _quarters(samples) for server, samples in self._samples.items()}
+
+    def problems(self):
+        """The first quarter is left out: it is when threads start and buffers are first touched."""
+        growth = {name: quarters[3] - quarters[1] for name, quarters in self.quarters().items()}
+        return [f"{name} grew by {mib:.0f} MiB" for name, mib in growth.items() if mib > MAX_GROWTH_MIB]
+
+
+def _quarters(samples):
+    size = len(samples)
+    return [median(samples[size * index // 4 : -(-size * (index + 1) // 4)]) for index in range(4)]

@@ -1,0 +1,1 @@
+"""The developers' measurements. `python -m benchmarks` lists them."""
