@@ -110,7 +110,7 @@ def measure(options, stack):
         options.model,
         {"tokens_per_block": BLOCK, "max_tokens": 2 * options.tokens},
         device=options.device,
-        wake=wakeup.ring,
+        wake=wakeup.wake,
         load_format="dummy",
         kv_connector_config={"mooncake_store": store},
     )

@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 
 import httpx
 
+from kvrelay.bench.client import MAX_EVENT_BYTES
+from kvrelay.web.event_stream import EventReader
+
 _http = httpx.Client(timeout=60, trust_env=False)
 
 
@@ -40,12 +43,16 @@ def complete(server, prompt, max_tokens, *, stream=False, hang_up=lambda reply: 
     reply, began = Reply(), time.perf_counter()
     with _http.stream("POST", f"{server.url}/v1/completions", json=body) as response:
         response.raise_for_status()
-        for line in response.iter_lines():
-            if line and not line.endswith("[DONE]"):
-                reply.add(json.loads(line.removeprefix("data:")), time.perf_counter() - began)
+        for data in _events(response) if stream else [response.read()]:
+            reply.add(json.loads(data), time.perf_counter() - began)
             if hang_up(reply):
                 break
     return reply
+
+
+def _events(response):
+    reader = EventReader(MAX_EVENT_BYTES)
+    return (data for piece in response.iter_bytes() for data in reader.feed(piece))
 
 
 def abandon(server, prompt, seconds, **fields):
