@@ -15,13 +15,12 @@ from kvrelay.frontend.choices import MAX_N
 from kvrelay.frontend.formats.grammars import MAX_GBNF_CHARS, MAX_GRAMMAR_CHARS
 from kvrelay.frontend.frontend import MAX_LABEL_CHARS
 from kvrelay.frontend.text.prompts import MAX_CHARS_PER_TOKEN
-from kvrelay.server.openai.bodies.cache import MAX_TICKET_CHARS
-from kvrelay.server.openai.bodies.chat import MAX_MESSAGES, MAX_PARTS, MAX_PARTS_AND_CALLS
-from kvrelay.server.openai.bodies.completion import MAX_CHOICES
-from kvrelay.server.openai.bodies.tools import MAX_TOOLS
+from kvrelay.server.fields import MAX_TICKET_CHARS
+from kvrelay.server.openai.body import MAX_CHOICES
+from kvrelay.server.openai.chat_body import MAX_MESSAGES, MAX_PARTS, MAX_PARTS_AND_CALLS, MAX_TOOLS
 from kvrelay.server.openai.tokenizing import MAX_CONTEXTS
 from kvrelay.system.sizes import MIB
-from kvrelay.web.body import MAX_BODY_BYTES, MAX_BRACKETS
+from kvrelay.web.request import MAX_BODY_BYTES, MAX_BRACKETS
 from tests.support.models import SMOL
 
 ROUNDS = 10

@@ -6,8 +6,7 @@ import pytest
 import uvicorn
 
 from kvrelay.router.app import create_app
-from kvrelay.router.options import RouterOptions
-from kvrelay.router.router import open_router
+from kvrelay.router.router import RouterOptions, open_router
 from kvrelay.web.listener import Listener
 from tests.router.mocks import Handler, MockServer, RouterClient
 from tests.support.waiting import eventually

@@ -5,8 +5,8 @@ import math
 import pytest
 
 from kvrelay.errors import ConfigError
-from kvrelay.router.options import base_urls
-from kvrelay.web.body import MAX_BODY_BYTES
+from kvrelay.router.run import base_urls
+from kvrelay.web.request import MAX_BODY_BYTES
 from tests.router.mocks import Handler, documents, read_until, refusing
 from tests.support.waiting import eventually
 

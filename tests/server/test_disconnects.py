@@ -11,7 +11,7 @@ import pytest
 from kvrelay import SamplingParams
 from kvrelay.core.request import Request, Token
 from kvrelay.errors import OverloadedError
-from kvrelay.frontend.frontend import CacheOptions
+from kvrelay.frontend.frontend import Job
 from kvrelay.frontend.generation import Generation
 from kvrelay.frontend.text.tokenizer import NoTokenizer
 from kvrelay.server.delta_stream import MAX_UNREAD_TOKENS, MergedStream
@@ -32,13 +32,13 @@ def test_a_client_that_leaves_frees_its_pages(tiny, stream):
 
 
 def stream_with_backlog(count, abort):
-    def start(prompt, params, cache, deliver, extras):
+    def start(job, deliver):
         for number in range(1, count + 1):
             deliver(Token(7, 3, finish_reason="length" if number == count else None))
-        return Generation(Request(7, prompt, params), abort, NoTokenizer())
+        return Generation(Request(7, job.prompt, job.params), abort, NoTokenizer())
 
     deltas = MergedStream(SimpleNamespace(start=start))
-    deltas.submit([3], SamplingParams(), CacheOptions())
+    deltas.submit([Job([3], SamplingParams())])
     return deltas
 
 

@@ -7,9 +7,9 @@ from contextlib import closing, nullcontext, suppress
 import pytest
 from starlette.responses import PlainTextResponse
 
-from kvrelay.web import server as web_server
 from kvrelay.web.drain import Drain
 from kvrelay.web.listener import Listener
+from kvrelay.web.server import WebServer
 
 KEEP_ALIVE_S = 0.5
 REQUEST = b"GET / HTTP/1.1\r\nHost: here\r\n\r\n"
@@ -40,8 +40,8 @@ async def heard_until_closed(listener, first, *, drips):
 
 
 def test_headers_have_a_deadline_that_a_slow_reply_does_not(monkeypatch):
-    monkeypatch.setattr(web_server, "KEEP_ALIVE_S", KEEP_ALIVE_S)
-    server = web_server.WebServer(slow_app, Drain(0, lambda: None), connections=10, files_each=1)
+    monkeypatch.setattr("kvrelay.web.server.KEEP_ALIVE_S", KEEP_ALIVE_S)
+    server = WebServer(slow_app, Drain(0, lambda: None), connections=10, files_each=1)
     server.capture_signals = nullcontext
 
     async def scenario(listener):
@@ -61,6 +61,6 @@ def test_headers_have_a_deadline_that_a_slow_reply_does_not(monkeypatch):
 def test_connections_are_as_many_as_the_hard_limit_on_files_allows(files_each):
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most - 1, most))
-    server = web_server.WebServer(slow_app, Drain(0, lambda: None), connections=most, files_each=files_each)
+    server = WebServer(slow_app, Drain(0, lambda: None), connections=most, files_each=files_each)
     assert resource.getrlimit(resource.RLIMIT_NOFILE) == (most, most)
     assert server.config.limit_concurrency == most // (files_each + 1)

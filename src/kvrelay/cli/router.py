@@ -45,8 +45,8 @@ def router(
         raise BadParameter("give either --server, or both --context-server and --generation-server")
     with suppress(KeyboardInterrupt):  # a signal during start-up is a clean stop too
         interrupt_on_signals()
-        from kvrelay.router.options import RouterOptions, base_urls
-        from kvrelay.router.run import run_router
+        from kvrelay.router.router import RouterOptions
+        from kvrelay.router.run import base_urls, run_router
 
         options = RouterOptions(
             servers=base_urls(server or generation_server or []),

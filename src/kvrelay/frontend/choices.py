@@ -5,17 +5,16 @@ from hashlib import blake2b
 
 from kvrelay.core.sampling import SamplingParams
 from kvrelay.errors import RequestError
+from kvrelay.frontend.frontend import Job
 
 MAX_N = 128
 MAX_PROMPT_SCORES = 1 << 21
 """Over all of a request's choices, since each one's reply repeats them."""
 
 
-def params_of_choice(params: SamplingParams, index: int) -> SamplingParams:
+def expand_choices(job: Job, n: int) -> list[Job]:
     """The first choice equals the reply that `n` of 1 would give. It alone scores the prompt, which is never a hit."""
-    if index == 0 or (params.seed is None and params.prompt_logprobs is None):
-        return params
-    return replace(params, seed=None if params.seed is None else _seed_of(params.seed, index), prompt_logprobs=None)
+    return [job, *(replace(job, params=_later_params(job.params, index)) for index in range(1, n))]
 
 
 def check_prompt_scores(prompt_tokens: int, params: SamplingParams) -> None:
@@ -25,6 +24,12 @@ def check_prompt_scores(prompt_tokens: int, params: SamplingParams) -> None:
     if (count := prompt_tokens * (params.prompt_logprobs + 1)) > MAX_PROMPT_SCORES:
         message = f"scoring the prompt would give {count} logprobs over all choices; the limit is {MAX_PROMPT_SCORES}"
         raise RequestError("prompt_logprobs", message)
+
+
+def _later_params(params: SamplingParams, index: int) -> SamplingParams:
+    if params.seed is None and params.prompt_logprobs is None:
+        return params
+    return replace(params, seed=None if params.seed is None else _seed_of(params.seed, index), prompt_logprobs=None)
 
 
 def _seed_of(seed: int, index: int) -> int:

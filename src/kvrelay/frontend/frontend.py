@@ -55,7 +55,14 @@ class Extras:
     """By `time.monotonic`, so that the time to the first token includes making the prompt."""
 
 
-NO_EXTRAS = Extras()
+@dataclass(frozen=True, slots=True)
+class Job:
+    """One request for the engine, as an API or `LLM` has made it."""
+
+    prompt: list[int]
+    params: SamplingParams
+    cache: CacheOptions = CacheOptions()
+    extras: Extras = Extras()
 
 
 class Frontend:
@@ -78,27 +85,18 @@ class Frontend:
             self.prompts = PromptEncoder(self.tokenizer, images, self.info)
             on_failure.pop_all()
 
-    def encode(self, text: str) -> list[int]:
-        return self.prompts.encode(text)
-
     def with_default_limit(self, params: SamplingParams, prompt: list[int]) -> SamplingParams:
         """For a request that names no `max_tokens`."""
         return self.defaults.limit(params, min(self.info.max_seq_len, self.info.cache_tokens) - len(prompt))
 
-    def start(
-        self,
-        prompt: list[int],
-        params: SamplingParams,
-        cache: CacheOptions,
-        deliver: Deliver,
-        extras: Extras = NO_EXTRAS,
-    ) -> Generation:
+    def start(self, job: Job, deliver: Deliver) -> Generation:
         """Submit a request. The caller passes what `deliver` gets on to the generation, on a thread of its choice."""
-        self._check(prompt, params, cache, extras)
+        self._check(job)
+        cache, extras = job.cache, job.extras
         request = Request(
             next(self._request_ids),
-            prompt,
-            self.defaults.fill(params),
+            job.prompt,
+            self.defaults.fill(job.params),
             cache.cache_salt,
             cache.conversation_id,
             cache.retention,
@@ -107,7 +105,7 @@ class Frontend:
             hands_off=extras.hands_off,
             ticket=extras.ticket,
         )
-        self._submit(request, self.metrics.watching(deliver, len(prompt), extras.arrived_at))
+        self._submit(request, self.metrics.watching(deliver, len(job.prompt), extras.arrived_at))
         return Generation(request, self._abort, self.tokenizer, extras.form)
 
     def close(self) -> None:
@@ -127,15 +125,15 @@ class Frontend:
         self.engine.abort(request_id)
         self._image_budget.release(request_id)
 
-    def _check(self, prompt: list[int], params: SamplingParams, cache: CacheOptions, extras: Extras) -> None:
-        if self._requires_salt and cache.cache_salt is None:
+    def _check(self, job: Job) -> None:
+        if self._requires_salt and job.cache.cache_salt is None:
             message = "require_cache_salt is set, and this request has no cache_salt; a router may have dropped it"
             raise RequestError("cache_salt", message)
-        self.prompts.check_length(prompt)
+        self.prompts.check_length(job.prompt)
         if isinstance(self.tokenizer, NoTokenizer):
-            if params.stop:
+            if job.params.stop:
                 raise RequestError("stop", "this model has no tokenizer to find stop strings with; use stop_token_ids")
-            if params.grammar:
+            if job.params.grammar:
                 raise RequestError("grammar", "this model has no tokenizer to follow a schema or grammar with")
-        if extras.adapter is not None and extras.adapter not in self.info.adapters:
-            raise RequestError("adapter", f"there is no adapter {extras.adapter!r}, only {list(self.info.adapters)}")
+        if (adapter := job.extras.adapter) is not None and adapter not in self.info.adapters:
+            raise RequestError("adapter", f"there is no adapter {adapter!r}, only {list(self.info.adapters)}")

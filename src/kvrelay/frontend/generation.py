@@ -8,8 +8,7 @@ from kvrelay.core.request import CachedTokens, Failure, FinishReason, Logprobs, 
 from kvrelay.errors import ContextLengthError, EngineError, KvRelayError, OverloadedError, RequestError
 from kvrelay.frontend.formats.reply_format import ReplyFormat
 from kvrelay.frontend.formats.reply_parser import ParsedDelta, ReplyParser
-from kvrelay.frontend.text.detokenizer import Detokenizer
-from kvrelay.frontend.text.stop_strings import StopStrings
+from kvrelay.frontend.text.detokenizer import Detokenizer, StopStrings
 from kvrelay.frontend.text.tokenizer import Tokenizer
 
 

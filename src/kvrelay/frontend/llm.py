@@ -4,7 +4,7 @@ import operator
 import os
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import is_dataclass, replace
 from itertools import islice
 from numbers import Integral
@@ -18,11 +18,10 @@ from kvrelay.core.request import Output
 from kvrelay.core.retention import Retention
 from kvrelay.core.sampling import CHECKPOINT_FIELDS, SamplingParams
 from kvrelay.errors import RequestError
-from kvrelay.frontend.formats.dialect import Thinking
 from kvrelay.frontend.formats.grammars import json_lark, raw_grammar
-from kvrelay.frontend.formats.reply_format import ReplyFormat
+from kvrelay.frontend.formats.reply_format import ReplyFormat, Thinking
 from kvrelay.frontend.formats.reply_grammar import reply_grammar
-from kvrelay.frontend.frontend import CacheOptions, Extras, Frontend
+from kvrelay.frontend.frontend import CacheOptions, Extras, Frontend, Job
 from kvrelay.frontend.generation import Delta, Generation, Result
 from kvrelay.frontend.text.chat import Chat, ChatMessage
 
@@ -32,8 +31,6 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 RetentionLike = Retention | Mapping[str, Any] | None
 _NO_LISTS = (str, bytes, bytearray, Mapping)
 _DEFAULTS = SamplingParams()
-
-Job = tuple[list[int], SamplingParams]
 
 
 class LLM:
@@ -90,9 +87,11 @@ class LLM:
         """Continue one prompt, as text or token ids, or a list of them, which gives a list in the same order."""
         batch, is_single = _as_batch(prompts)
         grammar = self._grammar(json_schema, "no")
-        jobs = zip(map(self._token_ids, batch), _params_for_each(sampling_params, len(batch), grammar), strict=True)
+        params = _params_for_each(sampling_params, len(batch), grammar)
         cache = _cache_options(cache_salt, conversation_id, kv_cache_retention)
-        results = self._run(jobs, cache, Extras(adapter=adapter), has_params=sampling_params is not None)
+        extras = Extras(adapter=adapter)
+        jobs = (Job(self._token_ids(prompt), own, cache, extras) for prompt, own in zip(batch, params, strict=True))
+        results = self._run(jobs, has_params=sampling_params is not None)
         return results[0] if is_single else results
 
     def chat(
@@ -115,7 +114,7 @@ class LLM:
         if params.grammar and json_schema is None:  # it binds the whole reply: the first space, and any thought
             form = ReplyFormat(thinking="no" if prompt.thinking == "no" else "may_begin")
         extras = Extras(adapter=adapter, images=prompt.images, form=form)
-        return self._run([(prompt.token_ids, params)], cache, extras, has_params=sampling_params is not None)[0]
+        return self._run([Job(prompt.token_ids, params, cache, extras)], has_params=sampling_params is not None)[0]
 
     def reset_prefix_cache(self) -> None:
         """Empty the local cache, not the pool."""
@@ -135,10 +134,18 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _run(self, jobs: Iterable[Job], cache: CacheOptions, extras: Extras, *, has_params: bool) -> list[Result]:
+    def _run(self, jobs: Iterable[Job], *, has_params: bool) -> list[Result]:
+        """Keeps only some of the jobs in the engine at a time, so that a batch of any size fits its queue."""
         if not has_params:
-            jobs = ((prompt, self._frontend.with_default_limit(params, prompt)) for prompt, params in jobs)
-        return run_batch(self._frontend, jobs, cache, extras, self._max_open)
+            jobs = (replace(job, params=self._frontend.with_default_limit(job.params, job.prompt)) for job in jobs)
+        unstarted = iter(jobs)
+        with closing(_Batch(self._frontend)) as batch:
+            while True:
+                for job in islice(unstarted, self._max_open - len(batch.open)):
+                    batch.start(job)
+                if not batch.open:
+                    return batch.results()
+                batch.take_output()
 
     def _grammar(self, schema: Mapping[str, Any] | None, thinking: Thinking) -> str | None:
         try:
@@ -149,11 +156,42 @@ class LLM:
 
     def _token_ids(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
-            return self._frontend.encode(prompt)
+            return self._frontend.prompts.encode(prompt)
         with suppress(TypeError):
             if not isinstance(prompt, _NO_LISTS):
                 return list(map(operator.index, prompt))
         raise RequestError("prompt", "a prompt must be a string or a list of token ids; `chat` takes messages")
+
+
+class _Batch:
+    """The jobs of one call. Closing it, as the first failure or Ctrl-C does, cancels those that are open."""
+
+    def __init__(self, frontend: Frontend) -> None:
+        self.open: dict[int, tuple[Generation, list[Delta]]] = {}
+        self._frontend = frontend
+        self._outputs: SimpleQueue[Output] = SimpleQueue()
+        self._results: dict[int, Result] = {}
+
+    def start(self, job: Job) -> None:
+        generation = self._frontend.start(job, self._outputs.put)
+        self.open[generation.request.id] = generation, []
+
+    def take_output(self) -> None:
+        output = self._outputs.get()  # if the engine dies, a failure arrives
+        if output.request_id not in self.open:
+            return  # it was on its way when a stop string ended the request
+        generation, deltas = self.open[output.request_id]
+        deltas.append(generation.accept(output))
+        if deltas[-1].finish_reason:
+            self._results[output.request_id] = generation.result(deltas)
+            del self.open[output.request_id]
+
+    def results(self) -> list[Result]:
+        return [self._results[request_id] for request_id in sorted(self._results)]  # ids rise with each start
+
+    def close(self) -> None:
+        for generation, _ in self.open.values():
+            generation.cancel()
 
 
 def _as_batch(prompts: Any) -> tuple[list[Any], bool]:
@@ -211,54 +249,3 @@ def _dropped_keys(given: object, checked: object) -> Iterator[object]:
     elif isinstance(given, list | tuple) and isinstance(checked, tuple):
         for pair in zip(given, checked, strict=True):
             yield from _dropped_keys(*pair)
-
-
-def run_batch(
-    frontend: Frontend, jobs: Iterable[Job], cache: CacheOptions, extras: Extras, max_open: int
-) -> list[Result]:
-    """Keeps at most `max_open` jobs in the engine, so that a batch of any size fits its queue.
-
-    The first failure, or Ctrl-C, cancels the rest.
-    """
-    batch = _Batch(frontend, cache, extras)
-    unstarted = iter(jobs)
-    try:
-        while True:
-            for job in islice(unstarted, max_open - len(batch.open)):
-                batch.start(job)
-            if not batch.open:
-                return batch.results()
-            batch.take_output()
-    finally:
-        batch.cancel()
-
-
-class _Batch:
-    def __init__(self, frontend: Frontend, cache: CacheOptions, extras: Extras) -> None:
-        self._frontend = frontend
-        self._cache = cache
-        self._extras = extras
-        self._outputs: SimpleQueue[Output] = SimpleQueue()
-        self._results: dict[int, Result] = {}
-        self.open: dict[int, tuple[Generation, list[Delta]]] = {}
-
-    def start(self, job: Job) -> None:
-        generation = self._frontend.start(*job, self._cache, self._outputs.put, self._extras)
-        self.open[generation.request.id] = generation, []
-
-    def take_output(self) -> None:
-        output = self._outputs.get()  # if the engine dies, a failure arrives
-        if output.request_id not in self.open:
-            return  # it was on its way when a stop string ended the request
-        generation, deltas = self.open[output.request_id]
-        deltas.append(generation.accept(output))
-        if deltas[-1].finish_reason:
-            self._results[output.request_id] = generation.result(deltas)
-            del self.open[output.request_id]
-
-    def results(self) -> list[Result]:
-        return [self._results[request_id] for request_id in sorted(self._results)]  # ids rise with each start
-
-    def cancel(self) -> None:
-        for generation, _ in self.open.values():
-            generation.cancel()

@@ -19,10 +19,8 @@ class RequestMetrics:
 
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
-        self._first_token = self._histogram(
-            "time_to_first_token_seconds", "From a request's arrival to its first token"
-        )
-        self._token_gap = self._histogram("inter_token_latency_seconds", "From one token of a request to the next")
+        self._first = self._histogram("time_to_first_token_seconds", "From a request's arrival to its first token")
+        self._gap = self._histogram("inter_token_latency_seconds", "From one token of a request to the next")
         self._queue = self._histogram("request_queue_time_seconds", "Time that a request waited to be admitted")
         about = "Prompt tokens, by where their KV came from"
         self._prompt_tokens = Counter("kvrelay_prompt_tokens_total", about, ["source"], registry=self.registry)
@@ -44,9 +42,9 @@ class RequestMetrics:
 
     def _observe(self, token: Token, waited_s: float, prompt_tokens: int) -> None:
         if token.cached is None:
-            self._token_gap.observe(waited_s)
+            self._gap.observe(waited_s)
             return
-        self._first_token.observe(waited_s)
+        self._first.observe(waited_s)
         self._count_prompt(prompt_tokens, token.cached)
         if token.queued_seconds is not None:
             self._queue.observe(token.queued_seconds)

@@ -40,7 +40,7 @@ class SamplingDefaults:
     def read(cls, folder: Path) -> Self:
         path = folder / "generation_config.json"
         config = read_json(path) if path.is_file() else {}
-        given = {key: _whole_if_it_is(value) for key, value in config.items() if value is not None}
+        given = {key: whole_if_it_is(value) for key, value in config.items() if value is not None}
         defaults = cls(
             {name: given[name] for name in CHECKPOINT_FIELDS if name in given},
             given.get("do_sample"),
@@ -84,5 +84,6 @@ class SamplingDefaults:
             raise RequestError("do_sample", f"do_sample must be true or false, not {str(self.do_sample)[:40]!r}")
 
 
-def _whole_if_it_is(value: object) -> Any:
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+def whole_if_it_is(value: object) -> Any:
+    """To JSON Schema 64.0 is an integer, and programs that have only floats write it so."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value

@@ -1,16 +1,18 @@
-"""The router's routes."""
+"""The router's routes, and its own figures for Prometheus."""
 
+from collections.abc import Iterator
 from functools import partial
 
 from fastapi import FastAPI
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from kvrelay.router.call import Call
-from kvrelay.router.metrics import RouterCollector
 from kvrelay.router.router import Router
-from kvrelay.web.admission import is_stopping
+from kvrelay.web.drain import is_stopping
 from kvrelay.web.guards import add_guards
 from kvrelay.web.responder import Responder
 
@@ -53,3 +55,26 @@ def _add_operator_routes(app: FastAPI, router: Router) -> None:
     @app.get("/metrics")
     async def metrics() -> Response:
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+
+class RouterCollector(Collector):
+    """Has none of the servers' figures: each is scraped at its own address."""
+
+    def __init__(self, router: Router) -> None:
+        self._router = router
+
+    def collect(self) -> Iterator[Metric]:
+        up = GaugeMetricFamily("kvrelay_router_server_up", "1 if the server is healthy", labels=["server"])
+        load = GaugeMetricFamily("kvrelay_router_open_requests", "Requests open on the server", labels=["server"])
+        ended = CounterMetricFamily("kvrelay_router_requests", "Attempts that have ended", labels=["server", "outcome"])
+        for backend in self._router.backends:
+            up.add_metric([backend.url], bool(backend.is_up))
+            load.add_metric([backend.url], backend.load)
+            for outcome in ("answered", "refused", "failed", "cancelled"):
+                ended.add_metric([backend.url, outcome], backend.outcomes[outcome])
+        yield from (up, load, ended)
+        if disaggregation := self._router.disaggregation:
+            handoffs = CounterMetricFamily("kvrelay_router_handoffs", "Hand-offs, by their end", labels=["outcome"])
+            for outcome in ("completed", "released", "skipped"):
+                handoffs.add_metric([outcome], disaggregation.outcomes[outcome])
+            yield handoffs

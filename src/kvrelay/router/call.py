@@ -10,8 +10,7 @@ from pydantic_core import to_json
 from starlette.requests import Request
 
 from kvrelay.errors import RequestError
-from kvrelay.web.body import body_limit, read_body
-from kvrelay.web.headers import CONVERSATION_HEADERS, as_utf8
+from kvrelay.web.request import CONVERSATION_HEADERS, as_utf8, body_limit, read_body
 
 Json = dict[str, Any]
 

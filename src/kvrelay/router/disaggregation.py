@@ -13,7 +13,6 @@ from kvrelay.errors import RequestError
 from kvrelay.router.backend import Backend
 from kvrelay.router.call import Call, Json
 from kvrelay.router.fleet import Fleet
-from kvrelay.router.relay import relay
 from kvrelay.router.reply import object_at, parse
 from kvrelay.web.errors import HttpError
 from kvrelay.web.responder import Writer
@@ -54,7 +53,7 @@ class Disaggregation:
         context = None if call.is_a_batch else await self._compute(call)
         if not (context and await self._hand_off(context, call, writer)):
             self.outcomes["skipped"] += 1
-            await relay(self._generation, call, writer)
+            await self._generation.relay(call, writer)
 
     async def finish_releases(self) -> None:
         await asyncio.gather(*self._releases)
@@ -85,7 +84,7 @@ class Disaggregation:
             unless_collected.callback(self._start_release, context, call)
             asked = call.changed(**{_PARAMS: context.params})
             try:
-                await relay(self._generation, asked, writer, on_first_token=note_collected, amend=context.amend)
+                await self._generation.relay(asked, writer, on_first_token=note_collected, amend=context.amend)
             except HttpError as error:
                 if error.param != _PARAMS:
                     raise

@@ -1,13 +1,16 @@
-"""Servers that can stand in for each other."""
+"""Sends a call to one of several servers that can stand in for each other, and relays its reply."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+
+from msgspec import Raw
 
 from kvrelay.router.backend import Backend, ServerFault
 from kvrelay.router.call import Call
 from kvrelay.router.policies import RoundRobin
 from kvrelay.router.reply import Reply, read_reply
-from kvrelay.web.errors import HttpError
+from kvrelay.web.errors import HttpError, error_body
+from kvrelay.web.responder import Writer
 
 MAX_ATTEMPTS = 3
 """So that a request which brings a server down cannot take them all."""
@@ -16,6 +19,31 @@ MAX_ATTEMPTS = 3
 class Fleet:
     def __init__(self, backends: Sequence[Backend], policy: RoundRobin) -> None:
         self.backends, self._policy = backends, policy
+
+    async def relay(
+        self,
+        call: Call,
+        writer: Writer,
+        *,
+        on_first_token: Callable[[], None] = lambda: None,
+        amend: Callable[[bytes], object] = Raw,
+    ) -> None:
+        """Raises only before the first write. After it, a fault is the stream's last event."""
+        is_streaming = False
+        try:
+            async with self.ask(call) as reply:
+                on_first_token()
+                if is_streaming := reply.rest is not None:
+                    await writer.start_events()
+                    await writer.event(amend(reply.first))
+                    async for event in reply.rest:
+                        await writer.event(amend(event))
+        except HttpError as error:
+            if not is_streaming:
+                raise
+            await writer.event(error_body(error))
+        # Last, so that the request no longer counts as load when the client sends its next.
+        await (writer.end_events() if is_streaming else writer.json(amend(reply.first)))
 
     @asynccontextmanager
     async def ask(self, call: Call) -> AsyncIterator[Reply]:

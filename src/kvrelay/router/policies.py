@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from hashlib import blake2b
 from itertools import count
 
+from kvrelay.core.affinity import keeps_affinity, remember
 from kvrelay.router.backend import Backend
 
 MAX_CONVERSATIONS = 65536
-LOAD_RATIO, LOAD_MARGIN = 1.25, 2
-"""A conversation stays on its server while that has at most this many times the least load, plus this."""
 
 
 class RoundRobin:
@@ -44,13 +43,10 @@ class ConversationAffinity(LeastLoad):
         if conversation is None:
             return super().choose(candidates, None)
         key = blake2b(conversation.encode(), digest_size=16).digest()  # an id may be as long as a body
-        home = self._homes.pop(key, None)
-        bearable = LOAD_RATIO * min(each.load for each in candidates) + LOAD_MARGIN
-        if home is None or home not in candidates or home.load > bearable:
+        home, least = self._homes.get(key), min(each.load for each in candidates)
+        if home is None or home not in candidates or not keeps_affinity(home.load, least):
             home = super().choose(candidates, conversation)
-        self._homes[key] = home
-        if len(self._homes) > MAX_CONVERSATIONS:
-            self._homes.popitem(last=False)
+        remember(self._homes, key, home, MAX_CONVERSATIONS)
         return home
 
 

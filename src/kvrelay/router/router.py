@@ -3,21 +3,32 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 
 import aiohttp
 
+from kvrelay.config.settings import SHUTDOWN_TIMEOUT_S
 from kvrelay.router.backend import Backend
 from kvrelay.router.call import Call
 from kvrelay.router.disaggregation import Disaggregation
 from kvrelay.router.fleet import Fleet
-from kvrelay.router.options import RouterOptions
 from kvrelay.router.policies import POLICIES, LeastLoad
-from kvrelay.router.relay import relay
 from kvrelay.web.responder import Writer
 
 CONNECT_TIMEOUT_S = 5
 KEEP_ALIVE_S = 4
 """Shorter than servers keep an idle connection, so that no request is written to one that is closing."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RouterOptions:
+    servers: list[str]
+    """Those that write the replies: all of them, or the generation servers."""
+    context_servers: list[str]
+    policy: str
+    reply_timeout_s: float
+    api_key: str | None
+    shutdown_timeout_s: float = SHUTDOWN_TIMEOUT_S
 
 
 class Router:
@@ -38,10 +49,10 @@ class Router:
         return any(backend.is_up for backend in self._servers.backends)
 
     async def generate(self, call: Call, writer: Writer) -> None:
-        await (self.disaggregation.respond(call, writer) if self.disaggregation else relay(self._servers, call, writer))
+        await (self.disaggregation.respond(call, writer) if self.disaggregation else self._servers.relay(call, writer))
 
     async def look_up(self, call: Call, writer: Writer) -> None:
-        await relay(self._for_lookups, call, writer)
+        await self._for_lookups.relay(call, writer)
 
     async def watch_servers(self) -> None:
         """Returns once each has been checked."""

@@ -1,4 +1,4 @@
-"""A router's life: start, serve, and stop on a signal."""
+"""A router's life: check the servers' URLs, serve, and stop on a signal."""
 
 import asyncio
 import gc
@@ -8,8 +8,7 @@ from urllib.parse import urlsplit
 
 from kvrelay.errors import ConfigError
 from kvrelay.router.app import create_app
-from kvrelay.router.options import RouterOptions
-from kvrelay.router.router import open_router
+from kvrelay.router.router import RouterOptions, open_router
 from kvrelay.web.drain import Drain
 from kvrelay.web.listener import Listener
 from kvrelay.web.server import WebServer
@@ -25,6 +24,25 @@ def run_router(options: RouterOptions, host: str, port: int) -> None:
         _refuse_own_address(options, listener)
         listener.warn_if_unguarded(options.api_key)
         asyncio.run(_serve(options, listener))
+
+
+def base_urls(urls: list[str]) -> list[str]:
+    """Each once, as routes are appended to it. `HOST:PORT` and an OpenAI client's `.../v1` are taken too."""
+    return list(dict.fromkeys(map(_base_url, urls)))
+
+
+def _base_url(given: str) -> str:
+    url = given.strip() if "://" in given else f"http://{given.strip()}"
+    if "@" in url:
+        raise ConfigError("a server's URL cannot hold a password; the servers get the client's Authorization header")
+    try:
+        parts = urlsplit(url)
+        host = (parts.hostname or "").encode("idna")
+        if parts.scheme in ("http", "https") and host and parts.port != 0 and not (parts.query or parts.fragment):
+            return parts.geturl().rstrip("/").removesuffix("/v1")
+    except ValueError:
+        pass
+    raise ConfigError(f"a server's URL must be like http://HOST:PORT, not {given!r}")
 
 
 def _refuse_own_address(options: RouterOptions, listener: Listener) -> None:

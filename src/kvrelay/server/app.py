@@ -1,25 +1,30 @@
-"""The routes."""
+"""The HTTP routes: each API's, and the operator's."""
+
+from collections.abc import Iterator
 
 from fastapi import APIRouter, FastAPI
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 from pydantic import BaseModel
 from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from kvrelay import __version__
+from kvrelay.core.stats import METRICS
 from kvrelay.errors import RequestError
+from kvrelay.frontend.client import EngineClient
 from kvrelay.frontend.frontend import Frontend
-from kvrelay.server.metrics import EngineCollector
-from kvrelay.server.openai.bodies.cache import ReleaseBody
-from kvrelay.server.openai.bodies.chat import ChatBody
-from kvrelay.server.openai.bodies.completion import CompletionBody
+from kvrelay.server.fields import ReleaseBody
+from kvrelay.server.models import ServedModel
+from kvrelay.server.openai.body import CompletionBody
+from kvrelay.server.openai.chat_body import ChatBody
 from kvrelay.server.openai.completions import Completions
-from kvrelay.server.openai.models import ServedModel
 from kvrelay.server.openai.tokenizing import DetokenizeBody, TokenizeBody, Tokenizing
 from kvrelay.server.openapi import describe
-from kvrelay.web.admission import is_stopping
-from kvrelay.web.body import read_body, read_field_names
+from kvrelay.web.drain import is_stopping
 from kvrelay.web.guards import add_guards
+from kvrelay.web.request import read_body, read_field_names
 
 _BODIES: dict[str, type[BaseModel]] = {
     "/v1/completions": CompletionBody,
@@ -118,3 +123,16 @@ async def _refuse_arguments(request: Request) -> None:
         name = names[0][:100]
         message = f"/reset_prefix_cache empties the cache of every tenant, and takes no {name!r}; nothing was emptied"
         raise RequestError(name, message)
+
+
+class EngineCollector(Collector):
+    """Reads the figures that came with the engine's latest outputs, so a scrape never waits for a step."""
+
+    def __init__(self, engine: EngineClient) -> None:
+        self._engine = engine
+
+    def collect(self) -> Iterator[Metric]:
+        values = self._engine.metrics()
+        for name, description in METRICS.items():
+            family = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            yield family(f"kvrelay_{name}", description, value=values[name])

@@ -2,14 +2,13 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Self
 
 from kvrelay.core.request import Failure, Output
-from kvrelay.core.sampling import SamplingParams
-from kvrelay.frontend.frontend import NO_EXTRAS, CacheOptions, Extras, Frontend
+from kvrelay.frontend.frontend import Frontend, Job
 from kvrelay.frontend.generation import Delta, Generation
 
 MAX_UNREAD_TOKENS = 4096
@@ -33,29 +32,21 @@ class MergedStream:
         self._unread: asyncio.Queue[tuple[int, Output]] = asyncio.Queue()
         self._count = 0
         self._open: set[int] = set()
-        self._waiting: dict[int, dict[int, Callable[[], Generation]]] = {}
-        """How to start each request, by the index of the one that it waits for and then by its own."""
+        self._waiting: dict[int, dict[int, Job]] = {}
+        """By the index of the request that each waits for, and then by its own."""
         self._turn_began = time.monotonic()
 
-    def submit(
-        self,
-        prompt: list[int],
-        params: SamplingParams,
-        cache: CacheOptions,
-        extras: Extras = NO_EXTRAS,
-        *,
-        after: int | None = None,
-    ) -> None:
-        """`after` is an earlier request with the same prompt, from which nothing has been read yet.
+    def submit(self, choices: Sequence[Job], *, first_leads: bool = False) -> None:
+        """Takes one prompt's choices.
 
-        This one then starts at that one's first token, finds the prompt in the cache, and shares its scores.
+        If the first leads, the others start at its first token, find the prompt in the cache, and share its scores.
         """
-        index, self._count = self._count, self._count + 1
-        start = partial(self._frontend.start, prompt, params, cache, partial(self._deliver, index), extras)
-        if after is None:
-            self._start(index, start)
-        else:
-            self._waiting.setdefault(after, {})[index] = start
+        first, self._count = self._count, self._count + len(choices)
+        for index, job in enumerate(choices, first):
+            if first_leads and index > first:
+                self._waiting.setdefault(first, {})[index] = job
+            else:
+                self._start(index, job)
 
     def __aiter__(self) -> Self:
         return self
@@ -68,8 +59,8 @@ class MergedStream:
                 delta = self.generations[index].accept(output)
                 if delta.finish_reason:
                     self._open.remove(index)
-                for later, start in self._waiting.pop(index, {}).items():
-                    self._start(later, start).prompt_logprobs = self.generations[index].prompt_logprobs
+                for later, job in self._waiting.pop(index, {}).items():
+                    self._start(later, job).prompt_logprobs = self.generations[index].prompt_logprobs
                 return index, delta
         raise StopAsyncIteration
 
@@ -78,8 +69,8 @@ class MergedStream:
         for generation in self.generations.values():
             generation.cancel()
 
-    def _start(self, index: int, start: Callable[[], Generation]) -> Generation:
-        self.generations[index] = start()
+    def _start(self, index: int, job: Job) -> Generation:
+        self.generations[index] = self._frontend.start(job, partial(self._deliver, index))
         self._open.add(index)
         return self.generations[index]
 

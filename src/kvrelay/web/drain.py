@@ -1,21 +1,26 @@
 """What lies between a signal to stop and the exit: new work is refused, and running replies go on to their ends."""
 
+import asyncio
 import logging
 import math
 import signal
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-from kvrelay.errors import KvRelayError
+from starlette.requests import Request
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from kvrelay.web.errors import StoppingError, error_response
 
 log = logging.getLogger(__name__)
 
 STOP_REASON = "the server is shutting down"
-
-
-class StoppingError(KvRelayError):
-    """Another server may take the request."""
+CLOSE_S = 5
+"""How long clients have to read their last bytes, once a stopping server has no more to say."""
+LINGER_S = 2
+"""How long the health check reports a dead engine before the process exits."""
+_IS_STOPPING = "kvrelay.is_stopping"
 
 
 class Drain:
@@ -61,3 +66,35 @@ class Drain:
             return False
         self._end_requests()
         return True
+
+
+def is_stopping(request: Request) -> bool:
+    return bool(request.scope.get(_IS_STOPPING))
+
+
+class Admission:
+    """Puts HTTP requests through a `Drain`. Every POST is work, but for the release of a hand-off, which ends some."""
+
+    def __init__(self, app: ASGIApp, drain: Drain) -> None:
+        self._app, self._drain = app, drain
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["method"] != "POST" or scope["path"] == "/release_handoff":
+            await self._app({**scope, _IS_STOPPING: self._drain.is_stopping}, receive, send)
+            return
+        try:
+            with self._drain.admit():
+                await self._app(scope, receive, send)
+        except StoppingError as error:
+            await _discard_body(receive)
+            response = error_response(error)
+            response.headers["connection"] = "close"  # so that a balancer can give the retry to another server
+            await response(scope, receive, send)
+
+
+async def _discard_body(receive: Receive) -> None:
+    """To close a connection with bytes unread would reset it, and the client might never see why."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(CLOSE_S):
+            while (await receive()).get("more_body"):
+                pass

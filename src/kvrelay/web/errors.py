@@ -6,7 +6,6 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
 from kvrelay.errors import ContextLengthError, KvRelayError, OverloadedError, RequestError
-from kvrelay.web.drain import StoppingError
 
 
 class HttpError(KvRelayError):
@@ -17,6 +16,10 @@ class HttpError(KvRelayError):
         self.status = status
         self.param = param
         self.code = code
+
+
+class StoppingError(KvRelayError):
+    """Another server may take the request."""
 
 
 def error_response(error: Exception) -> JSONResponse:

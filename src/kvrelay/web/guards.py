@@ -15,31 +15,44 @@ from kvrelay.system.sizes import GIB, format_size
 from kvrelay.web.errors import HttpError, error_response
 
 MAX_OPEN_BODY_BYTES = GIB
+WRONG_KEY = "the API key is missing or wrong"
 
 _OPENAI_ROUTES = ("/chat/completions", "/completions", "/models")
+
+
+def add_guards(app: FastAPI, api_key: str | None) -> None:
+    for kind in (KvRelayError, HTTPException, Exception):
+        app.add_exception_handler(kind, _handle_error)
+    app.add_exception_handler(404, _handle_unknown_route)
+    app.add_middleware(BodyBudget)
+    if api_key:
+        app.add_middleware(RequireApiKey, api_key=api_key)
+
+
+def bears_key(authorization: bytes, api_key: str) -> bool:
+    """Whether the value of an `authorization` header is `Bearer KEY`."""
+    scheme, _, key = authorization.partition(b" ")
+    return scheme.lower() == b"bearer" and hmac.compare_digest(key.strip(), os.fsencode(api_key))
 
 
 class RequireApiKey:
     """Guards every route but `/health`, which load balancers probe without credentials."""
 
     def __init__(self, app: ASGIApp, api_key: str) -> None:
-        self._app = app
-        self._key = os.fsencode(api_key)
+        self._app, self._api_key = app, api_key
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] == "/health" or self._has_key(scope):
+        if scope["path"] == "/health" or bears_key(dict(scope["headers"]).get(b"authorization", b""), self._api_key):
             await self._app(scope, receive, send)
             return
-        response = error_response(HttpError(401, "the API key is missing or wrong", code="invalid_api_key"))
+        response = error_response(HttpError(401, WRONG_KEY, code="invalid_api_key"))
         response.headers["www-authenticate"] = "Bearer"
         await response(scope, receive, send)
 
-    def _has_key(self, scope: Scope) -> bool:
-        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        return scheme.lower() == b"bearer" and hmac.compare_digest(key.strip(), self._key)
-
 
 class BodyBudget:
+    """Bounds the bytes of all open requests' bodies together."""
+
     def __init__(self, app: ASGIApp, max_bytes: int = MAX_OPEN_BODY_BYTES) -> None:
         self._app = app
         self._max_bytes = max_bytes
@@ -62,15 +75,6 @@ class BodyBudget:
             await self._app(scope, counted_receive, send)
         finally:
             self._open_bytes -= own_bytes
-
-
-def add_guards(app: FastAPI, api_key: str | None) -> None:
-    for kind in (KvRelayError, HTTPException, Exception):
-        app.add_exception_handler(kind, _handle_error)
-    app.add_exception_handler(404, _handle_unknown_route)
-    app.add_middleware(BodyBudget)
-    if api_key:
-        app.add_middleware(RequireApiKey, api_key=api_key)
 
 
 async def _handle_unknown_route(request: Request, error: Exception) -> Response:

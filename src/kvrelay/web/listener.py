@@ -1,13 +1,17 @@
-"""The server's port, claimed before the model loads and opened after."""
+"""The server's port, claimed before the model loads and opened after, and how many connections it takes."""
 
 import ipaddress
 import logging
+import resource
 import socket
 from typing import Any
 
+from kvrelay.config.settings import Settings
 from kvrelay.errors import ConfigError
 
 log = logging.getLogger(__name__)
+
+SPARE_CONNECTIONS = 1024
 
 
 class Listener:
@@ -72,3 +76,14 @@ def _claim(bound: socket.socket, address: tuple[Any, ...]) -> None:
     except OSError:
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         bound.bind(address)
+
+
+def max_connections(settings: Settings) -> int:
+    return settings.max_batch_size + settings.max_queued_requests + SPARE_CONNECTIONS
+
+
+def raise_file_limit() -> int:
+    """Returns the new limit. The usual one, 1,024, would run out long before the queue does."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    return most

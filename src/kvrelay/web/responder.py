@@ -8,7 +8,8 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from kvrelay.web.lifetime import WRITE_TIMEOUT_S
+WRITE_TIMEOUT_S = 60
+"""How long a client may read nothing, once its connection is full."""
 
 
 class Writer:

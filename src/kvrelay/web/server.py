@@ -9,9 +9,8 @@ from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from kvrelay.system.signals import handle_stop_signals
-from kvrelay.web import lifetime
-from kvrelay.web.admission import Admission
-from kvrelay.web.drain import Drain
+from kvrelay.web.drain import CLOSE_S, Admission, Drain
+from kvrelay.web.listener import raise_file_limit
 
 KEEP_ALIVE_S = 75
 """Longer than clients and proxies keep an idle connection, so that they never write to one that is closing."""
@@ -22,7 +21,7 @@ class WebServer(uvicorn.Server):
 
     def __init__(self, app: ASGIApp, drain: Drain, *, connections: int, files_each: int) -> None:
         # One more file for each is left over for all other uses.
-        affordable = lifetime.raise_file_limit() // (files_each + 1)
+        affordable = raise_file_limit() // (files_each + 1)
         config = uvicorn.Config(
             Admission(app, drain),
             http=_Connection,
@@ -33,7 +32,7 @@ class WebServer(uvicorn.Server):
             access_log=False,
             limit_concurrency=min(connections, affordable),
             timeout_keep_alive=KEEP_ALIVE_S,
-            timeout_graceful_shutdown=lifetime.CLOSE_S,
+            timeout_graceful_shutdown=CLOSE_S,
         )
         super().__init__(config)
         self._drain = drain

@@ -6,8 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvrelay.frontend.formats.dialect import Dialect
-from kvrelay.frontend.formats.reply_format import ReplyFormat, Tool
+from kvrelay.frontend.formats.reply_format import Dialect, ReplyFormat, Tool
 from kvrelay.frontend.formats.reply_parser import ReplyParser
 
 TOOLS = (Tool("f"), Tool("g"))

@@ -8,7 +8,7 @@ from kvrelay import SamplingParams
 from kvrelay.config.settings import Settings
 from kvrelay.core.request import Failure, Image, Token
 from kvrelay.errors import EngineError, OverloadedError
-from kvrelay.frontend.frontend import CacheOptions, Extras, Frontend
+from kvrelay.frontend.frontend import Extras, Frontend, Job
 from tests.support.scripted import ScriptedEngine
 
 
@@ -24,7 +24,7 @@ def frontend(tmp_path, monkeypatch):
 
 def start(frontend, *sizes):
     images = tuple(Image(0, 1, None, bytes(size)) for size in sizes)
-    return frontend.start([3], SamplingParams(), CacheOptions(), Mock(), Extras(images=images))
+    return frontend.start(Job([3], SamplingParams(), extras=Extras(images=images)), Mock())
 
 
 @pytest.mark.parametrize("end", [Token(0, 3, finish_reason="stop"), Failure(0, "invalid", "no"), None])

@@ -8,7 +8,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from kvrelay.errors import ConfigError, RequestError
-from kvrelay.frontend.images import fetch as image_fetch
 from kvrelay.frontend.images.fetch import Fetcher
 from kvrelay.frontend.images.prompter import load_image_prompter
 from tests.support.images import IMAGE_TOKEN, file_of, picture
@@ -103,7 +102,7 @@ def test_a_host_that_misbehaves_is_the_requests_error(path, words, start_host):
 
 
 def test_a_host_that_never_pauses_and_never_finishes_meets_the_deadline(vlm, start_host, monkeypatch):
-    monkeypatch.setattr(image_fetch, "FETCH_TIMEOUT_S", 0.3)
+    monkeypatch.setattr("kvrelay.frontend.images.fetch.FETCH_TIMEOUT_S", 0.3)
     host = start_host()
     with pytest.raises(RequestError, match=r"may take 0\.3 s"):
         load_image_prompter(vlm, [host.address]).expand([IMAGE_TOKEN], [f"http://{host.address}/dripping-headers"])

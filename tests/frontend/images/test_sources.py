@@ -15,8 +15,8 @@ from PIL import ExifTags, Image
 
 from kvrelay.checkpoint.image_processor import unpack
 from kvrelay.errors import RequestError
-from kvrelay.frontend.images import sources as image_sources
 from kvrelay.frontend.images.prompter import load_image_prompter
+from kvrelay.frontend.images.sources import MAX_FILE_BYTES
 from tests.support.adapters import edit_json
 from tests.support.images import IMAGE_TOKEN, Unhashable, data_url, file_of, picture, template_ids
 
@@ -116,7 +116,7 @@ BAD_SOURCES = {
     "1 by 65536": Image.new("1", (1, 65_536)),
     "far more": png_claiming(100_000, 100_000),
     "0 by 0": Image.new("RGB", (0, 0)),
-    "larger than 20": PNG + bytes(image_sources.MAX_FILE_BYTES),
+    "larger than 20": PNG + bytes(MAX_FILE_BYTES),
     "not float64": np.zeros((8, 8, 3)),
     r"shape \(8, 8, 5\)": np.zeros((8, 8, 5), np.uint8),
     "not NoneType": None,
@@ -135,7 +135,7 @@ def test_a_bad_image_is_refused_by_its_number(words, prompter):
     ids=["pixels", "bytes"],
 )
 def test_the_images_of_a_request_share_its_limits(limit, for_one, prompter, monkeypatch):
-    monkeypatch.setattr(image_sources, limit, 2 * for_one)
+    monkeypatch.setattr(f"kvrelay.frontend.images.sources.{limit}", 2 * for_one)
     assert len(read(prompter, PNG, PNG)) == 2
     with pytest.raises(RequestError, match=r"image 3: a request's .* in all"):
         read(prompter, PNG, PNG, PNG)

@@ -10,8 +10,7 @@ from transformers import PreTrainedTokenizerFast
 
 from kvrelay.checkpoint.files import resolve_model
 from kvrelay.errors import ConfigError, RequestError
-from kvrelay.frontend.text.detokenizer import MAX_PENDING_TOKENS, Detokenizer
-from kvrelay.frontend.text.stop_strings import StopStrings
+from kvrelay.frontend.text.detokenizer import MAX_PENDING_TOKENS, Detokenizer, StopStrings
 from kvrelay.frontend.text.tokenizer import load_tokenizer
 from tests.support.models import SMOL
 from tests.support.templates import HERMES, save_tokenizer
@@ -52,6 +51,13 @@ def test_token_bytes_join_to_the_text(byte_level, sentencepiece):
     tokens = byte_level.encode("a 🦀 né 語", add_special_tokens=False)
     assert b"".join(map(byte_level.token_bytes, tokens)).decode() == "a 🦀 né 語"
     assert b"".join(map(sentencepiece.token_bytes, [HELLO, *"é".encode()])).decode() == " helloé"
+
+
+def test_a_byte_level_token_is_not_read_as_sentencepiece(tmp_path):
+    backend = Tokenizer(models.BPE({"<0x41>": 0, "<end▁of▁turn>": 1, "Ġa": 2}, []))
+    backend.decoder = decoders.Sequence([decoders.ByteLevel()])
+    PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(tmp_path)
+    assert b"".join(map(load_tokenizer(tmp_path).token_bytes, range(3))).decode() == backend.decode([0, 1, 2])
 
 
 def test_spaces_survive_the_prompts_end_and_special_tokens(sentencepiece):

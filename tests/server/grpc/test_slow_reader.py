@@ -17,7 +17,7 @@ SMALL_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.enable_http_proxy", 0)]
 
 
 def test_its_request_is_dropped_and_it_is_told_why(tmp_path, monkeypatch):
-    monkeypatch.setattr("kvrelay.web.lifetime.WRITE_TIMEOUT_S", 0.2)
+    monkeypatch.setattr("kvrelay.server.grpc.service.WRITE_TIMEOUT_S", 0.2)
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     settings = Settings(model=str(tmp_path))
     with patch("kvrelay.frontend.frontend.EngineClient", ScriptedEngine):

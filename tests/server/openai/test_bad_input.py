@@ -10,10 +10,10 @@ import pytest
 from kvrelay import SamplingParams
 from kvrelay.errors import OverloadedError, RequestError
 from kvrelay.frontend.choices import MAX_N
-from kvrelay.server.openai.bodies.cache import MAX_TICKET_CHARS
-from kvrelay.server.openai.bodies.completion import MAX_CHOICES
-from kvrelay.web.body import MAX_BODY_BYTES, MAX_BRACKETS
+from kvrelay.server.fields import MAX_TICKET_CHARS
+from kvrelay.server.openai.body import MAX_CHOICES
 from kvrelay.web.guards import BodyBudget
+from kvrelay.web.request import MAX_BODY_BYTES, MAX_BRACKETS
 from tests.support.models import VOCAB, random_prompt, reference_tokens
 from tests.support.servers import complete, sdk, token_ids
 from tests.support.waiting import eventually

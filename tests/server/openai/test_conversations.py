@@ -1,6 +1,7 @@
 """What an agent's loop needs: its replies are taken back, nothing vanishes, and errors can be told apart."""
 
 import json
+from unittest.mock import Mock, patch
 
 import openai
 import pytest
@@ -9,6 +10,7 @@ from transformers import AutoTokenizer
 from kvrelay import LLM, SamplingParams
 from kvrelay.bench.cluster import Cluster
 from kvrelay.errors import RequestError
+from kvrelay.frontend.text.chat import Chat
 from tests.server.openai.test_scripted import ASK_WEATHER, BARE_WEATHER, CLOCK, TOOLS, WEATHER, summary
 from tests.support import templates
 from tests.support.models import reference_tokens, save_tiny_model
@@ -17,6 +19,11 @@ from tests.support.servers import MODEL_NAME, QUESTION, cached, chat, complete, 
 from tests.support.templates import FIRST_WORD, HERMES, LLAMA3, PLAIN, save_sentencepiece, save_tokenizer
 
 SYSTEM = {"role": "system", "content": "Be brief."}
+ONE_CALL_WITH_PARTS = (
+    "{% for message in messages %}{% if message.tool_calls %}{% set call = message.tool_calls[0].function %}"
+    "{{ call.name }}{{ call.arguments.city }}{% endif %}"
+    "{% for part in message.content %}{{ '[image]' if part.type == 'image' else part.text }}{% endfor %}{% endfor %}"
+)
 
 
 @pytest.fixture
@@ -89,6 +96,21 @@ def test_two_calls_are_taken_back_by_a_template_that_has_room_for_one(serve, gua
     server.chat("", [*QUESTION, message, *reversed(results_of(message))], tools=TOOLS)
     places = [last_prompt(server).find(text) for text in ("Bern", "result 0", "Rome", "result 1")]
     assert places == sorted(places) and places[0] > 0
+
+
+def test_images_follow_results_that_change_places(tmp_path):
+    images = Mock(expand=Mock(return_value=([], ())))
+    with patch("kvrelay.frontend.frontend.load_image_prompter", return_value=images):
+        server = ScriptedServer(save_tokenizer(tmp_path, ONE_CALL_WITH_PARTS))
+    calls = [{"id": city, "function": {"name": "map", "arguments": {"city": city}}} for city in ("Bern", "Rome")]
+    results = [
+        {"role": "tool", "tool_call_id": city, "content": [{"type": "image_url", "image_url": f"{city}.png"}]}
+        for city in ("Rome", "Bern")
+    ]
+    server.frontend.prompts.encode_chat(Chat([*QUESTION, {"role": "assistant", "tool_calls": calls}, *results]))
+    tokens, sources, _ = images.expand.call_args.args
+    assert server.tokenizer.decode(tokens).endswith("mapBern[image]mapRome[image]")
+    assert sources == ["Bern.png", "Rome.png"]
 
 
 @pytest.mark.parametrize(
@@ -170,6 +192,17 @@ def test_a_loose_schema_that_does_not_compile_keeps_its_names_and_types(hermes, 
     hermes.chat("", tools=[mail_tool(address), CLOCK], tool_choice="required")
     calls = [mail_call(to="a", pattern="1"), mail_call(to="a", pattern=1), mail_call(to="a")]
     assert list(map(hermes.permits, calls)) == [True, False, False]
+
+
+def test_an_escaped_bracket_is_not_taken_for_lookaround(hermes):
+    hermes.chat("", tools=[mail_tool({"type": "string", "pattern": r"^\(?=a$"})], tool_choice="required")
+    assert [hermes.permits(mail_call(to=to, pattern="1")) for to in ("(=a", "b")] == [True, False]
+
+
+def test_a_loose_schema_that_does_not_compile_still_permits_a_tuple(hermes):
+    address = {"type": "array", "prefixItems": [{"type": "str"}], "items": {"type": "number"}}
+    hermes.chat("", tools=[mail_tool(address)], tool_choice="required")
+    assert [hermes.permits(mail_call(to=to, pattern="1")) for to in (["a", 1], "a")] == [True, False]
 
 
 THINKS_OF_A_STOP = "<think>\nQuestion: which city?\n</think>\n\nParis. Question: why?"

@@ -3,12 +3,11 @@
 from array import array
 from collections import OrderedDict
 
+from kvrelay.core.affinity import keeps_affinity, remember
 from kvrelay.core.hashing import BlockHashes, digest
 from kvrelay.core.request import Request
 
 _MAX_HOMES = 16384
-_SLACK_REQUESTS = 2
-_SLACK_SHARE = 0.25
 
 
 class RankChooser:
@@ -30,10 +29,10 @@ class RankChooser:
         self._last = self._open[request.id] = owner
         self._loads[owner] += 1
         for block_hash in reversed(hashes):  # tails are evicted first
-            _remember(self._blocks[owner], block_hash, owner, self._blocks_per_owner)
+            remember(self._blocks[owner], block_hash, owner, self._blocks_per_owner)
         for key, label in ((conversation, request.conversation_id), (ticket, request.ticket)):
             if label is not None:
-                _remember(self._homes, key, owner, _MAX_HOMES)
+                remember(self._homes, key, owner, _MAX_HOMES)
         return owner
 
     def end(self, request_id: int) -> None:
@@ -45,9 +44,9 @@ class RankChooser:
             blocks.clear()
 
     def _best(self, hashes: list[bytes], home: int | None) -> int:
-        size, most = len(self._loads), min(self._loads) * (1 + _SLACK_SHARE) + _SLACK_REQUESTS
+        size, least = len(self._loads), min(self._loads)
         in_turn = [(self._last + 1 + offset) % size for offset in range(size)]
-        fit = [owner for owner in in_turn if self._loads[owner] <= most]
+        fit = [owner for owner in in_turn if keeps_affinity(self._loads[owner], least)]
         return max(fit, key=lambda owner: (owner == home, self._hit(owner, hashes), -self._loads[owner]))
 
     def _hashes(self, request: Request) -> list[bytes]:
@@ -61,10 +60,3 @@ class RankChooser:
 
     def _hit(self, owner: int, hashes: list[bytes]) -> int:
         return next((i for i, block_hash in enumerate(hashes) if block_hash not in self._blocks[owner]), len(hashes))
-
-
-def _remember(table: OrderedDict[bytes, int], key: bytes, owner: int, limit: int) -> None:
-    table[key] = owner
-    table.move_to_end(key)
-    if len(table) > limit:
-        table.popitem(last=False)

@@ -1,23 +1,34 @@
 """The grammar that holds a chat reply to its format: free thought, and then tool calls or an answer."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from llguidance import regex_to_lark
 
 from kvrelay.errors import RequestError
-from kvrelay.frontend.formats.dialect import CALL_CLOSE, CALL_OPEN, PYTHON_TAG, THINK_CLOSE, THINK_OPEN
 from kvrelay.frontend.formats.grammars import json_rule, lark_grammar, text_rule
-from kvrelay.frontend.formats.reply_format import ReplyFormat, Tool
-from kvrelay.frontend.formats.tool_schemas import outline, without_hard_patterns
+from kvrelay.frontend.formats.reply_format import (
+    CALL_CLOSE,
+    CALL_OPEN,
+    PYTHON_TAG,
+    THINK_CLOSE,
+    THINK_OPEN,
+    ReplyFormat,
+    Tool,
+)
 
 AddedToken = Callable[[str], int | None]
 
 _ANYTHING = "(?s:.*)"
 _GAP = r"/\n{1,2}/?"
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
+
+_TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
+_UNENFORCEABLE = re.compile(r"\(\?(<?[=!]|>|P=)|\\[1-9bBkZ]")
+"""Lookaround, atomic groups, backreferences and word boundaries."""
+_MAPS_OF_SCHEMAS = ("properties", "$defs", "definitions")
 
 
 def reply_grammar(form: ReplyFormat, added_token: AddedToken) -> str | None:
@@ -26,20 +37,11 @@ def reply_grammar(form: ReplyFormat, added_token: AddedToken) -> str | None:
     if form.answer is None and not form.must_call and not restricts_calls:
         return None
     try:
-        return _grammar(_loosened(form, without_hard_patterns), added_token)
+        return _grammar(_loosened(form, _without_hard_patterns), added_token)
     except RequestError:
         if not form.must_call or all(tool.strict for tool in form.allowed_tools):
             raise
-    return _grammar(_loosened(form, outline), added_token)
-
-
-def _loosened(form: ReplyFormat, loosen: Callable[[Any], Any]) -> ReplyFormat:
-    def loose(tool: Tool) -> Tool:
-        if tool.strict or not tool.parameters:
-            return tool
-        return replace(tool, parameters={**loosen(tool.parameters), "type": "object"})
-
-    return replace(form, tools=tuple(map(loose, form.tools))) if form.must_call else form
+    return _grammar(_loosened(form, _outline), added_token)
 
 
 def _grammar(form: ReplyFormat, added_token: AddedToken) -> str:
@@ -111,3 +113,58 @@ class _Writer:
 def _text_unlike(pattern: str) -> str:
     # The complement alone would also admit bytes that are not UTF-8.
     return f"/{_ANYTHING}/ & ~/{regex_to_lark(pattern)}/"
+
+
+def _loosened(form: ReplyFormat, loosen: Callable[[Any], Any]) -> ReplyFormat:
+    """The schemas of tools that are not strict lose what llguidance cannot enforce."""
+
+    def loose(tool: Tool) -> Tool:
+        if tool.strict or not tool.parameters:
+            return tool
+        return replace(tool, parameters={**loosen(tool.parameters), "type": "object"})
+
+    return replace(form, tools=tuple(map(loose, form.tools))) if form.must_call else form
+
+
+def _without_hard_patterns(schema: Any) -> Any:
+    """All else stays in force."""
+    if isinstance(schema, list):
+        return list(map(_without_hard_patterns, schema))
+    if not isinstance(schema, Mapping):
+        return schema
+    kept = {}
+    for key, value in schema.items():
+        if key in _MAPS_OF_SCHEMAS and isinstance(value, Mapping):
+            kept[key] = {name: _without_hard_patterns(each) for name, each in value.items()}
+        elif key in ("const", "enum"):
+            kept[key] = value
+        elif not (key == "pattern" and _is_unenforceable(value)):
+            kept[key] = _without_hard_patterns(value)
+    return kept
+
+
+def _is_unenforceable(pattern: object) -> bool:
+    """An escaped backslash or bracket is a letter like any other."""
+    return isinstance(pattern, str) and bool(_UNENFORCEABLE.search(re.sub(r"\\[\\(]", "_", pattern)))
+
+
+def _outline(schema: object) -> dict[str, Any]:
+    """Only names, types and choices, as far as they are well formed. For a schema that does not compile otherwise."""
+    if not isinstance(schema, Mapping):
+        return {}
+    kept: dict[str, Any] = {}
+    kinds = schema.get("type")
+    if kinds in _TYPES or (isinstance(kinds, list) and kinds and all(kind in _TYPES for kind in kinds)):
+        kept["type"] = kinds
+    if isinstance(choices := schema.get("enum"), list) and choices:
+        return {"enum": choices}  # without the type, which they may contradict
+    if isinstance(properties := schema.get("properties"), Mapping):
+        kept["properties"] = {name: _outline(each) for name, each in properties.items()}
+    if isinstance(required := schema.get("required"), list):
+        kept["required"] = [name for name in required if isinstance(name, str)]
+    if "items" in schema and "prefixItems" not in schema:  # or it is the schema of only the later items
+        kept["items"] = _outline(schema["items"])
+    if schema.get("additionalProperties") is False and "patternProperties" not in schema:
+        kept["properties"] = {name: {} for name in kept.get("required", ())} | kept.get("properties", {})
+        kept["additionalProperties"] = False
+    return kept

@@ -1,22 +1,26 @@
-"""Fetches images, from the hosts that the operator lists and from no others."""
+"""Fetches images, from the hosts that the operator lists and from no others.
+
+It uses httpx, since aiohttp would fetch another URL than it was given: it drops line breaks, and undoes escapes that a
+signed URL depends on.
+"""
 
 import asyncio
-import re
 import ssl
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property
 
 import httpx
 
 from kvrelay.errors import ConfigError, RequestError
+from kvrelay.system.network import split_address
 from kvrelay.system.sizes import format_size
 
 FETCH_TIMEOUT_S = 10.0
 """For all the images of one request."""
 MAX_REDIRECTS = 3
 
-_HOST_AND_PORT = re.compile(r"([\w.-]+|\[[0-9A-Fa-f:.]+\])(:\d{1,5})?")
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _HEADERS = {"accept": "image/png, image/jpeg, image/webp, image/gif", "accept-encoding": "identity"}
 
@@ -55,7 +59,7 @@ class Fetcher:
         port = _DEFAULT_PORTS.get(url.scheme) if url.port is None else url.port
         if url.scheme not in _DEFAULT_PORTS or not port or not 0 < port < 65536:
             raise _refusal("its URL must be http: or https:, with a valid port")
-        if not self._allowed & {(url.host, None), (url.host, port)}:
+        if not self._allowed & {(url.host.lower(), None), (url.host.lower(), port)}:
             host = url.netloc.decode()[:256]
             raise _refusal(f"host {host!r} is not in the server's allowed_media_hosts; send a data: URL instead")
         return url
@@ -77,12 +81,9 @@ async def _read_body(response: httpx.Response, max_bytes: int) -> bytes:
 
 
 def _parse_host(entry: str) -> tuple[str, int | None]:
-    try:
-        if _HOST_AND_PORT.fullmatch(entry):
-            url = httpx.URL(f"//{entry}")
-            return url.host, url.port
-    except httpx.InvalidURL:
-        pass
+    with suppress(ValueError, httpx.InvalidURL):
+        host, port = split_address(entry)
+        return httpx.URL(host=host).host, port  # spelt as a URL's host will be
     raise ConfigError(f"allowed_media_hosts takes HOST or HOST:PORT, with no scheme, path or wildcard, not {entry!r}")
 
 

@@ -26,50 +26,59 @@ def require_content(message: ChatMessage) -> None:
         raise RequestError("messages", f"a {message['role']} message needs content")
 
 
-class TemplateMessages:
+class _ImagePart(dict[str, str]):
+    """To a template it is only `{"type": "image"}`. It carries its image, since messages may yet change places."""
+
+    def __init__(self, image_source: object) -> None:
+        super().__init__(type="image")
+        self.image_source = image_source
+
+
+def for_template(message: ChatMessage, *, reads_images: bool) -> ChatMessage:
     """A template takes content as a string, or as parts if the model reads images, and arguments as an object."""
+    if not (isinstance(message, Mapping) and isinstance(role := message.get("role"), str)):
+        raise RequestError("messages", "messages must be a list of dicts, each with a role")
+    require_content(message)
+    role = "system" if role == "developer" else role  # OpenAI's newer name, which templates lack
+    plain = {**message, "role": role, "content": _content(message.get("content"), reads_images)}
+    calls = plain.pop("tool_calls", None)  # some templates ask only whether the key is there
+    return {**plain, "tool_calls": list(map(_call, calls))} if calls else plain
 
-    def __init__(self, messages: Sequence[ChatMessage], *, reads_images: bool) -> None:
-        self._reads_images = reads_images
-        self.image_sources: list[object] = []
-        self.messages = list(map(self._message, messages))
 
-    @property
-    def last_text(self) -> str:
-        content = self.messages[-1]["content"]
-        return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+def text_of(message: ChatMessage) -> str:
+    """Of a message as `for_template` gives it."""
+    content = message["content"]
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
-    def _message(self, message: ChatMessage) -> dict[str, Any]:
-        if not (isinstance(message, Mapping) and isinstance(role := message.get("role"), str)):
-            raise RequestError("messages", "messages must be a list of dicts, each with a role")
-        require_content(message)
-        role = "system" if role == "developer" else role  # OpenAI's newer name, which templates lack
-        plain = {**message, "role": role, "content": self._content(message.get("content"))}
-        calls = plain.pop("tool_calls", None)  # some templates ask only whether the key is there
-        return {**plain, "tool_calls": list(map(_call, calls))} if calls else plain
 
-    def _content(self, content: object) -> str | list[dict[str, str]]:
-        if content is None or isinstance(content, str):
-            content = [{"type": "text", "text": content or ""}]
-        if not isinstance(content, list | tuple):
-            raise RequestError("messages", "a message's content must be a string or a list of parts")
-        parts = list(map(self._part, content))
-        return parts if self._reads_images else "\n".join(part["text"] for part in parts)
+def image_sources(messages: Sequence[ChatMessage]) -> list[object]:
+    """Of messages as `for_template` gives them."""
+    parts = (part for message in messages if not isinstance(message["content"], str) for part in message["content"])
+    return [part.image_source for part in parts if isinstance(part, _ImagePart)]
 
-    def _part(self, part: object) -> dict[str, str]:
-        match part:
-            case {"type": "text", "text": str(text)}:
-                return {"type": "text", "text": text}
-            case (
-                {"type": "image_url", "image_url": {"url": source} | source}
-                | {"type": "image", "image": source}
-                | {"type": "image_pil", "image_pil": source}
-            ):
-                if not self._reads_images:
-                    raise RequestError("messages", "this model reads only text, and a message has an image")
-                self.image_sources.append(source)
-                return {"type": "image"}
-        raise RequestError("messages", "only content parts with text or an image are supported")
+
+def _content(content: object, reads_images: bool) -> str | list[dict[str, str]]:
+    if content is None or isinstance(content, str):
+        content = [{"type": "text", "text": content or ""}]
+    if not isinstance(content, list | tuple):
+        raise RequestError("messages", "a message's content must be a string or a list of parts")
+    parts = [_part(part, reads_images) for part in content]
+    return parts if reads_images else "\n".join(part["text"] for part in parts)
+
+
+def _part(part: object, reads_images: bool) -> dict[str, str]:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return {"type": "text", "text": text}
+        case (
+            {"type": "image_url", "image_url": {"url": source} | source}
+            | {"type": "image", "image": source}
+            | {"type": "image_pil", "image_pil": source}
+        ):
+            if not reads_images:
+                raise RequestError("messages", "this model reads only text, and a message has an image")
+            return _ImagePart(source)
+    raise RequestError("messages", "only content parts with text or an image are supported")
 
 
 def _call(call: Any) -> dict[str, Any]:

@@ -1,16 +1,22 @@
-"""Turns tokens into text one at a time, and never splits a character."""
+"""Turns tokens into text one at a time, holding back what may be part of a character or of a stop string."""
 
 from collections.abc import Sequence
 
-from kvrelay.frontend.text.tokenizer import BROKEN_CHARACTER, Decode
+from kvrelay.frontend.text.tokenizer import Decode
 
+BROKEN_CHARACTER = "\ufffd"
+"""What bytes decode to when they are not, or not yet, a whole character."""
 CONTEXT_TOKENS = 4
 MAX_PENDING_TOKENS = 64
 """A run of bytes that never forms a character is let through at this length."""
 
 
 class Detokenizer:
-    """A token's text depends on its neighbours, so new tokens are decoded behind a few that were already read."""
+    """A token's text depends on its neighbours, so new tokens are decoded behind a few that were already read.
+
+    tokenizers' `DecodeStream` will not do: it raises when a stray byte follows a character made of bytes, repeats
+    a prompt that ends inside a character, and cannot give up what it holds when a reply ends.
+    """
 
     def __init__(self, decode: Decode, prompt: Sequence[int]) -> None:
         self._decode = decode
@@ -38,3 +44,34 @@ class Detokenizer:
         while BROKEN_CHARACTER in (text := self._decode(self._context)):
             del self._context[0]
         self._context_chars = len(text)
+
+
+class StopStrings:
+    """Ends a text at a stop string, without ever letting the start of one through."""
+
+    def __init__(self, stops: Sequence[str], *, shows_stop: bool = False) -> None:
+        self._stops = stops
+        self._shows_stop = shows_stop
+        self.held = ""
+        """The end of the text so far, which may yet grow into a stop string."""
+        self.found: str | None = None
+
+    def feed(self, new_text: str, *, may_stop: bool = True) -> str:
+        """The text that is now safe to show."""
+        text = self.held + new_text
+        if may_stop and (match := self._find_stop(text)):
+            start, stop = match
+            self.held, self.found = "", stop
+            return text[:start] + (stop if self._shows_stop else "")
+        safe_end = self._find_possible_stop(text)
+        self.held = text[safe_end:]
+        return text[:safe_end]
+
+    def _find_stop(self, text: str) -> tuple[int, str] | None:
+        # A match must reach into the new text: one that lies wholly before it came too early to count.
+        matches = ((text.find(stop, max(0, len(self.held) - len(stop) + 1)), stop) for stop in self._stops)
+        return min((match for match in matches if match[0] >= 0), default=None)
+
+    def _find_possible_stop(self, text: str) -> int:
+        starts = (start for start in range(len(text)) if any(stop.startswith(text[start:]) for stop in self._stops))
+        return next(starts, len(text))

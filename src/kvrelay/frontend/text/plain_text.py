@@ -3,6 +3,8 @@
 A template mixes its own special tokens with the users' text, and the result is tokenised as a whole. So a mark is first
 put inside each spelling that a user wrote. The tokenizer then finds no special token there, and drops the mark before
 it looks for ordinary ones.
+
+transformers' `sanitize_control_tokens` has the same aim, but the oldest release that we support lacks it.
 """
 
 import re
@@ -12,7 +14,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, normalizers
 
-from kvrelay.frontend.formats.dialect import MARKERS
+from kvrelay.frontend.formats.reply_format import MARKERS
 
 MARK = "\ufdd0\ufdef"
 """Unicode sets these aside for a program's own use."""

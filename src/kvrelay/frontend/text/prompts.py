@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from kvrelay.core.messages import Ready
 from kvrelay.core.request import Image, check_ids
 from kvrelay.errors import ContextLengthError, RequestError
-from kvrelay.frontend.formats.dialect import Opening, Thinking
+from kvrelay.frontend.formats.reply_format import Opening, Thinking
 from kvrelay.frontend.images.prompter import ImagePrompter
-from kvrelay.frontend.text.chat import Chat, TemplateMessages
+from kvrelay.frontend.text.chat import Chat, for_template, image_sources, text_of
 from kvrelay.frontend.text.chat_fitting import fit_to_template, spaces_replies
 from kvrelay.frontend.text.tokenizer import Tokenizer
 
@@ -51,14 +51,14 @@ class PromptEncoder:
         if not chat.messages:
             raise RequestError("messages", "there must be at least one message")
         dialect = self._tokenizer.dialect
-        plain = TemplateMessages(chat.messages, reads_images=self.reads_images)
-        chat = fit_to_template(replace(chat, messages=plain.messages, tools=list(chat.tools)), dialect, self._render)
+        messages = [for_template(message, reads_images=self.reads_images) for message in chat.messages]
+        chat = fit_to_template(replace(chat, messages=messages, tools=list(chat.tools)), dialect, self._render)
         text = self._render(chat)
         self._check_text("messages", text, must_fit)
         tokens = self._encode_if_users_spell_tokens(chat) or self._tokenizer.encode(text, add_special_tokens=False)
-        context = self._context if must_fit else math.inf
-        tokens, images = self._images.expand(tokens, plain.image_sources, context) if self._images else (tokens, ())
-        thinking = dialect.thinking_after(text, plain.last_text if chat.continue_final_message else "")
+        sources, context = image_sources(chat.messages), self._context if must_fit else math.inf
+        tokens, images = self._images.expand(tokens, sources, context) if self._images else (tokens, ())
+        thinking = dialect.thinking_after(text, text_of(messages[-1]) if chat.continue_final_message else "")
         begins_reply = chat.add_generation_prompt and not chat.continue_final_message
         return ChatPrompt(tokens, images, thinking, self._opening if begins_reply else "continues")
 

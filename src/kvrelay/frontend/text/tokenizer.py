@@ -6,68 +6,27 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from kvrelay.errors import ConfigError, RequestError
-from kvrelay.frontend.formats.dialect import Dialect
+from kvrelay.frontend.formats.reply_format import Dialect
 from kvrelay.frontend.text.chat import ChatMessage
 from kvrelay.frontend.text.plain_text import PlainText
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 """A model with none of these has no tokenizer."""
-BROKEN_CHARACTER = "\ufffd"
-"""What bytes decode to when they are not, or not yet, a whole character."""
 
 Decode = Callable[[list[int]], str]
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
-# Byte-level vocabularies spell a printable byte as itself, and the others as the characters from U+0100 on.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(0x100)) - set(_PRINTABLE)))
-}
-
-
-class Tokenizer(Protocol):
-    """Safe to use from several threads."""
-
-    dialect: Dialect
-    plain_text: PlainText | None
-
-    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]: ...
-
-    def render_chat(self, messages: Sequence[ChatMessage], variables: Mapping[str, Any], **options: Any) -> str:
-        """The prompt, with its special tokens. `options` are those of transformers' `apply_chat_template`."""
-
-    def decode(self, tokens: list[int]) -> str:
-        """Leaves special tokens out."""
-
-    def decoder(self, shown: Collection[str] | None) -> Decode:
-        """A `decode` that leaves these special tokens in, or with None, all of them."""
-
-    def added_token(self, text: str) -> int | None:
-        """The id of a marker that the tokenizer keeps in one piece."""
-
-    def token_bytes(self, token: int) -> bytes:
-        """One token's own bytes, which may be only part of a character."""
-
-
-def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in VOCABULARY_FILES)
-
-
-def load_tokenizer(folder: Path) -> Tokenizer:
-    if not has_tokenizer(folder):
-        return NoTokenizer()
-    try:
-        return PretrainedTokenizer(folder)
-    except Exception as error:  # the libraries raise anything, down to a bare Exception
-        raise ConfigError(f"cannot load the tokenizer in {folder}: {error}") from error
 
 
 class PretrainedTokenizer:
+    """Safe to use from several threads."""
+
     def __init__(self, folder: Path) -> None:
         import transformers  # here, so that the engine starts loading first
+        from transformers.convert_slow_tokenizer import bytes_to_unicode
 
         # AutoTokenizer imports torch, which costs seconds and 250 MiB. Only older formats need it, to convert them.
         is_complete = (folder / "tokenizer.json").is_file()
@@ -82,8 +41,10 @@ class PretrainedTokenizer:
         self._special: dict[int, str] = {index: token.content for index, token in added.items() if token.special}
         template = self._pretrained.chat_template = _processors_template(folder) or self._pretrained.chat_template
         self.dialect = Dialect(" ".join(template.values()) if isinstance(template, dict) else template or "")
-        self.plain_text: PlainText | None = PlainText(self._backend)
-        self._token_bytes = lru_cache(maxsize=1 << 16)(self._find_token_bytes)
+        self.plain_text = PlainText(self._backend)
+        is_byte_level = "ByteLevel" in repr(self._backend.decoder)  # alone, or as one step of a sequence
+        self._byte_of_letter = {letter: byte for byte, letter in bytes_to_unicode().items()} if is_byte_level else {}
+        self.token_bytes = lru_cache(maxsize=1 << 16)(self._token_bytes)
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # The batch call releases the GIL; the single one does not.
@@ -91,6 +52,7 @@ class PretrainedTokenizer:
         return list(encoding.ids)
 
     def render_chat(self, messages: Sequence[ChatMessage], variables: Mapping[str, Any], **options: Any) -> str:
+        """The prompt, with its special tokens. `options` are those of transformers' `apply_chat_template`."""
         if not self._pretrained.chat_template:
             raise RequestError("messages", "this model has no chat template; send a prompt instead of messages")
         # Otherwise a request could bring a template of its own to run.
@@ -103,9 +65,12 @@ class PretrainedTokenizer:
         return str(text)
 
     def decode(self, tokens: list[int]) -> str:
+        """Leaves special tokens out."""
         return str(self._backend.decode(tokens, skip_special_tokens=True))
 
     def decoder(self, shown: Collection[str] | None) -> Decode:
+        """A `decode` that leaves these special tokens in, or with None, all of them."""
+
         def decode(tokens: list[int]) -> str:
             if shown is not None:
                 tokens = [token for token in tokens if token not in self._special or self._special[token] in shown]
@@ -114,21 +79,19 @@ class PretrainedTokenizer:
         return decode if shown is None or shown else self.decode
 
     def added_token(self, text: str) -> int | None:
+        """The id of a marker that the tokenizer keeps in one piece."""
         return self._added.get(text)
 
-    def token_bytes(self, token: int) -> bytes:
-        return self._token_bytes(token)
-
-    def _find_token_bytes(self, token: int) -> bytes:
+    def _token_bytes(self, token: int) -> bytes:
+        """One token's own bytes, which may be only part of a character, and so cannot be had from `decode`."""
         piece: str = self._backend.id_to_token(token) or ""  # a model's vocabulary may be padded
+        if table := self._byte_of_letter:  # an added token may have letters that stand for no byte
+            return bytes(table[letter] for letter in piece) if table.keys() >= set(piece) else piece.encode()
         if byte := _BYTE_PIECE.fullmatch(piece):
             return bytes.fromhex(byte[1])
         if "▁" in piece:  # SentencePiece's space, which its decoder strips from the start of a text
             return piece.replace("▁", " ").encode()
-        text: str = self._backend.decode([token], skip_special_tokens=False)
-        if BROKEN_CHARACTER in text and all(letter in _BYTE_OF_LETTER for letter in piece):
-            return bytes(_BYTE_OF_LETTER[letter] for letter in piece)
-        return text.encode()
+        return str(self._backend.decode([token], skip_special_tokens=False)).encode()
 
 
 def _processors_template(folder: Path) -> str | None:
@@ -143,7 +106,7 @@ class NoTokenizer:
     """For a model that comes without one: token ids go in and out, and the text is empty."""
 
     dialect = Dialect("")
-    plain_text: PlainText | None = None
+    plain_text = None
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         raise RequestError("prompt", "this model has no tokenizer; send the prompt as token ids")
@@ -162,3 +125,19 @@ class NoTokenizer:
 
     def token_bytes(self, token: int) -> bytes:
         return f"token_id:{token}".encode()
+
+
+Tokenizer = PretrainedTokenizer | NoTokenizer
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in VOCABULARY_FILES)
+
+
+def load_tokenizer(folder: Path) -> Tokenizer:
+    if not has_tokenizer(folder):
+        return NoTokenizer()
+    try:
+        return PretrainedTokenizer(folder)
+    except Exception as error:  # the libraries raise anything, down to a bare Exception
+        raise ConfigError(f"cannot load the tokenizer in {folder}: {error}") from error

@@ -31,11 +31,11 @@ def model_info(name: str, folder: Path, settings: Settings, info: Ready) -> pb.G
     config = read_mapping(folder / "config.json")
     config = config.get("text_config") or config
     longest_prompt = info.max_seq_len - 1
+    if not settings.enable_chunked_prefill:
+        longest_prompt = min(longest_prompt, settings.max_num_tokens)
     return pb.GetModelInfoResponse(
         model_id=name,
-        max_input_len=longest_prompt
-        if settings.enable_chunked_prefill
-        else min(longest_prompt, settings.max_num_tokens),
+        max_input_len=longest_prompt,
         max_seq_len=info.max_seq_len,
         max_batch_size=settings.max_batch_size,
         vocab_size=info.vocab_size,

@@ -1,7 +1,8 @@
-"""Serves gRPC until a signal comes or the engine dies."""
+"""Serves gRPC, behind the API key, until a signal comes or the engine dies."""
 
 import asyncio
-from collections.abc import Callable
+import os
+from collections.abc import Awaitable, Callable
 
 import grpc
 from smg_grpc_proto.generated.trtllm_service_pb2_grpc import add_TrtllmServiceServicer_to_server
@@ -9,12 +10,12 @@ from smg_grpc_proto.generated.trtllm_service_pb2_grpc import add_TrtllmServiceSe
 from kvrelay.config.settings import Settings
 from kvrelay.errors import ConfigError
 from kvrelay.frontend.frontend import Frontend
-from kvrelay.server.grpc.auth import RequireApiKey
 from kvrelay.server.grpc.service import Service
 from kvrelay.system.signals import handle_stop_signals
 from kvrelay.system.sizes import MIB
-from kvrelay.web import lifetime
-from kvrelay.web.listener import Listener
+from kvrelay.web.drain import CLOSE_S, LINGER_S
+from kvrelay.web.guards import WRONG_KEY, bears_key
+from kvrelay.web.listener import Listener, max_connections, raise_file_limit
 
 MAX_MESSAGE_BYTES = 16 * MIB
 _TICK_S = 0.1
@@ -27,16 +28,18 @@ _OPTIONS = {
     "grpc.http2.min_ping_interval_without_data_ms": 1000,
 }
 
+_HEALTH = "/trtllm.TrtllmService/HealthCheck"
+
 
 class GrpcServer:
     def __init__(self, frontend: Frontend, settings: Settings, model_name: str, api_key: str | None) -> None:
         self._engine = frontend.engine
         self._service = Service(frontend, settings, model_name)
         self._interceptors = [RequireApiKey(api_key)] if api_key else []
-        self._max_calls = lifetime.max_connections(settings)
-        lifetime.raise_file_limit()
+        self._max_calls = max_connections(settings)
+        raise_file_limit()
 
-    def run(self, listener: Listener, announce: Callable[[], None]) -> str | None:
+    def serve_until_stopped(self, listener: Listener, announce: Callable[[], None]) -> str | None:
         """Returns why the engine died, if it did."""
         handle_stop_signals(self._service.drain.on_signal)
         return asyncio.run(self._serve(listener, announce))
@@ -47,7 +50,7 @@ class GrpcServer:
             announce()
             return await self._wait_for_end()
         finally:
-            await server.stop(lifetime.CLOSE_S)
+            await server.stop(CLOSE_S)
 
     async def _start(self, listener: Listener) -> grpc.aio.Server:
         server = grpc.aio.server(
@@ -66,7 +69,29 @@ class GrpcServer:
         drain = self._service.drain
         while not drain.poll():
             if (failure := self._engine.stop_reason) and not drain.is_stopping:
-                await asyncio.sleep(lifetime.LINGER_S)
+                await asyncio.sleep(LINGER_S)
                 return failure
             await asyncio.sleep(_TICK_S)
         return None
+
+
+class RequireApiKey(grpc.aio.ServerInterceptor):  # type: ignore[misc]
+    """Guards every method but the health check. The key comes as `authorization: Bearer KEY` in a call's metadata."""
+
+    def __init__(self, api_key: str) -> None:
+        self._api_key = api_key
+        # As a stream, so that the refusal does not wait for the request to be read.
+        self._refusal = grpc.stream_stream_rpc_method_handler(_refuse)
+
+    async def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[grpc.RpcMethodHandler]],
+        details: grpc.HandlerCallDetails,
+    ) -> grpc.RpcMethodHandler:
+        authorization = os.fsencode(dict(details.invocation_metadata).get("authorization", ""))
+        may_pass = details.method == _HEALTH or bears_key(authorization, self._api_key)
+        return await continuation(details) if may_pass else self._refusal
+
+
+async def _refuse(requests: object, context: grpc.aio.ServicerContext) -> None:
+    await context.abort(grpc.StatusCode.UNAUTHENTICATED, WRONG_KEY)

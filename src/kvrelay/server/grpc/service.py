@@ -11,16 +11,14 @@ from smg_grpc_proto.generated import trtllm_service_pb2 as pb
 
 from kvrelay.config.settings import Settings
 from kvrelay.errors import KvRelayError, OverloadedError, RequestError
-from kvrelay.frontend.choices import params_of_choice
-from kvrelay.frontend.frontend import Frontend
+from kvrelay.frontend.frontend import Frontend, Job
 from kvrelay.frontend.text.tokenizer import has_tokenizer
 from kvrelay.server.delta_stream import MergedStream
 from kvrelay.server.grpc import info
-from kvrelay.server.grpc.aborts import AbortedError, Aborts
-from kvrelay.server.grpc.job import FIELD_NAMES, Job, read_job
 from kvrelay.server.grpc.replies import Replies
-from kvrelay.web import lifetime
+from kvrelay.server.grpc.request import FIELD_NAMES, read_jobs
 from kvrelay.web.drain import STOP_REASON, Drain
+from kvrelay.web.responder import WRITE_TIMEOUT_S
 
 MAX_DETAILS_CHARS = 600
 """A status travels percent-encoded in a header, and clients drop those over 8 KiB."""
@@ -70,25 +68,22 @@ class Service:
     async def _generate(self, request: pb.GenerateRequest, context: ServicerContext) -> None:
         with closing(MergedStream(self._frontend)) as deltas:
             replies = Replies(request, deltas.generations, self._frontend.tokenizer)
-            job = await self._read(request)
-            for index in range(job.num_sequences):
-                params = params_of_choice(job.params, index)
-                deltas.submit(job.prompt, params, job.cache, job.extras, after=0 if index else None)
+            deltas.submit(await self._read(request), first_leads=True)
             async for index, delta in deltas:
                 for response in replies.add(index, delta):
                     await _write(context, response)
 
-    async def _read(self, request: pb.GenerateRequest) -> Job:
-        read = partial(read_job, request, self._frontend.info, self._frontend.defaults)
+    async def _read(self, request: pb.GenerateRequest) -> list[Job]:
+        read = partial(read_jobs, request, self._frontend.info, self._frontend.defaults)
         return await asyncio.to_thread(read) if request.HasField("guided_decoding") else read()
 
 
 async def _write(context: ServicerContext, message: object) -> None:
     try:
-        async with asyncio.timeout(lifetime.WRITE_TIMEOUT_S):
+        async with asyncio.timeout(WRITE_TIMEOUT_S):
             await context.write(message)
     except TimeoutError:
-        raise OverloadedError(f"the client read nothing for {lifetime.WRITE_TIMEOUT_S} s") from None
+        raise OverloadedError(f"the client read nothing for {WRITE_TIMEOUT_S} s") from None
 
 
 @asynccontextmanager
@@ -109,3 +104,37 @@ def _status_of(error: KvRelayError) -> tuple[StatusCode, str]:
         case AbortedError():
             return StatusCode.CANCELLED, str(error)
     return StatusCode.UNAVAILABLE, str(error)
+
+
+class AbortedError(KvRelayError):
+    pass
+
+
+class Aborts:
+    """Ends calls by their request id. An abort is a deadline brought forward, so it reaches a call in any wait."""
+
+    def __init__(self) -> None:
+        self._deadlines: dict[str, set[asyncio.Timeout]] = {}
+        """Clients choose the ids, and may repeat them."""
+
+    @asynccontextmanager
+    async def watch(self, request_id: str) -> AsyncIterator[None]:
+        deadline = asyncio.timeout(None)
+        self._deadlines.setdefault(request_id, set()).add(deadline)
+        try:
+            async with deadline:
+                yield
+        except TimeoutError:
+            raise AbortedError("the request was aborted") from None
+        finally:
+            self._deadlines[request_id].remove(deadline)
+            if not self._deadlines[request_id]:
+                del self._deadlines[request_id]
+
+    def abort(self, request_id: str) -> bool:
+        """Whether any call has this id. Calls that came with none cannot be named."""
+        deadlines = self._deadlines.get(request_id, set()) if request_id else set()
+        for deadline in deadlines:
+            if not deadline.expired():
+                deadline.reschedule(0)
+        return bool(deadlines)

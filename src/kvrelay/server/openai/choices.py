@@ -1,27 +1,29 @@
-"""The JSON of one choice of a reply."""
+"""The JSON of one choice of a reply, with its logprobs."""
 
 import secrets
 import string
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, Protocol
+from typing import NamedTuple, Protocol
 
-from kvrelay.frontend.formats.dialect import CALL_ID_CHARS
+from kvrelay.core.request import Logprobs
+from kvrelay.frontend.formats.reply_format import CALL_ID_CHARS
 from kvrelay.frontend.formats.reply_parser import CallPart, ParsedDelta
 from kvrelay.frontend.generation import Delta, Generation
 from kvrelay.frontend.text.detokenizer import Detokenizer
 from kvrelay.frontend.text.tokenizer import Tokenizer
-from kvrelay.server.openai.logprobs import Scored, chat_logprobs, completion_logprobs
+from kvrelay.server.fields import JsonObject
 
-Json = dict[str, Any]
+LOWEST_LOGPROB = -9999.0
+"""OpenAI's stand-in for minus infinity, which JSON cannot write."""
 
 
 class Choice(Protocol):
     num_tokens: int
     num_reasoning_tokens: int
 
-    def add(self, deltas: Sequence[Delta], generation: Generation) -> Json:
+    def add(self, deltas: Sequence[Delta], generation: Generation) -> JsonObject:
         """What these add to the choice: all of it at once, or a chunk. Give it each delta once, in order."""
 
 
@@ -52,7 +54,7 @@ class CompletionChoice:
         self._tokenizer = tokenizer
         self._echo = echo
 
-    def add(self, deltas: Sequence[Delta], generation: Generation) -> Json:
+    def add(self, deltas: Sequence[Delta], generation: Generation) -> JsonObject:
         echo = None if self.num_tokens else self._echo
         finish_reason = deltas[-1].finish_reason
         if echo and echo.is_all:
@@ -65,12 +67,12 @@ class CompletionChoice:
             "finish_reason": finish_reason,
         }
 
-    def _logprobs(self, echo: Echo | None, deltas: Sequence[Delta], generation: Generation) -> Json:
+    def _logprobs(self, echo: Echo | None, deltas: Sequence[Delta], generation: Generation) -> JsonObject:
         prompt_scores = (None, *(generation.prompt_logprobs or ())) if echo else ()
-        scored = list(map(Scored, generation.request.prompt, prompt_scores, echo.offsets if echo else ()))
+        scored = list(map(_Scored, generation.request.prompt, prompt_scores, echo.offsets if echo else ()))
         start = len(self._echo.text) if self._echo else 0
-        scored += (Scored(delta.token, delta.logprobs, start + delta.offset) for delta in deltas)
-        return completion_logprobs(self._tokenizer, scored)
+        scored += (_Scored(delta.token, delta.logprobs, start + delta.offset) for delta in deltas)
+        return _completion_logprobs(self._tokenizer, scored)
 
 
 class ChatChoice:
@@ -80,7 +82,7 @@ class ChatChoice:
         self._tokenizer = tokenizer
         self._is_streamed = is_streamed
 
-    def add(self, deltas: Sequence[Delta], generation: Generation) -> Json:
+    def add(self, deltas: Sequence[Delta], generation: Generation) -> JsonObject:
         role = {} if self.num_tokens else {"role": "assistant"}
         self.num_tokens += len(deltas)
         self.num_reasoning_tokens += sum(delta.is_reasoning for delta in deltas)
@@ -88,17 +90,17 @@ class ChatChoice:
         finish_reason = deltas[-1].finish_reason
         return {
             "delta" if self._is_streamed else "message": role | self._message(parts),
-            "logprobs": chat_logprobs(self._tokenizer, deltas) if deltas[0].logprobs else None,
+            "logprobs": _chat_logprobs(self._tokenizer, deltas) if deltas[0].logprobs else None,
             "finish_reason": "tool_calls" if finish_reason == "stop" and generation.made_calls else finish_reason,
         }
 
-    def _message(self, parts: ParsedDelta) -> Json:
-        message: Json = {"content": parts.content or (None if parts.calls else "")}
+    def _message(self, parts: ParsedDelta) -> JsonObject:
+        message: JsonObject = {"content": parts.content or (None if parts.calls else "")}
         if parts.reasoning:  # clients look for one name or the other
             message |= {"reasoning_content": parts.reasoning, "reasoning": parts.reasoning}
         return message | {"tool_calls": list(map(self._call, parts.calls))} if parts.calls else message
 
-    def _call(self, part: CallPart) -> Json:
+    def _call(self, part: CallPart) -> JsonObject:
         place = {"index": part.index} if self._is_streamed else {}
         if part.name is None:
             return {**place, "function": {"arguments": part.arguments}}
@@ -108,3 +110,42 @@ class ChatChoice:
 
 def _new_call_id() -> str:
     return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(CALL_ID_CHARS))
+
+
+class _Scored(NamedTuple):
+    token: int
+    logprobs: Logprobs | None
+    """None for a prompt's first token, which nothing predicts."""
+    offset: int
+
+
+def _completion_logprobs(tokenizer: Tokenizer, scored: Sequence[_Scored]) -> JsonObject:
+    def top(token: int, logprobs: Logprobs) -> dict[str, float]:
+        return {spell(tokenizer, each): _finite(value) for each, value in (*logprobs.top, (token, logprobs.chosen))}
+
+    return {
+        "tokens": [spell(tokenizer, each.token) for each in scored],
+        "token_logprobs": [each.logprobs and _finite(each.logprobs.chosen) for each in scored],
+        "top_logprobs": [each.logprobs and top(each.token, each.logprobs) for each in scored],
+        "text_offset": [each.offset for each in scored],
+    }
+
+
+def _chat_logprobs(tokenizer: Tokenizer, deltas: Sequence[Delta]) -> JsonObject:
+    def entry(token: int, logprob: float) -> JsonObject:
+        raw = tokenizer.token_bytes(token)
+        return {"token": spell(tokenizer, token), "logprob": _finite(logprob), "bytes": list(raw)}
+
+    def entry_with_top(token: int, logprobs: Logprobs) -> JsonObject:
+        return entry(token, logprobs.chosen) | {"top_logprobs": [entry(*each) for each in logprobs.top]}
+
+    return {"content": [entry_with_top(delta.token, delta.logprobs) for delta in deltas if delta.logprobs]}
+
+
+def spell(tokenizer: Tokenizer, token: int) -> str:
+    # Escaped, not replaced, so that two parts of characters do not become the same key.
+    return tokenizer.token_bytes(token).decode(errors="backslashreplace")
+
+
+def _finite(logprob: float) -> float:
+    return max(LOWEST_LOGPROB, logprob)

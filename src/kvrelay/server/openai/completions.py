@@ -11,18 +11,17 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from kvrelay.errors import KvRelayError, RequestError
-from kvrelay.frontend.frontend import Extras, Frontend
+from kvrelay.frontend.frontend import CacheOptions, Extras, Frontend
 from kvrelay.frontend.generation import Delta
 from kvrelay.server.delta_stream import MergedStream
-from kvrelay.server.openai.bodies.chat import ChatBody
-from kvrelay.server.openai.bodies.completion import CompletionBody
-from kvrelay.server.openai.cache_options import cache_options
-from kvrelay.server.openai.choices import Json
-from kvrelay.server.openai.jobs import Job, chat_jobs, completion_jobs
-from kvrelay.server.openai.models import ServedModel
+from kvrelay.server.fields import JsonObject
+from kvrelay.server.models import ServedModel
+from kvrelay.server.openai.body import CompletionBody
+from kvrelay.server.openai.chat_body import ChatBody
+from kvrelay.server.openai.jobs import Jobs, chat_jobs, completion_jobs
 from kvrelay.server.openai.replies import Reply
-from kvrelay.web.body import body_limit, read_body
 from kvrelay.web.errors import error_body
+from kvrelay.web.request import body_limit, read_body
 from kvrelay.web.responder import Responder, Writer
 
 Body = CompletionBody | ChatBody
@@ -50,11 +49,10 @@ class Completions:
     async def _respond(self, body: Body, headers: Headers, writer: Writer) -> None:
         model = self._model.require(body.model)
         try:
-            cache = cache_options(body, headers)
-            jobs = await self._jobs(body, self._extras(body))
+            jobs = await self._jobs(body, body.cache_options(headers), self._extras(body))
             with closing(MergedStream(self._frontend)) as deltas:
-                for job in jobs:
-                    deltas.submit(job.prompt, job.params, cache, job.extras, after=job.after)
+                for choices in jobs.by_prompt:
+                    deltas.submit(choices, first_leads=choices[0].params.prompt_logprobs is not None)
                 reply = Reply(model, body, jobs, deltas.generations)
                 if body.stream:
                     await _stream(deltas, reply, writer, body.stream_options.include_usage)
@@ -73,16 +71,16 @@ class Completions:
             arrived_at=time.monotonic(),
         )
 
-    async def _jobs(self, body: Body, extras: Extras) -> list[Job]:
+    async def _jobs(self, body: Body, cache: CacheOptions, extras: Extras) -> Jobs:
         # Grammars and images can take seconds, and plain requests should not queue behind them.
         threads = self._slow_work if body.may_be_slow else None
         run = asyncio.get_running_loop().run_in_executor
         if isinstance(body, ChatBody):
-            return await run(threads, chat_jobs, body, self._frontend, extras)
-        return await run(threads, completion_jobs, body, self._frontend, extras)
+            return await run(threads, chat_jobs, body, self._frontend, cache, extras)
+        return await run(threads, completion_jobs, body, self._frontend, cache, extras)
 
 
-async def _whole(deltas: MergedStream, reply: Reply) -> Json:
+async def _whole(deltas: MergedStream, reply: Reply) -> JsonObject:
     by_choice: dict[int, list[Delta]] = {}
     async for index, delta in deltas:
         by_choice.setdefault(index, []).append(delta)
@@ -94,9 +92,8 @@ async def _stream(deltas: MergedStream, reply: Reply, writer: Writer, include_us
     async def send(index: int, delta: Delta) -> None:
         generation = deltas.generations[index]
         is_quick = generation.num_tokens > 1 or len(generation.prompt_logprobs or ()) <= QUICK_TOKENS
-        await writer.event(
-            reply.chunk(index, delta) if is_quick else await asyncio.to_thread(reply.chunk, index, delta)
-        )
+        chunk = reply.chunk(index, delta) if is_quick else await asyncio.to_thread(reply.chunk, index, delta)
+        await writer.event(chunk)
 
     first = await anext(deltas)  # before the status line, since the engine may still refuse the request
     await writer.start_events()

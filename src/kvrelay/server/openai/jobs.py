@@ -1,17 +1,17 @@
 """Turns a body into the engine's requests, one for each choice. This tokenises and compiles, so it blocks."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from kvrelay.core.sampling import SamplingParams
 from kvrelay.errors import RequestError
-from kvrelay.frontend.choices import check_prompt_scores, params_of_choice
+from kvrelay.frontend.choices import check_prompt_scores, expand_choices
 from kvrelay.frontend.formats.grammars import lark_grammar
 from kvrelay.frontend.formats.reply_grammar import reply_grammar
-from kvrelay.frontend.frontend import Extras, Frontend
-from kvrelay.server.openai.bodies.chat import ChatBody
-from kvrelay.server.openai.bodies.completion import MAX_CHOICES, CompletionBody
+from kvrelay.frontend.frontend import CacheOptions, Extras, Frontend, Job
+from kvrelay.server.openai.body import MAX_CHOICES, CompletionBody
+from kvrelay.server.openai.chat_body import ChatBody
 from kvrelay.server.openai.choices import ChatChoice, Choice, CompletionChoice, echo_of
 
 MAX_PROMPT_TOKENS = 1 << 23
@@ -22,19 +22,31 @@ BYTES_PER_LISTED_TOKEN = 64
 """About what a stop token or a bias takes as Python objects."""
 
 
-@dataclass(frozen=True, slots=True)
-class Job:
-    prompt: list[int]
-    params: SamplingParams
-    extras: Extras
-    choice: Choice
-    is_first: bool
-    """Of the choices for its prompt."""
-    after: int | None
-    """The job that scores the prompt for this one."""
+class Jobs:
+    """A request's jobs, within the limits on all of them together."""
+
+    def __init__(self, n: int) -> None:
+        self.by_prompt: list[list[Job]] = []
+        self.choices: list[Choice] = []
+        """What formats each job's reply, in the same order."""
+        self._n = n
+        self._tokens = 0
+        self._bytes = 0
+
+    def add(self, job: Job, new_choice: Callable[[], Choice]) -> None:
+        n = 1 if job.extras.hands_off else self._n
+        self._tokens += n * len(job.prompt)
+        self._bytes += n * _attached_bytes(job.params, job.extras)
+        if self._tokens > MAX_PROMPT_TOKENS or (self._bytes > MAX_ATTACHED_BYTES and (n > 1 or self.choices)):
+            attached = f"{MAX_ATTACHED_BYTES} bytes of images, grammars, stops and biases"
+            message = f"the choices together have more than {MAX_PROMPT_TOKENS} prompt tokens or {attached}"
+            raise RequestError("n" if n > 1 else "prompt", message)
+        check_prompt_scores(self._tokens, job.params)
+        self.by_prompt.append(expand_choices(job, n))
+        self.choices += (new_choice() for _ in range(n))
 
 
-def chat_jobs(body: ChatBody, frontend: Frontend, extras: Extras) -> list[Job]:
+def chat_jobs(body: ChatBody, frontend: Frontend, cache: CacheOptions, extras: Extras) -> Jobs:
     tokenizer, params = frontend.tokenizer, body.sampling_params()
     form = replace(body.call_format(tokenizer.dialect), answer=body.answer_lark())
     prompt = frontend.prompts.encode_chat(body.chat(tokenizer.dialect))
@@ -44,12 +56,12 @@ def chat_jobs(body: ChatBody, frontend: Frontend, extras: Extras) -> list[Job]:
     params = replace(params, grammar=reply_grammar(form, tokenizer.added_token))
     extras = replace(extras, images=prompt.images, form=form)
     new_choice = partial(ChatChoice, tokenizer, is_streamed=body.stream)
-    jobs = _Jobs(body.n)
-    jobs.add(prompt.token_ids, params, extras, new_choice)
-    return jobs.all
+    jobs = Jobs(body.n)
+    jobs.add(Job(prompt.token_ids, params, cache, extras), new_choice)
+    return jobs
 
 
-def completion_jobs(body: CompletionBody, frontend: Frontend, extras: Extras) -> list[Job]:
+def completion_jobs(body: CompletionBody, frontend: Frontend, cache: CacheOptions, extras: Extras) -> Jobs:
     prompts, params = body.prompts, body.sampling_params()
     if len(prompts) * body.n > MAX_CHOICES:
         raise RequestError("n", f"{len(prompts)} prompts with n of {body.n} make more than {MAX_CHOICES} choices")
@@ -57,14 +69,14 @@ def completion_jobs(body: CompletionBody, frontend: Frontend, extras: Extras) ->
         raise RequestError("disaggregated_params", "a hand-off takes one prompt; send a request for each")
     if (answer := body.answer_lark()) is not None:
         params = replace(params, grammar=lark_grammar(answer))
-    jobs = _Jobs(body.n)
+    jobs = Jobs(body.n)
     for prompt in prompts:
         tokens = _token_ids(prompt, body, frontend)
         if len(prompts) > 1:  # the engine would refuse it only once the others' stream had begun
             frontend.prompts.check_room(tokens, params.max_tokens or 1)
         echo = echo_of(prompt, tokens, frontend.tokenizer, is_all=body.only_echoes) if body.echo else None
-        jobs.add(tokens, params, extras, partial(CompletionChoice, frontend.tokenizer, echo))
-    return jobs.all
+        jobs.add(Job(tokens, params, cache, extras), partial(CompletionChoice, frontend.tokenizer, echo))
+    return jobs
 
 
 def _token_ids(prompt: str | list[int], body: CompletionBody, frontend: Frontend) -> list[int]:
@@ -77,28 +89,6 @@ def _token_ids(prompt: str | list[int], body: CompletionBody, frontend: Frontend
     if body.echo or prompt is not body.prompt:
         encoder.check_ids("prompt", tokens)
     return tokens
-
-
-class _Jobs:
-    def __init__(self, n: int) -> None:
-        self.all: list[Job] = []
-        self._n = n
-        self._tokens = 0
-        self._bytes = 0
-
-    def add(self, prompt: list[int], params: SamplingParams, extras: Extras, new_choice: Callable[[], Choice]) -> None:
-        n = 1 if extras.hands_off else self._n
-        self._tokens += n * len(prompt)
-        self._bytes += n * _attached_bytes(params, extras)
-        if self._tokens > MAX_PROMPT_TOKENS or (self._bytes > MAX_ATTACHED_BYTES and (n > 1 or self.all)):
-            attached = f"{MAX_ATTACHED_BYTES} bytes of images, grammars, stops and biases"
-            message = f"the choices together have more than {MAX_PROMPT_TOKENS} prompt tokens or {attached}"
-            raise RequestError("n" if n > 1 else "prompt", message)
-        check_prompt_scores(self._tokens, params)
-        scorer = None if params.prompt_logprobs is None else len(self.all)
-        for index in range(n):
-            own = params_of_choice(params, index)
-            self.all.append(Job(prompt, own, extras, new_choice(), index == 0, scorer if index else None))
 
 
 def _attached_bytes(params: SamplingParams, extras: Extras) -> int:

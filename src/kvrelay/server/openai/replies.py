@@ -8,18 +8,16 @@ from dataclasses import asdict
 
 from kvrelay.core.request import CachedTokens
 from kvrelay.frontend.generation import Delta, Generation
-from kvrelay.server.openai.bodies.chat import ChatBody
-from kvrelay.server.openai.bodies.generation import GenerationBody
-from kvrelay.server.openai.choices import Json
-from kvrelay.server.openai.jobs import Job
+from kvrelay.server.fields import JsonObject
+from kvrelay.server.openai.body import GenerationBody
+from kvrelay.server.openai.chat_body import ChatBody
+from kvrelay.server.openai.jobs import Jobs
 
 
 class Reply:
     """Formats one request's reply. Each job is one choice, and has the generation of the same index."""
 
-    def __init__(
-        self, model: str, body: GenerationBody, jobs: Sequence[Job], generations: Mapping[int, Generation]
-    ) -> None:
+    def __init__(self, model: str, body: GenerationBody, jobs: Jobs, generations: Mapping[int, Generation]) -> None:
         is_chat = isinstance(body, ChatBody)
         chat_kind = "chat.completion.chunk" if body.stream else "chat.completion"
         self._header = {
@@ -29,30 +27,30 @@ class Reply:
             "model": model,
         }
         self._body = body
-        self._jobs = jobs
+        self._choices = jobs.choices
         self._generations = generations
         # Running totals, since every chunk may report them. A prompt counts once.
-        self._prompt_tokens = sum(len(job.prompt) for job in jobs if job.is_first)
+        self._prompt_tokens = sum(len(first.prompt) for first, *_ in jobs.by_prompt)
         self._cached_by_prompt: dict[int, CachedTokens] = {}
         self._cached = Counter(asdict(CachedTokens()))
         self._completion_tokens = 0
         self._reasoning_tokens = 0
 
-    def whole(self, deltas: Mapping[int, Sequence[Delta]]) -> Json:
+    def whole(self, deltas: Mapping[int, Sequence[Delta]]) -> JsonObject:
         choices = [self._choice(index, deltas[index]) for index in sorted(deltas)]
         return {**self._header, "choices": choices, "usage": self._usage()}
 
-    def chunk(self, index: int, delta: Delta) -> Json:
-        chunk: Json = {**self._header, "choices": [self._choice(index, [delta])]}
+    def chunk(self, index: int, delta: Delta) -> JsonObject:
+        chunk: JsonObject = {**self._header, "choices": [self._choice(index, [delta])]}
         if (options := self._body.stream_options).include_usage:
             chunk["usage"] = self._usage() if options.continuous_usage_stats else None
         return chunk
 
-    def usage_chunk(self) -> Json:
+    def usage_chunk(self) -> JsonObject:
         return {**self._header, "choices": [], "usage": self._usage()}
 
-    def _choice(self, index: int, deltas: Sequence[Delta]) -> Json:
-        generation, state = self._generations[index], self._jobs[index].choice
+    def _choice(self, index: int, deltas: Sequence[Delta]) -> JsonObject:
+        generation, state = self._generations[index], self._choices[index]
         choice = {"index": index, **self._add(index, deltas)}
         if self._body.return_token_ids:
             choice["token_ids"] = [delta.token for delta in deltas] if state.num_tokens else []
@@ -63,8 +61,8 @@ class Reply:
             }
         return choice
 
-    def _add(self, index: int, deltas: Sequence[Delta]) -> Json:
-        generation, state = self._generations[index], self._jobs[index].choice
+    def _add(self, index: int, deltas: Sequence[Delta]) -> JsonObject:
+        generation, state = self._generations[index], self._choices[index]
         tokens_before, reasoning_before = state.num_tokens, state.num_reasoning_tokens
         added = state.add(deltas, generation)
         self._completion_tokens += state.num_tokens - tokens_before
@@ -81,7 +79,7 @@ class Reply:
             self._cached.subtract(asdict(before) if before else {})
             self._cached.update(asdict(found))
 
-    def _usage(self) -> Json:
+    def _usage(self) -> JsonObject:
         cached = self._cached
         return {
             "prompt_tokens": self._prompt_tokens,

@@ -12,10 +12,10 @@ from kvrelay.errors import RequestError
 from kvrelay.frontend.frontend import Frontend
 from kvrelay.frontend.text.tokenizer import NoTokenizer
 from kvrelay.server.fields import Fields, TokenIds
-from kvrelay.server.openai.bodies.chat import MAX_MESSAGES, ConversationFields, Message
-from kvrelay.server.openai.logprobs import spell
-from kvrelay.server.openai.models import ServedModel
-from kvrelay.web.body import body_limit, read_body
+from kvrelay.server.models import ServedModel
+from kvrelay.server.openai.chat_body import MAX_MESSAGES, ConversationFields, Message
+from kvrelay.server.openai.choices import spell
+from kvrelay.web.request import body_limit, read_body
 
 THREADS = 4
 MAX_CONTEXTS = 8

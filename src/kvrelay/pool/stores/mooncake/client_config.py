@@ -16,7 +16,7 @@ from kvrelay.pool.config import MooncakeStoreConfig, Protocol
 from kvrelay.pool.stores.mooncake.manifest import Manifest, read_manifest
 from kvrelay.system.files import expand_user, read_mapping
 from kvrelay.system.memory import available_memory
-from kvrelay.system.network import is_host_and_port
+from kvrelay.system.network import is_host_and_port, split_address
 from kvrelay.system.section import Size, explain
 from kvrelay.system.sizes import GIB, MIB, format_size
 
@@ -128,10 +128,11 @@ def _current_manifest(pool: str | None, inherited_master: object) -> Manifest | 
 
 
 def _split(address: str) -> tuple[str, int]:
-    host, _, port = address.rpartition(":")
-    if not is_host_and_port(address) or int(port) > 65535:
-        raise ConfigError(f"the master's address {address!r} is not HOST:PORT")
-    return host, int(port)
+    with suppress(ValueError):
+        host, port = split_address(address)
+        if port is not None and is_host_and_port(address):
+            return host, port
+    raise ConfigError(f"the master's address {address!r} is not HOST:PORT")
 
 
 def _address_towards(master: str) -> str:

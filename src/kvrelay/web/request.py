@@ -1,4 +1,4 @@
-"""Reads a request's JSON within limits, and says which field is at fault."""
+"""Reads a request's JSON within limits, saying which field is at fault, and the headers that label it."""
 
 import asyncio
 import codecs
@@ -22,6 +22,9 @@ MAX_BRACKETS = 500_000
 BODY_TIMEOUT_S = 60
 
 Body = TypeVar("Body", bound=BaseModel)
+
+CONVERSATION_HEADERS = ("x-session-id", "x-correlation-id", "x-session-affinity", "x-multi-turn-session-id")
+"""The first of these names a request's conversation, unless its body does."""
 
 
 def body_limit(has_images: bool) -> int:
@@ -104,3 +107,8 @@ def _validate(data: dict[str, Any], schema: type[Body]) -> Body:
         raise cause
     path = ".".join(str(step)[:100] for step in fault["loc"])
     raise RequestError(str(fault["loc"][0]), f"{path}: {fault['msg']}")
+
+
+def as_utf8(header: str) -> str:
+    """So that a label means the same in a header as in the body. Bytes that are not UTF-8 become lone surrogates."""
+    return header.encode("latin-1").decode(errors="surrogateescape")

@@ -1,4 +1,4 @@
-"""The model and the adapters that this server answers for, as `/v1/models` shows them."""
+"""The model and the adapters that this server answers for in every API, as `/v1/models` shows them."""
 
 import time
 from typing import Any

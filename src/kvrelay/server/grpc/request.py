@@ -1,7 +1,6 @@
 """Reads a `GenerateRequest`. Where the protocol leaves a meaning open, it is the one that TensorRT-LLM gives."""
 
 from collections.abc import Sized
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from kvrelay.core.messages import Ready
 from kvrelay.core.retention import Retention
 from kvrelay.core.sampling import MAX_STOP_STRINGS, MAX_TOKEN_LIST, SamplingParams
 from kvrelay.errors import ContextLengthError, RequestError
-from kvrelay.frontend.choices import MAX_N, check_prompt_scores
+from kvrelay.frontend.choices import MAX_N, check_prompt_scores, expand_choices
 from kvrelay.frontend.formats.grammars import (
     MAX_GRAMMAR_CHARS,
     ebnf_lark,
@@ -21,10 +20,9 @@ from kvrelay.frontend.formats.grammars import (
     parse_schema,
     regex_grammar,
 )
-from kvrelay.frontend.frontend import CacheOptions, Extras
+from kvrelay.frontend.frontend import CacheOptions, Extras, Job
 from kvrelay.frontend.sampling_defaults import SamplingDefaults
 from kvrelay.server.fields import RetentionFields
-from kvrelay.server.grpc.unsupported import refuse_unsupported
 
 MAX_ID_CHARS = 1024
 MAX_RETENTION_CHARS = 16 * 1024
@@ -52,31 +50,60 @@ FIELD_NAMES = {
 }
 """What the protocol calls the fields that errors name."""
 
+_BEAMS = "beam search"
+_DECAY = "top-p decay"
+# Refused, and never ignored. By full name: the feature that each asks for, and the values that leave it off.
+_UNSUPPORTED: dict[str, tuple[str, tuple[object, ...]]] = {
+    "bad": ("banning words, other than by bad_token_ids,", ()),
+    "lookahead_config": ("lookahead decoding", ()),
+    "prompt_tuning_config": ("prompt tuning", ()),
+    "disaggregated_params.request_type": ("a hand-off over gRPC", ()),
+    "disaggregated_params.context_phase_params": ("a hand-off over gRPC", ()),
+    "kv_cache_retention.policy": ("a named retention policy", ()),
+    "lora_config.weights": ("sending an adapter with a request", ()),
+    "lora_config.config_json": ("sending an adapter with a request", ()),
+    "multimodal_input.image_data": ("an image over gRPC", ()),
+    "output_config.return_context_logits": ("returning logits", ()),
+    "output_config.return_generation_logits": ("returning logits", ()),
+    "output_config.return_encoder_output": ("returning an encoder's output", ()),
+    "sampling_config.beam_width": (_BEAMS, (1,)),
+    "sampling_config.beam_width_array": (_BEAMS, ()),
+    "sampling_config.beam_search_diversity_rate": (_BEAMS, (0,)),
+    "sampling_config.early_stopping": (_BEAMS, (0, 1)),
+    "sampling_config.length_penalty": (_BEAMS, (0, 1)),
+    "sampling_config.no_repeat_ngram_size": ("banning repeated n-grams", (0,)),
+    "sampling_config.prompt_ignore_length": ("exempting the prompt from penalties", (0,)),
+    "sampling_config.top_p_decay": (_DECAY, (1,)),
+    "sampling_config.top_p_min": (_DECAY, ()),
+    "sampling_config.top_p_reset_ids": (_DECAY, (-1,)),
+    "tokenized.query_token_ids": ("star attention", ()),
+}
 
-@dataclass(frozen=True, slots=True)
-class Job:
-    prompt: list[int]
-    params: SamplingParams
-    cache: CacheOptions
-    extras: Extras
-    num_sequences: int
 
-
-def read_job(request: GenerateRequest, info: Ready, defaults: SamplingDefaults) -> Job:
-    """Slow if the request has a grammar."""
-    refuse_unsupported(request)
+def read_jobs(request: GenerateRequest, info: Ready, defaults: SamplingDefaults) -> list[Job]:
+    """One for each sequence. Slow if the request has a grammar."""
+    _refuse_unsupported(request)
     _check_sizes(request, info)
     salt = str(request.cache_salt_id) if request.HasField("cache_salt_id") else None
     adapter = str(request.lora_config.task_id) if request.HasField("lora_config") else None
     job = Job(
-        prompt=list(request.tokenized.input_token_ids),
-        params=_sampling_params(request, info, defaults),
-        cache=CacheOptions(salt, retention=_retention(request.kv_cache_retention.config_json)),
-        extras=Extras(adapter=adapter),
-        num_sequences=request.sampling_config.num_return_sequences or 1,
+        list(request.tokenized.input_token_ids),
+        _sampling_params(request, info, defaults),
+        CacheOptions(salt, retention=_retention(request.kv_cache_retention.config_json)),
+        Extras(adapter=adapter),
     )
-    check_prompt_scores(job.num_sequences * len(job.prompt), job.params)
-    return job
+    n = request.sampling_config.num_return_sequences or 1
+    check_prompt_scores(n * len(job.prompt), job.params)
+    return expand_choices(job, n)
+
+
+def _refuse_unsupported(message: Any, prefix: str = "") -> None:
+    for field, value in message.ListFields():  # only those that were set
+        name = prefix + field.name
+        if name in _UNSUPPORTED and value not in _UNSUPPORTED[name][1]:
+            raise RequestError(name, f"{_UNSUPPORTED[name][0]} is not supported")
+        if field.message_type:
+            _refuse_unsupported(value, f"{name}.")
 
 
 def _check_sizes(request: GenerateRequest, info: Ready) -> None:
@@ -151,6 +178,5 @@ def _retention(text: str) -> Retention | None:
         return RetentionFields.model_validate_json(text).retention() if text else None
     except ValidationError as error:
         fault = error.errors(include_input=False)[0]
-        raise RequestError(
-            ".".join(["kv_cache_retention.config_json", *map(str, fault["loc"])]), fault["msg"]
-        ) from None
+        field = ".".join(["kv_cache_retention.config_json", *map(str, fault["loc"])])
+        raise RequestError(field, fault["msg"]) from None

@@ -1,0 +1,211 @@
+"""The body of `/v1/completions`, and the fields that chat shares with it.
+
+Types are checked here; ranges, by the values that they become.
+"""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import Field, model_validator
+
+from kvrelay.core.sampling import MAX_TOKEN_LIST, SamplingParams
+from kvrelay.errors import RequestError
+from kvrelay.frontend.choices import MAX_N
+from kvrelay.server.fields import (
+    CacheFields,
+    DisaggregatedParams,
+    Fields,
+    Texts,
+    TokenIds,
+    or_else,
+)
+from kvrelay.server.openai.structured_output import StructureFields
+
+MAX_CHOICES = 2048
+"""Prompts times `n`."""
+
+TokenIdKey = Annotated[str, Field(pattern=r"^[0-9]{1,10}$")]
+_BATCH = Field(max_length=MAX_CHOICES, fail_fast=True)
+
+Refusals = Mapping[str, tuple[str, list[object]]]
+"""Fields that would change the answer, and that this server does not honour.
+
+For each, by its dotted name: the feature that it asks for, and the values that ask for nothing.
+"""
+
+_EVERYWHERE: Refusals = {
+    "suffix": ("filling in the middle", [""]),
+    "functions": ("the older form of tools", [[]]),
+    "function_call": ("the older form of tool_choice", ["none", "auto"]),
+    "modalities": ("output other than text", [["text"]]),
+    "audio": ("output other than text", []),
+    "verbosity": ("setting the reply's verbosity", ["medium"]),
+    "web_search_options": ("web search", []),
+    # vLLM's and TensorRT-LLM's
+    "use_beam_search": ("beam search", [False]),
+    "length_penalty": ("beam search", [0, 0.0, 1, 1.0]),
+    "no_repeat_ngram_size": ("banning repeated n-grams", [0]),
+    "prompt_ignore_length": ("exempting the prompt from penalties", [0]),
+    "prompt_logprobs": ("scoring the prompt other than by echo with logprobs", [False]),
+    "truncate_prompt_tokens": ("truncating the prompt", []),
+    "prompt_embeds": ("a prompt of embeddings", []),
+    "allowed_token_ids": ("a list of allowed tokens", []),
+    "bad_words": ("a list of banned words", [[]]),
+    "bad": ("a list of banned words", [[], ""]),
+    "bad_token_ids": ("banning tokens other than by logit_bias", [[]]),
+    "kv_transfer_params": ("a hand-off other than by disaggregated_params", [{}]),
+    "logits_processors": ("custom logits processing", [[]]),
+    "structural_tag": ("a structural tag", []),
+    "guided_whitespace_pattern": ("choosing the whitespace of JSON", []),
+    "structured_outputs.whitespace_pattern": ("choosing the whitespace of JSON", []),
+    "structured_outputs.disable_any_whitespace": ("choosing the whitespace of JSON", [False]),
+    "structured_outputs.disable_additional_properties": ("closing a schema other than in the schema", [False]),
+    "structured_outputs.structural_tag": ("a structural tag", []),
+    "chat_template": ("a template in the request", []),
+    "documents": ("passing documents to the template", [[]]),
+    "mm_processor_kwargs": ("changing the image processor's settings", [{}]),
+    "lora_request": ("choosing an adapter other than by model", []),
+    "include_reasoning": ("hiding the reasoning", [True]),
+    "thinking_token_budget": ("a budget for reasoning", []),
+    "return_tokens_as_token_ids": ("spelling tokens as ids", [False]),
+}
+UNSUPPORTED: Refusals = {
+    **_EVERYWHERE,
+    "tools": ("tool calling outside chat", [[]]),
+    "tool_choice": ("tool calling outside chat", ["none", "auto"]),
+}
+UNSUPPORTED_IN_CHAT: Refusals = {
+    **_EVERYWHERE,
+    "echo": ("echoing in chat", [False]),
+    "add_special_tokens": ("adding special tokens to the template's own", [False]),
+}
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class SamplingFields(Fields):
+    """The fields that pass to `SamplingParams` as they are. It owns their defaults."""
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    stop: Annotated[str | Texts | None, or_else("stop", "a string or a list of them")] = None
+    stop_token_ids: TokenIds | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    ignore_eos: bool | None = None
+    min_tokens: int | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+
+
+class GenerationBody(CacheFields, SamplingFields, StructureFields):
+    model: str | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_N)] = 1
+    best_of: int | None = None
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    logit_bias: Annotated[dict[TokenIdKey, float], or_else("logit_bias", "a map from token ids to numbers")] = Field(
+        default_factory=dict
+    )
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+    disaggregated_params: DisaggregatedParams = DisaggregatedParams()
+
+    default_max_tokens: ClassVar[int | None]
+    unsupported: ClassVar[Refusals]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_early(cls, data: dict[str, Any]) -> dict[str, Any]:
+        _refuse_unsupported(data, cls.unsupported)
+        # pydantic would check, and find fault with, each entry of a map before it counted them.
+        if isinstance(biases := data.get("logit_bias"), dict) and len(biases) > MAX_TOKEN_LIST:
+            raise RequestError("logit_bias", f"logit_bias takes at most {MAX_TOKEN_LIST} tokens")
+        return data
+
+    @model_validator(mode="after")
+    def _returns_every_choice(self) -> Self:
+        if self.best_of not in (None, 1, self.n):
+            raise RequestError("best_of", "best_of: returning only the best choices is not supported; set it to n")
+        return self
+
+    @property
+    def may_be_slow(self) -> bool:
+        """Whether making the prompt may compile a grammar or fetch an image."""
+        return self.structure_field is not None
+
+    @property
+    def reply_limit(self) -> int | None:
+        limits = (self.max_completion_tokens, self.max_tokens)
+        return next((limit for limit in limits if limit is not None), self.default_max_tokens)
+
+    def sampling_params(self) -> SamplingParams:
+        """All but the grammar, which takes time to make."""
+        given = {name: getattr(self, name) for name in self.model_fields_set.intersection(SamplingFields.model_fields)}
+        biases = {int(token): bias for token, bias in self.logit_bias.items()}
+        return SamplingParams(**{"max_tokens": self.reply_limit, "logit_bias": biases, **given, **self._own_params()})
+
+    def name_of(self, field: str) -> str:
+        """What this body calls a field that the layers below have found fault with."""
+        names = {
+            "max_tokens": "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens",
+            "conversation_id": "conversation_params",
+            "grammar": self.structure_field or field,
+        }
+        return (names | self._own_names()).get(field, field)
+
+    def _own_params(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _own_names(self) -> dict[str, str]:
+        raise NotImplementedError
+
+
+class CompletionBody(GenerationBody):
+    prompt: Annotated[
+        str | TokenIds | Annotated[list[str], _BATCH] | Annotated[list[TokenIds], _BATCH],
+        Field(union_mode="left_to_right"),
+        or_else("prompt", f"a string, a list of token ids, or a list of at most {MAX_CHOICES} of either"),
+    ]
+    logprobs: Annotated[int | bool, or_else("logprobs", "an integer or a boolean")] = False
+    echo: bool = False
+    add_special_tokens: bool = True
+
+    default_max_tokens = 16
+    unsupported = UNSUPPORTED
+
+    @property
+    def prompts(self) -> list[str | list[int]]:
+        given: Any = self.prompt
+        return list(given) if isinstance(given, list) and given and not isinstance(given[0], int) else [given]
+
+    @property
+    def only_echoes(self) -> bool:
+        return self.echo and self.reply_limit == 0
+
+    def _own_params(self) -> dict[str, Any]:
+        count = (0 if self.logprobs else None) if isinstance(self.logprobs, bool) else self.logprobs
+        params = {"logprobs": count, "prompt_logprobs": count if self.echo else None}
+        # The prompt's scores come with the engine's first token, which the reply then leaves out.
+        return params | {"max_tokens": 1} if self.only_echoes else params
+
+    def _own_names(self) -> dict[str, str]:
+        return {"prompt_logprobs": "logprobs"}
+
+
+def _refuse_unsupported(fields: Mapping[str, object], refusals: Refusals) -> None:
+    for name, (feature, harmless) in refusals.items():
+        field, _, inner = name.partition(".")
+        value = fields.get(field)
+        if inner:
+            value = value.get(inner) if isinstance(value, dict) else None
+        if value is not None and not any(value == each and type(value) is type(each) for each in harmless):
+            raise RequestError(field, f"{name}: {feature} is not supported")
