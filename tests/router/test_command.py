@@ -91,5 +91,5 @@ def test_another_address_or_port_is_not_its_own():
 
 
 def test_it_imports_no_model_library():
-    code = "import sys, kvrelay.router.run; print(*{'torch', 'transformers', 'kvrelay.llm'} & set(sys.modules))"
+    code = "import sys, kvrelay.router.run; print(*{'torch', 'transformers', 'kvrelay.frontend'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "\n"

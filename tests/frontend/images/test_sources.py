@@ -169,7 +169,7 @@ def test_an_image_that_the_template_left_out_is_refused(prompter):
 def test_the_front_imports_pillow_only_for_images_and_torch_never(llama, vlm):
     program = f"""
 import sys, pathlib
-from kvrelay.llm.images import load_image_prompter
+from kvrelay.frontend.images.prompter import load_image_prompter
 load_image_prompter(pathlib.Path({str(llama)!r}), ())
 assert "PIL" not in sys.modules
 load_image_prompter(pathlib.Path({str(vlm)!r}), ()).expand([{IMAGE_TOKEN}], [{PNG!r}])

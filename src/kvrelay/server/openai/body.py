@@ -11,14 +11,7 @@ from pydantic import Field, model_validator
 from kvrelay.core.sampling import MAX_TOKEN_LIST, SamplingParams
 from kvrelay.errors import RequestError
 from kvrelay.frontend.choices import MAX_N
-from kvrelay.server.fields import (
-    CacheFields,
-    DisaggregatedParams,
-    Fields,
-    Texts,
-    TokenIds,
-    or_else,
-)
+from kvrelay.server.fields import CacheFields, DisaggregatedParams, Fields, Texts, TokenIds, or_else
 from kvrelay.server.openai.structured_output import StructureFields
 
 MAX_CHOICES = 2048
