@@ -1,4 +1,4 @@
-"""A checkpoint is served as its makers meant, or refused by name."""
+"""A checkpoint is served as its authors meant, or refused by name."""
 
 import shutil
 

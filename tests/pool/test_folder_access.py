@@ -23,7 +23,7 @@ from tests.support.waiting import eventually
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="other users and mounts need root")
 
-FIRST, SECOND, OUTSIDER, TEAM = 61001, 61002, 61003, 61000
+FIRST, SECOND, OUTSIDER, GROUP = 61001, 61002, 61003, 61000
 PAGE = ctypes.create_string_buffer(b"page" * 250, 1000)
 _CLONE_NEWNS = 0x20000
 
@@ -142,8 +142,8 @@ def test_a_folder_that_another_user_makes_in_place_of_ours_is_neither_read_nor_w
 @as_root
 @pytest.mark.parametrize("mode", [0o770, 0o775, 0o2770, 0o777, 0o1777], ids=oct)
 def test_users_who_share_a_folder_read_renew_and_evict_each_others_pages(public, mode):
-    path = make(public / "pool", mode, 0, TEAM)
-    groups = () if mode & 0o002 else (TEAM,)
+    path = make(public / "pool", mode, 0, GROUP)
+    groups = () if mode & 0o002 else (GROUP,)
     with user(FIRST, *groups):
         first = FolderStore(path, 4000, shared=True)
         assert write(first, *"abc") == [Write.DONE] * 3
@@ -163,16 +163,16 @@ def test_users_who_share_a_folder_read_renew_and_evict_each_others_pages(public,
 @as_root
 def test_a_private_pool_can_be_shared_later_and_stays_shared_after_a_reset(public):
     path = public / "pool"
-    with user(FIRST, TEAM):
+    with user(FIRST, GROUP):
         write(FolderStore(path, 10_000), "a")
-        first = FolderStore(make(path, 0o770, group=TEAM), 10_000, shared=True)
-    with user(SECOND, TEAM):
+        first = FolderStore(make(path, 0o770, group=GROUP), 10_000, shared=True)
+    with user(SECOND, GROUP):
         second = FolderStore(path, 10_000, shared=True)
         assert holds(second, "a")
     shutil.rmtree(path)
-    with user(SECOND, TEAM):
+    with user(SECOND, GROUP):
         write(second, "b")
-    with user(FIRST, TEAM):
+    with user(FIRST, GROUP):
         assert holds(first, "b") and write(first, "c") == [Write.DONE]
 
 

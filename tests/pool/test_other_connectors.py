@@ -56,14 +56,14 @@ class LoadOnlyScheduler(FileScheduler):
     save_when = "never"
 
 
-class Lender(KvCacheConnectorWorker):
+class CapacityWorker(KvCacheConnectorWorker):
     capacity_only = True
 
     def register_kv_cache_layout(self, layout):
-        raise AssertionError("a lender registers no KV")
+        raise AssertionError("a capacity worker registers no KV")
 
     def start_load_kv(self, meta):
-        raise AssertionError("a lender costs nothing in a step")
+        raise AssertionError("a capacity worker costs nothing in a step")
 
     get_finished = get_finished_prefix_loads = wait_for_save = start_load_kv
 
@@ -96,7 +96,7 @@ def test_the_per_layer_hooks_surround_each_layer(llama, start_engine, tmp_path):
 
 
 def test_a_connector_that_only_lends_is_never_called_and_partial_reuse_stays(llama, start_engine, tmp_path):
-    engine = start_engine(llama, **connector(tmp_path, worker="Lender"))
+    engine = start_engine(llama, **connector(tmp_path, worker="CapacityWorker"))
     assert [engine.generate(PROMPT).cached for _ in range(2)] == [CachedTokens(), CachedTokens(device=149)]
 
 

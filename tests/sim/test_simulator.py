@@ -6,7 +6,7 @@ import pytest
 
 from kvrelay.core.hashing import BlockHashes
 from kvrelay.engine.cache.manager import CacheManager
-from kvrelay.engine.parallel import tensor_parallel as ranks
+from kvrelay.engine.parallel import tensor_parallel
 from kvrelay.engine.scheduler.handoffs import Handoffs
 from kvrelay.engine.scheduler.loads import Loads
 from kvrelay.engine.scheduler.saves import Saves
@@ -64,7 +64,9 @@ def leave_the_next_token_out_of_a_drafts_key(patch):
 
 def trust_one_rank_for_all(patch):
     patch.setattr(
-        ranks, "_on_all_ranks", lambda reports: max(reports, key=lambda report: sum(map(len, report.arrived.values())))
+        tensor_parallel,
+        "_on_all_ranks",
+        lambda reports: max(reports, key=lambda report: sum(map(len, report.arrived.values()))),
     )
     return "published with wrong content"
 

@@ -106,14 +106,16 @@ class SimServer(Driver):
         ]
         self.executor = FakeExecutor(world, addresses, lambda: world.rng.random() >= overlap)
         self.connectors = [self._connect(connector, pool, rank) for rank in range(size)] if connector else []
-        couriers = (
+        handoff_workers = (
             [self._handoff_worker(rank) for rank in range(size)] if self.settings.cache_transceiver_config else []
         )
-        tickets = TicketIssuer(fake_signer(), [each.endpoint for each in couriers], 60) if couriers else None
-        self.connector, handoff_worker = next(iter(self.connectors), None), next(iter(couriers), None)
+        tickets = (
+            TicketIssuer(fake_signer(), [each.endpoint for each in handoff_workers], 60) if handoff_workers else None
+        )
+        self.connector, handoff_worker = next(iter(self.connectors), None), next(iter(handoff_workers), None)
         self.followers, executor = [], self.executor
         if size > 1:
-            executor, self.connector, handoff_worker = self._add_followers(couriers)
+            executor, self.connector, handoff_worker = self._add_followers(handoff_workers)
         self.pool = PageAllocator(pages, clock, num_spare=spare, spills=connector == "tiers")
         self.cache = CacheManager(spec, self.pool, self.settings.kv_cache_config, clock)
         self.scheduler = Scheduler(self.settings, world.traits, self.cache, self.connector, clock, tickets)
@@ -153,15 +155,15 @@ class SimServer(Driver):
         )
         return Device(lambda layout: mover, no_pinning, 64 * world.spec.page_stride_bytes)
 
-    def _add_followers(self, couriers):
+    def _add_followers(self, handoff_workers):
         links = [FakeLink.pair(self.world.rng) for _ in self.world.contexts[1:]]
         for rank, (_, theirs) in enumerate(links, 1):
-            workers = [each.worker for each in self.connectors[rank : rank + 1]] + couriers[rank : rank + 1]
+            workers = [each.worker for each in self.connectors[rank : rank + 1]] + handoff_workers[rank : rank + 1]
             self.followers.append(Follower(StandIn(self.executor), workers, theirs))
         self.executor.before_step = lambda: [follower.step(wait=1) for follower in self.followers]
         followers = Followers([ours for ours, _ in links])
         connector = self.connector and replace(self.connector, worker=followers.beside(self.connector.worker))
-        handoff_worker = followers.beside(couriers[0]) if couriers else None
+        handoff_worker = followers.beside(handoff_workers[0]) if handoff_workers else None
         return ExecutorOnAllRanks(self.executor, followers), connector, handoff_worker
 
     def submit(self, prompt, **options):

@@ -7,6 +7,7 @@ from itertools import count
 from kvrelay.connector.values import never_wake
 from kvrelay.core.request import CachedTokens, Failure, Request
 from kvrelay.core.sampling import SamplingParams
+from kvrelay.core.stats import METRICS
 from kvrelay.engine.runtime.build import build_engine
 from tests.support.settings import waiting_settings
 from tests.support.waiting import eventually
@@ -35,6 +36,13 @@ class Answer:
 def whole_blocks(prompt, block=BLOCK):
     """The most that a hit can cover."""
     return (len(prompt) - 1) // block * block
+
+
+def metric_of(stats, name):
+    """A counter is absent until it first rises, so a name that the test or the engine has wrong would read as 0."""
+    unknown = {name, *stats.values} - METRICS.keys()
+    assert not unknown, f"no such metric: {unknown}"
+    return stats.values.get(name, 0)
 
 
 class Driver:
@@ -92,7 +100,7 @@ class Driver:
         return answers
 
     def metric(self, name):
-        return self.engine.stats().values.get(name, 0)
+        return metric_of(self.engine.stats(), name)
 
 
 class LocalEngine(Driver):
@@ -128,7 +136,7 @@ class LocalEngine(Driver):
         super().step()
 
     def own_metric(self, name):
-        return self._own.stats().values.get(name, 0)
+        return metric_of(self._own.stats(), name)
 
     def _record_drafts(self, scheduler):
         settle = scheduler.settle

@@ -31,7 +31,7 @@ class Host:
 
     def limit_sending(self, rate):
         shaper = ("tbf", "rate", rate, "burst", "32kb", "latency", "1s")
-        _run("tc", "-n", self.name, "qdisc", "replace", "dev", "wire", "root", *shaper)
+        _run("tc", "-n", self.name, "qdisc", "replace", "dev", "eth0", "root", *shaper)
 
     def reaches(self, address, port):
         with self.inside():
@@ -74,10 +74,10 @@ def two_hosts():
         for host in (first, second):
             _run("ip", "netns", "add", host.name)
             stack.callback(_run, "ip", "netns", "delete", host.name)
-        first.ip("link", "add", "wire", "type", "veth", "peer", "name", "wire", "netns", second.name)
+        first.ip("link", "add", "eth0", "type", "veth", "peer", "name", "eth0", "netns", second.name)
         for host in (first, second):
-            host.ip("address", "add", f"{host.address}/24", "dev", "wire")
-            host.ip("link", "set", "wire", "up")
+            host.ip("address", "add", f"{host.address}/24", "dev", "eth0")
+            host.ip("link", "set", "eth0", "up")
             host.ip("link", "set", "lo", "up")
         yield first, second
 

@@ -7,6 +7,7 @@ from kvrelay.bench.cluster import Cluster
 from kvrelay.system.sizes import GIB
 from tests.support.models import SMOL, save_tiny_model
 from tests.support.servers import start_server
+from tests.support.settings import waiting_pool
 from tests.support.templates import HERMES, save_tokenizer
 
 
@@ -24,8 +25,8 @@ def shared_cluster():
 
 @pytest.fixture(scope="session")
 def settings(shared_cluster):
-    """Those of `tiny`, for a server that joins its pool."""
-    pool = shared_cluster.start_pool("folder", GIB)
+    """Those of `tiny`, for a server or an `LLM` that joins its pool."""
+    pool = waiting_pool(shared_cluster.start_pool("folder", GIB))
     return {"dtype": "float32", "device": "cpu", "kv_cache_config": {"max_tokens": 131072}, **pool}
 
 

@@ -5,6 +5,12 @@ from kvrelay.config.load import load_settings
 WAITING = {"wait_for_pool": True, "load_timeout_ms": 30_000}
 
 
+def waiting_pool(pool):
+    """What `Cluster.start_pool` gave, for an `LLM`, which takes arguments and not `Settings`."""
+    section = "folder_store" if pool["pool"].startswith("dir://") else "mooncake_store"
+    return pool | {"kv_connector_config": {section: WAITING | pool.get("kv_connector_config", {}).get(section, {})}}
+
+
 def waiting_settings(model, **given):
     """A pool is waited for, and not raced, unless `given` says otherwise."""
     settings = load_settings(model, **given)

@@ -1,4 +1,4 @@
-"""The handoff_worker's own life, on the simulator's clock."""
+"""The hand-off worker's own life, on the simulator's clock."""
 
 import gc
 import warnings

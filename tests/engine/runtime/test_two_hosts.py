@@ -35,7 +35,7 @@ def as_on_debian(hosts, rank, folder):
     return ["unshare", "--uts", "--mount", "--propagation=private", "sh", "-c", script, "sh", NAMES[rank], table]
 
 
-@pytest.mark.parametrize("variables", [{}, {"GLOO_SOCKET_IFNAME": "wire"}], ids=["default", "interface-named"])
+@pytest.mark.parametrize("variables", [{}, {"GLOO_SOCKET_IFNAME": "eth0"}], ids=["default", "interface-named"])
 def test_ranks_meet_though_each_hosts_own_name_is_loopback(variables, hosts, llama, tmp_path):
     inherited = {name: value for name, value in os.environ.items() if name != "GLOO_SOCKET_IFNAME"}
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", f"--master-addr={NAMES[0]}"]

@@ -41,7 +41,7 @@ def test_a_hit_needs_no_polling(llama, start_engine, tmp_path, monkeypatch):
     assert (token.token, token.cached) == (reference_tokens(llama, prompt)[0], CachedTokens(pool=96))
 
 
-def test_a_bell_that_nobody_answers_never_blocks_and_can_be_silenced():
+def test_wakeups_that_nobody_reads_never_block_and_can_be_cleared():
     wakeup = WakeupSocket()
     for _ in range(100_000):
         wakeup.wake()

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from kvrelay.core.tickets import SECRET_VARIABLE
-from kvrelay.engine.sampling import grammars as grammar_compiler
+from kvrelay.engine.sampling import grammars
 from kvrelay.frontend.text.tokenizer import load_tokenizer
 from tests.support.engines import LocalEngine
 from tests.support.models import reference_tokens
@@ -25,12 +25,12 @@ def compiles(monkeypatch):
     class Compiles:
         threads, may_end = [], threading.Event()
 
-    def held(*arguments, real=grammar_compiler.LLMatcher, **options):
+    def held(*arguments, real=grammars.LLMatcher, **options):
         Compiles.threads.append(threading.current_thread())
         assert Compiles.may_end.wait(60)
         return real(*arguments, **options)
 
-    monkeypatch.setattr(grammar_compiler, "LLMatcher", held)
+    monkeypatch.setattr(grammars, "LLMatcher", held)
     yield Compiles
     Compiles.may_end.set()
 

@@ -88,7 +88,7 @@ def hit(host, server, prompt):
 def test_no_port_of_a_default_pool_accepts_another_host(hosts, master_on, servers_on, llama):
     home, stranger = hosts
     master = master_on(home, "--segment-size", "4MiB")
-    server, lender, no_pool = servers_on(
+    server, capacity_server, no_pool = servers_on(
         (home, joining(master.pool, direct_reads=False) | HANDS_OFF),
         (home, joining(master.pool, role="capacity")),
         (home, HANDS_OFF),
@@ -99,7 +99,7 @@ def test_no_port_of_a_default_pool_accepts_another_host(hosts, master_on, server
         server.client.reset_cache()
     assert hit(home, server, prompt) == {"pool": prompt.whole}  # by TCP, from the master's segment
 
-    processes = [master.process, *(each.process.popen for each in (server, lender, no_pool))]
+    processes = [master.process, *(each.process.popen for each in (server, capacity_server, no_pool))]
     ports = [home.ports_of(process.pid) for process in processes]
     assert list(map(len, ports)) == [4, 6, 3, 4]
     everything = set().union(*ports)
@@ -188,7 +188,7 @@ def test_connections_from_before_the_binding_are_ended(hosts, start_endpoint, st
 
 def test_a_connection_that_stays_half_open_stops_the_start(hosts, start_endpoint, stack):
     (home, stranger), endpoint = hosts, start_endpoint()
-    home.ip("neigh", "replace", stranger.address, "lladdr", "02:00:00:00:00:01", "dev", "wire")  # replies are lost
+    home.ip("neigh", "replace", stranger.address, "lladdr", "02:00:00:00:00:01", "dev", "eth0")  # replies are lost
     with stranger.inside():
         connection = stack.enter_context(socket.socket())
     connection.settimeout(0.2)
@@ -212,7 +212,7 @@ def test_an_address_that_no_interface_has_stops_the_start(start_endpoint, addres
 
 def test_an_alias_is_listened_on_and_the_programs_own_ports_are_left_alone(hosts, start_endpoint):
     home, away = hosts
-    home.ip("address", "add", "192.0.2.7/24", "dev", "wire", "label", "wire:1")
+    home.ip("address", "add", "192.0.2.7/24", "dev", "eth0", "label", "eth0:1")
     endpoint = start_endpoint("192.0.2.7")
     assert endpoint.go_on() == "started"
     ports = {*endpoint.ports, OWN_PORT}

@@ -59,7 +59,7 @@ class Node:
 
     def bytes_received(self):
         lines = Path(f"/proc/{self.server.process.popen.pid}/net/dev").read_text().splitlines()
-        return next(int(line.partition(":")[2].split()[0]) for line in lines if "wire:" in line)
+        return next(int(line.partition(":")[2].split()[0]) for line in lines if "eth0:" in line)
 
 
 def is_shared(prompt, writer, reader):
@@ -90,13 +90,13 @@ def test_a_prefix_crosses_the_link_and_a_cut_costs_only_the_rest_of_it(hosts, ll
         with ThreadPoolExecutor() as threads:
             loading = threads.submit(b.from_pool, long)
             eventually(lambda: b.bytes_received() > some_pages_in)
-            a.host.ip("link", "set", "wire", "down")
+            a.host.ip("link", "set", "eth0", "down")
         assert 0 < loading.result() < long.whole
         eventually(lambda: b.health() == "degraded")
         assert b.metrics()["pages_in_use"] == 0
 
         a.host.limit_sending("1gbit")
-        a.host.ip("link", "set", "wire", "up")
+        a.host.ip("link", "set", "eth0", "up")
         eventually(lambda: b.health() == "ok")
         eventually(lambda: is_shared(Prompt(llama), a, b))
         for node in (a, b):
