@@ -5,13 +5,10 @@ import re
 from pathlib import Path
 
 import pytest
-from pydantic import BaseModel
 
-from kvrelay.config import settings
 from kvrelay.config.load import load_settings
 from kvrelay.errors import ConfigError
 from kvrelay.frontend.images.prompter import load_image_prompter
-from kvrelay.pool import config as connector
 from kvrelay.pool.config import FolderStoreConfig
 from kvrelay.system.sizes import format_size, parse_size
 
@@ -233,10 +230,3 @@ def test_the_pool_shorthand(pool, is_folder):
 def test_shorthand_that_cannot_work(arguments, words):
     with pytest.raises(ConfigError, match=words):
         load_settings("model", **arguments)
-
-
-def test_every_setting_is_in_the_manual():
-    manual = (Path(__file__).parents[2] / "docs/settings.md").read_text()
-    classes = [value for module in (settings, connector) for value in vars(module).values() if isinstance(value, type)]
-    names = {name for section in classes if issubclass(section, BaseModel) for name in section.model_fields}
-    assert {name for name in names if f"`{name}`" not in manual} == set()

@@ -223,16 +223,21 @@ def test_saves_retry_while_the_pool_makes_room(world):
 
 
 def test_a_waiting_request_renews_its_lease(world):
-    prompt, lookups, contains = pooled(world), [], world.store.contains
+    """Only the next in line does. The pages of the one behind it go, which shows that the pool is evicting."""
+    prompts, lookups, contains = [pooled(world), pooled(world)], [], world.store.contains
     server = world.add_server(pages=12, connector="pool", pool={"role": "consumer"})
     hog = server.submit(world.prompt(4), max_tokens=40)
     server.run_until(lambda: len(hog.tokens) > 6)
     world.store.contains = lambda keys: lookups.append(len(keys)) or contains(keys)
-    server.submit(prompt)
+    first, behind = map(server.submit, prompts)
     while not hog.is_done:
         server.tick(0.1)
+        world.store.evict_unleased()
     assert lookups.count(10) >= 4
-    assert server.metric("pool_lookups_total") == 1
+    server.finish(first, behind)
+    assert server.is_right(first) and server.is_right(behind)
+    assert (first.cached, behind.cached) == (CachedTokens(pool=40), CachedTokens())
+    assert (server.metric("pool_lookups_total"), server.metric("pool_load_failures_total")) == (2, 0)
 
 
 def test_the_periodic_log_line_has_the_figures(world, caplog):

@@ -1,6 +1,7 @@
 """Memory and a store that deal in fingerprints. The KV of a token is a hash of all that came before it."""
 
 from kvrelay.pool.stores.base import Location, Read, StoreError, Write
+from kvrelay.pool.stores.mooncake.master import LEASE_MS
 
 VOCAB = 5
 GARBAGE = -1
@@ -71,16 +72,19 @@ class FakeStore:
         self.latency = 0.0002
         self.objects = {}
         self.reads = 0
+        self._leased_until = {}
 
     def delay(self):
         return self._rng.choice((0.05, 1.0, 8.0)) if self._fault(0.2) else self.latency
 
     def contains(self, keys):
         self._maybe_break()
+        self._lease(keys)
         return [key in self.objects or self._fault() for key in keys]
 
     def locate(self, keys):
         self._maybe_break()
+        self._lease(keys)
         return [self._locate(key) if key in self.objects else None for key in keys]
 
     def read(self, keys, addresses, size):
@@ -95,11 +99,19 @@ class FakeStore:
         for key in keys:
             self.objects.pop(key, None)
 
+    def evict_unleased(self):
+        """What other writers would do to a full pool."""
+        now = self._loop.time()
+        self.remove([key for key in self.objects if self._leased_until.get(key, now) <= now])
+
     def register(self, address, size):
         pass
 
     def close(self, *, in_use):
         pass
+
+    def _lease(self, keys):
+        self._leased_until |= dict.fromkeys(self.objects.keys() & keys, self._loop.time() + LEASE_MS / 1000)
 
     def _fault(self, share=1.0):
         """`share` is small for faults that trip the breaker, or the pool would seldom be in use."""

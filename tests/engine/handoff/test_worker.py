@@ -9,6 +9,7 @@ from tests.sim.world import World, make_spec
 
 
 def test_a_release_that_is_cancelled_before_it_begins_leaves_no_coroutine_behind():
+    gc.collect()  # so that whatever is found later was left by this test
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         with World(make_spec()) as world:
@@ -17,4 +18,4 @@ def test_a_release_that_is_cancelled_before_it_begins_leaves_no_coroutine_behind
             server.step()
         del world, server
         gc.collect()
-    assert [each.message for each in caught if "Receiver.release" in str(each.message)] == []
+    assert [each.message for each in caught if issubclass(each.category, RuntimeWarning)] == []

@@ -28,11 +28,22 @@ def load(model, config, dummy=False, dtype=None):
     return load_draft(SpeculativeConfig(**config), model, target, "eager", dummy)
 
 
-@torch.no_grad()
-def drafts_of(head, tokens, count):
+def _features(head, tokens):
     output = head.target.model(torch.tensor([tokens[:-1]]), output_hidden_states=True)
     tapped = [output.hidden_states[layer][0] for layer in head.tapped_layers]
-    features, tokens = head.features(tapped, output.last_hidden_state[0]), list(tokens)
+    return head.features(tapped, output.last_hidden_state[0])
+
+
+@torch.no_grad()
+def logits_of(head, tokens):
+    """Of the first draft after each token but the first."""
+    features = _features(head, tokens)
+    return head.logits(head(torch.tensor(tokens[1:]), features, torch.arange(len(features)))).float()
+
+
+@torch.no_grad()
+def drafts_of(head, tokens, count):
+    features, tokens = _features(head, tokens), list(tokens)
     for _ in range(count):
         hidden = head(torch.tensor(tokens[1:]), features, torch.arange(len(features)))[-1:]
         tokens.append(int(head.pick(hidden)))

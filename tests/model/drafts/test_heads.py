@@ -12,7 +12,7 @@ from examples import distil_eagle3 as example
 from kvrelay.config.settings import SpeculativeConfig
 from kvrelay.model.drafts.eagle3 import read_eagle3_config
 from kvrelay.model.drafts.load import load_draft
-from tests.model.drafts.checkpoints import drafts_of, load, read_config
+from tests.model.drafts.checkpoints import drafts_of, load, logits_of, read_config
 from tests.model.drafts.references import PlainEagle3
 from tests.support.drafts import KNOWN_PROMPTS, TAPS, eagle3
 from tests.support.models import VOCAB, edited_copy, random_prompt, reference_model, reference_tokens
@@ -144,7 +144,11 @@ def test_half_precision_rounds_the_weights_and_not_the_frequencies(dense, mtp):
     assert (eagle.fc.weight.dtype, layer.eh_proj.weight.dtype) == (torch.bfloat16, torch.bfloat16)
     assert eagle.rotary_emb.inv_freq.equal(load(dense.model, dense.config).rotary_emb.inv_freq)
     assert layer.layers[0].mlp.gate.e_score_correction_bias.dtype == torch.float32
-    assert all(0 <= token < VOCAB for head in (eagle, layer) for token in drafts_of(head, PROMPTS[1], 3))
+    for head, pair in ((eagle, dense), (layer, mtp)):
+        rounded, exact = (logits_of(each, PROMPTS[1]) for each in (head, load(pair.model, pair.config)))
+        errors = (rounded - exact).norm(dim=-1) / exact.norm(dim=-1)
+        assert errors.isfinite().all()
+        assert errors.median() < 0.05  # not the largest, since rounding may send a token to another expert
 
 
 def test_dummy_weights_need_only_a_config_and_are_the_same_each_time(pair, tmp_path):
