@@ -4,7 +4,7 @@ SEEDS ?= 10000
 FIRST_SEED ?= 0
 MINUTES ?= 20
 
-.PHONY: install demo test lint mooncake-libraries simulate soak
+.PHONY: install demo quick test lint mooncake-libraries simulate soak
 
 install: .venv/.installed
 
@@ -15,6 +15,9 @@ install: .venv/.installed
 
 demo: install
 	$(BIN)/kvrelay demo
+
+quick: install
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --quick
 
 test: lint mooncake-libraries
 	$(BIN)/pytest --numprocesses 2 --dist loadfile

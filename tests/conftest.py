@@ -15,7 +15,12 @@ from tests.support.models import save_tiny_model
 from tests.support.mooncake import Master
 
 # As plug-ins, since a fixture that several conftest files imported would be made once for each of them.
-pytest_plugins = ["tests.support.image_fixtures", "tests.support.kernel_fixtures", "tests.support.server_fixtures"]
+pytest_plugins = [
+    "tests.support.image_fixtures",
+    "tests.support.kernel_fixtures",
+    "tests.support.server_fixtures",
+    "tests.support.quick",
+]
 
 torch.set_num_threads(1)  # tiny models gain nothing from more, and servers under test need the other cores
 
