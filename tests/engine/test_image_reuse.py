@@ -111,7 +111,9 @@ def test_requests_that_arrive_together_with_different_images_get_their_own_answe
     chats = [chat([INTRO, image, QUESTION]) for image in (CAT, DOG, CAT)]
     engine = start_engine(vlm, pool=tmp_path, max_num_tokens=64)
 
-    answers = [each.submit(engine) for each in chats]
+    first = engine.admit(chats[0].submit(engine))
+    assert not first.tokens, "its prompt is still being computed when the others come"
+    answers = [first, *(each.submit(engine) for each in chats[1:])]
     engine.finish(*answers)
 
     for each, answer in zip(chats, answers, strict=True):

@@ -1,10 +1,9 @@
-"""Lookups for requests that wait, with the default deadlines."""
+"""Lookups for requests that wait. Deadlines are tested at their defaults, on the simulator's clock."""
 
 import pytest
 
 from kvrelay.core.request import CachedTokens
 from tests.sim.world import World, make_spec
-from tests.support.engines import LocalEngine
 from tests.support.models import random_prompt
 
 
@@ -86,12 +85,12 @@ def test_a_burst_is_looked_up_as_seats_come_free_and_no_lookup_fails(world, seat
     assert (b.metric("pool_lookup_failures_total"), b.metric("pool_lookups_total"), at_once) == (0, 2000, bound)
 
 
-def test_two_thousand_cold_prompts_on_a_folder_are_all_looked_up(llama, tmp_path):
-    engine = LocalEngine(llama, pool=tmp_path, cache={"max_tokens": 1 << 16})
-    try:
-        answers = [engine.submit(random_prompt(65, seed), max_tokens=1) for seed in range(2000)]
-        engine.run_until(lambda: engine.engine.is_idle, seconds=600)
-        assert {(answer.finish_reason, answer.cached) for answer in answers} == {("length", CachedTokens())}
-        assert (engine.metric("pool_lookup_failures_total"), engine.metric("pool_lookups_total")) == (0, 2000)
-    finally:
-        engine.close()
+def test_two_thousand_cold_prompts_on_a_folder_are_all_looked_up(llama, start_engine, tmp_path):
+    """On real threads a lookup can be late for want of a core, so this one waits, and counts the lookups under way."""
+    engine = start_engine(llama, pool=tmp_path, cache={"max_tokens": 1 << 16}, max_batch_size=64)
+    lookups, at_once = engine.engine._connector.scheduler.lookups, []
+    answers = [engine.submit(random_prompt(65, seed), max_tokens=1) for seed in range(2000)]
+    engine.run_until(lambda: at_once.append(len(lookups)) or engine.engine.is_idle, seconds=200)
+    assert {(answer.finish_reason, answer.cached) for answer in answers} == {("length", CachedTokens())}
+    assert (engine.metric("pool_lookup_failures_total"), engine.metric("pool_lookups_total")) == (0, 2000)
+    assert 0 < max(at_once) <= 64, "more were looked up than had a seat"

@@ -36,13 +36,17 @@ def test_a_token_that_overflows_spoils_no_earlier_block_and_no_neighbour(
     model = save_overflowing_model(tmp_path / "model", llama, part)
     a, b = (start_engine(model, pool=tmp_path / "pool", **any_kernels) for _ in range(2))
 
-    before, overflowing, after = a.generate_all([OTHER, [*HEAD, HOT], OTHER[::-1]], max_tokens=6)
+    prompts = [OTHER, [*HEAD, HOT], OTHER[::-1]]
+    before, overflowing, after = a.generate_all(prompts, max_tokens=6)
     local, remote = (engine.generate([*HEAD, 9], max_tokens=6) for engine in (a, b))
 
     assert (local.tokens, remote.tokens) == (reference_tokens(model, [*HEAD, 9], 6),) * 2
     assert remote.cached == CachedTokens(pool=2 * BLOCK)
     assert overflowed_at(overflowing, 2 * BLOCK) and not overflowing.tokens
     assert [before.tokens, after.tokens] == [reference_tokens(model, each, 6) for each in (OTHER, OTHER[::-1])]
+    # With no lookups to wait for, the three are sure to share their first step.
+    together = start_engine(model, **any_kernels).generate_all(prompts, max_tokens=6)
+    assert [answer.tokens for answer in together] == [before.tokens, [], after.tokens]
     assert all(np.isfinite(np.fromfile(page, np.float16)[:-8]).all() for page in tmp_path.glob("pool/*/pages/*"))
 
 

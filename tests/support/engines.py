@@ -83,6 +83,11 @@ class Driver:
     def run_until(self, condition, seconds=60):
         eventually(condition, seconds, self.step)
 
+    def admit(self, answer):
+        """With a pool or a tier, requests are otherwise admitted in the order in which their lookups end."""
+        self.run_until(lambda: not self.metric("requests_waiting"))
+        return answer
+
     def finish(self, *answers):
         self.run_until(lambda: all(answer.is_done for answer in answers))
 

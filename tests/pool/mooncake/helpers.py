@@ -78,7 +78,7 @@ class Growth:
 
 
 def store_of(engine):
-    return engine.engine._pool._store._store  # inside the one that reads other sizes
+    return engine.engine._pool._connection.store._store  # inside the one that reads other sizes
 
 
 def member_of(engine):

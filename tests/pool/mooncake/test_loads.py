@@ -82,7 +82,7 @@ def test_a_prefix_comes_from_another_engines_segment(readers, llama, name):
 
 def test_a_segment_that_cannot_be_mapped_is_read_by_a_get(readers, llama, monkeypatch):
     reader, writer, prompt = readers["direct"], readers["get"], Prompt(llama)
-    monkeypatch.setattr(store_of(reader)._neighbours, "_doors", set)  # as from another host
+    monkeypatch.setattr(store_of(reader)._local_segments, "_exporters", set)  # as from another host
     eventually(lambda: not is_mapped(reader, member_of(writer).segment.endpoint))
     assert prompt.from_pool(writer) == 0
     grown = Growth(reader)
