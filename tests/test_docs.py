@@ -83,3 +83,17 @@ def test_both_kinds_of_settings_example_are_found(tmp_path):
     page = tmp_path / "page.md"
     page.write_text("```yaml\na: 1\n```\n\n```sh\necho 'b: 2' > b.yaml\necho 'c' > c.txt\n```\n")
     assert [example.values for example in settings_examples(page)] == [("a: 1\n",), ("b: 2",)]
+
+
+@pytest.mark.parametrize("page", ["docs/architecture.md", "CONTRIBUTING.md"])
+def test_every_source_file_that_a_guide_names_exists(page):
+    files = [str(path) for folder in ("src", "tests") for path in (ROOT / folder).rglob("*")]
+    named = re.findall(r"`([\w/]+\.(?:py|c))`", (ROOT / page).read_text(encoding="utf-8"))
+    assert named and [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
+
+
+def test_the_example_of_the_pool_as_a_library_runs():
+    [example] = [token.content for token in parse(ROOT / "docs/pool-library.md") if token.info == "python"]
+    names = {}
+    exec(example, names)
+    assert names["offer"].num_tokens == 16
