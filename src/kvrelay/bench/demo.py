@@ -58,7 +58,7 @@ def _ask_both(a: ServerClient, b: ServerClient, steps: Steps) -> tuple[TimedRepl
 
 
 def _ask(server: ServerClient, text: str, **fields: Any) -> TimedReply:
-    return server.stream(messages=[{"role": "user", "content": text}], temperature=0, **fields)
+    return server.stream(messages=[{"role": "user", "content": text}], **fields)
 
 
 def _show(cold: TimedReply, replayed: TimedReply) -> None:

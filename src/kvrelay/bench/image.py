@@ -107,8 +107,8 @@ def _trial(first: ServerClient, second: ServerClient, url: str, options: TargetO
 
 def _chat(model: str, url: str) -> dict[str, Any]:
     content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": QUESTION}]
-    fixed = {"model": model, "max_tokens": 1, "temperature": 0, "cache_salt": uuid.uuid4().hex}
-    return {"messages": [{"role": "user", "content": content}], **fixed}
+    messages = [{"role": "user", "content": content}]
+    return {"model": model, "messages": messages, "max_tokens": 1, "cache_salt": uuid.uuid4().hex}
 
 
 def _picture_url(side_pixels: int, *seed: int) -> str:

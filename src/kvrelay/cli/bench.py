@@ -9,25 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import BadParameter, Option, Typer
 
-from kvrelay.cli.options import (
-    DEFAULT_SERVERS,
-    SMALL_MODEL,
-    Config,
-    Device,
-    Dtype,
-    Json,
-    Limit,
-    LoadFormat,
-    MaxOutputTokens,
-    Model,
-    NumServers,
-    Plot,
-    Store,
-    StoreKind,
-    TokensPerId,
-    Trace,
-    finite,
-)
+from kvrelay.cli import options
+from kvrelay.cli.options import DEFAULT_SERVERS, SMALL_MODEL, StoreKind, finite
 from kvrelay.system.signals import interrupt_on_signals
 
 if TYPE_CHECKING:
@@ -56,15 +39,15 @@ app = Typer(no_args_is_help=True, rich_markup_mode=None, help="Run a benchmark."
 class Bench:
     """Each field is an option of every benchmark."""
 
-    model: Model = SMALL_MODEL
-    dtype: Dtype = None
-    device: Device = None
-    load_format: LoadFormat = None
-    config: Config = None
+    model: options.Model = SMALL_MODEL
+    dtype: options.Dtype = None
+    device: options.Device = None
+    load_format: options.LoadFormat = None
+    config: options.Config = None
     server: Annotated[
         list[str] | None, Option(metavar="URL", help="Measure this running server, and start none. Repeatable.")
     ] = None
-    store: Store = StoreKind.FOLDER
+    store: options.Store = StoreKind.FOLDER
     segment_size: Annotated[
         str | None, Option(metavar="SIZE", help="The whole pool's size. By default, enough for the run.")
     ] = None
@@ -75,8 +58,8 @@ class Bench:
         bool, Option(help="Read a Mooncake segment on this host directly, and not through TCP.")
     ] = True
     seed: Annotated[int, Option(min=0, help="Of the random prompts.")] = 0
-    json: Json = None
-    plot: Plot = None
+    json: options.Json = None
+    plot: options.Plot = None
 
     @property
     def target(self) -> "TargetOptions":
@@ -193,7 +176,7 @@ def multiturn(
     order: Annotated[
         Order, Option(case_sensitive=False, help="Which waiting conversation is next.")
     ] = Order.ROUND_ROBIN,
-    servers: NumServers = None,
+    servers: options.NumServers = None,
     baseline: Annotated[bool, Option(help="Also run without the pool.")] = True,
     policies: Annotated[
         bool, Option("--policies", help="Compare the reuse policies, on one server with no pool.")
@@ -224,10 +207,10 @@ def multiturn(
 @benchmark()
 def trace(
     bench: Bench,
-    trace: Trace,
-    limit: Limit = None,
-    tokens_per_id: TokensPerId = 512,
-    max_output_tokens: MaxOutputTokens = None,
+    trace: options.Trace,
+    limit: options.Limit = None,
+    tokens_per_id: options.TokensPerId = 512,
+    max_output_tokens: options.MaxOutputTokens = None,
     rate_scale: Annotated[
         float | None,
         Option(
@@ -235,7 +218,7 @@ def trace(
         ),
     ] = None,
     concurrency: Annotated[int | None, CONCURRENCY] = None,
-    servers: NumServers = None,
+    servers: options.NumServers = None,
 ) -> None:
     """Replay a trace on servers that take turns, and compare the hit rate with the ideal."""
     num_servers = bench.count_servers(servers)
