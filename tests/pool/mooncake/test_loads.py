@@ -45,7 +45,7 @@ def readers(shared, tiny_model):
 
 
 def is_mapped(engine, endpoint):
-    return endpoint in store_of(engine)._neighbours.by_endpoint
+    return endpoint in store_of(engine)._local_segments.by_endpoint
 
 
 def move_tail(engine, prompt, owner):
