@@ -7,9 +7,10 @@ from tests.pool.mooncake.helpers import BLOCKS, Prompt, joining, member_of
 pytestmark = pytest.mark.mooncake
 
 
-def test_it_counts_as_failed_and_is_saved_once_it_is_free(start_master, start_engine, llama, monkeypatch):
-    monkeypatch.setattr("kvrelay.pool.saver._ROOM_SECONDS", 0.2)
-    engine, prompt = start_engine(llama, **joining(start_master().pool, transfer_batch_size=1)), Prompt(llama)
+def test_it_counts_as_failed_and_is_saved_once_it_is_free(start_master, start_engine, llama):
+    # A save is tried again for as long as the timeout, which must end before the master frees the key.
+    settings = joining(start_master().pool, transfer_batch_size=1, load_timeout_ms=5000)
+    engine, prompt = start_engine(llama, **settings), Prompt(llama)
     store, key = member_of(engine).store, prompt.keys(engine)[2]
     assert store.batch_put_session_start([key], [engine.worker.context.spec.page_bytes]) == [0]
 
