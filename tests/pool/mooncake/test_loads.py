@@ -1,5 +1,6 @@
 """Each way of reading a page, when the page or its owner is at fault."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -40,7 +41,7 @@ def shared(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def readers(shared, tiny_model):
-    start = partial(shared.engine, tiny_model("llama"), {"max_tokens": CACHE_TOKENS})
+    start = partial(shared.engine, tiny_model("llama"), {"max_tokens": CACHE_TOKENS}, load_timeout_ms=5000)
     return {name: start(**settings) for name, settings in READERS.items()}
 
 
@@ -129,7 +130,7 @@ def test_a_second_replica_survives_its_first_owner(readers, shared, llama):
 
 
 @pytest.mark.parametrize("fault", ["stop", "kill", "freeze"])
-def test_an_owner_fails(readers, shared, llama, start_owner, monkeypatch, fault):
+def test_an_owner_fails(readers, shared, llama, start_owner, fault):
     """One owner holds the tail of a prompt for each reader."""
     owner, prompts = start_owner(shared.master), {name: Prompt(llama) for name in readers}
     eventually(lambda: is_mapped(readers["direct"], owner.endpoint))
@@ -145,14 +146,16 @@ def test_an_owner_fails(readers, shared, llama, start_owner, monkeypatch, fault)
     if fault != "freeze":
         eventually(lambda: not maps(owner))  # or the dead owner's memory would never be freed
 
-    for name, prompt in prompts.items():
-        reader, grown = readers[name], Growth(readers[name])
-        give_up_soon_on(owner, reader, monkeypatch)
+    def read_after_the_fault(name):
+        prompt, reader, grown = prompts[name], readers[name], Growth(readers[name])
         needs_no_owner = (name, fault) == ("direct", "freeze")
         assert prompt.from_pool(reader) == (prompt.whole if needs_no_owner else 2 * BLOCK)
         get_failed = fault != "stop" and not needs_no_owner
         assert grown["pool_breaker_trips_total"] == get_failed
         assert (grown["quarantined_bytes"] > 0) == get_failed
+
+    with ThreadPoolExecutor() as threads:  # in turn, their timeouts would last until the master gave the owner up
+        list(threads.map(read_after_the_fault, prompts))
     owner.thaw()  # now the bytes of the failed reads may arrive
     for name, prompt in prompts.items():
         assert prompt.from_pool(readers[name]) == prompt.whole
