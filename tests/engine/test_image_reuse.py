@@ -187,6 +187,7 @@ def test_a_text_model_refuses_images(llama, chat, start_engine):
     assert "image" in answer.failure.message
 
 
+@pytest.mark.slow
 def test_the_real_smolvlm_equals_transformers_cold_and_from_the_pool(start_engine, tmp_path):
     """As one small tile and not seventeen large ones, to be quick."""
     folder = copy_processor(tmp_path, do_image_splitting=False, max_image_size={"longest_edge": 128})

@@ -72,6 +72,7 @@ def test_steps_that_outlast_a_lease_still_admit_and_hit(world):
 
 
 @pytest.mark.parametrize(("seats", "bound"), [(4, 4), (256, 32)])
+@pytest.mark.slow
 def test_a_burst_is_looked_up_as_seats_come_free_and_no_lookup_fails(world, seats, bound):
     b = world.add_server(pages=1024, connector="pool", pool={"role": "consumer"}, max_batch_size=seats)
     world.store.latency = 0.02
@@ -85,6 +86,7 @@ def test_a_burst_is_looked_up_as_seats_come_free_and_no_lookup_fails(world, seat
     assert (b.metric("pool_lookup_failures_total"), b.metric("pool_lookups_total"), at_once) == (0, 2000, bound)
 
 
+@pytest.mark.slow
 def test_two_thousand_cold_prompts_on_a_folder_are_all_looked_up(llama, start_engine, tmp_path):
     """On real threads a lookup can be late for want of a core, so this one waits, and counts the lookups under way."""
     engine = start_engine(llama, pool=tmp_path, cache={"max_tokens": 1 << 16}, max_batch_size=64)

@@ -63,6 +63,7 @@ def test_a_reset_empties_the_tiers(llama, start_engine, tmp_path):
 
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize(("model_type", "tier"), [("llama", "host"), ("llama", "disk"), ("gemma3_text", "host")])
+@pytest.mark.slow
 def test_a_suspended_request_resumes_without_recomputing(model_type, tier, overlap, tiny_model, start_engine, tmp_path):
     model, prompts = tiny_model(model_type), [random_prompt(37 + seed, seed) for seed in range(3)]
     cache = {"max_tokens": 10 * BLOCK, f"{tier}_cache_size": "8MiB", "disk_cache_path": tmp_path}

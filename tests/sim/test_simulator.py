@@ -15,6 +15,7 @@ from tests.sim.scenario import simulate
 SEEDS = range(200)
 
 
+@pytest.mark.slow
 def test_no_seed_violates_an_invariant():
     totals = sum(map(simulate, SEEDS), Counter())
     events = {"device_tokens", "loaded_tokens", "preemptions", "rejected", "shed", "trims", "loads_on_ranks"}

@@ -16,6 +16,8 @@ from tests.model.drafts.references import PlainEagle3
 from tests.support.drafts import KNOWN_PROMPTS, eagle3
 from tests.support.models import edited_copy, random_prompt
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("pair", "budget"), [("llama", 8192), ("llama", 23), ("gemma3_text", 23), ("glm4_moe", 23)], indirect=["pair"]

@@ -16,6 +16,8 @@ from tests.support.drafts import KNOWN_PROMPTS, eagle3
 from tests.support.engines import whole_blocks
 from tests.support.images import picture, save_tiny_vlm, template_ids
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = KNOWN_PROMPTS[-2:]
 
 

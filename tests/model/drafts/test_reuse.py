@@ -9,6 +9,8 @@ from tests.support.drafts import KNOWN_PROMPTS, eagle3
 from tests.support.engines import BLOCK, whole_blocks
 from tests.support.models import edited_copy, random_prompt
 
+pytestmark = pytest.mark.slow
+
 LONG = KNOWN_PROMPTS[-1]
 
 
