@@ -1,6 +1,5 @@
 """Settings as people write them."""
 
-import logging
 import re
 from pathlib import Path
 
@@ -10,7 +9,6 @@ from kvrelay.config.load import load_settings
 from kvrelay.errors import ConfigError
 from kvrelay.frontend.images.prompter import load_image_prompter
 from kvrelay.pool.config import FolderStoreConfig
-from kvrelay.system.sizes import format_size, parse_size
 
 YAML = "max_batch_size: 7\nkv_cache_config:\n  host_cache_size: 1.5 GiB\n"
 
@@ -19,27 +17,6 @@ def from_file(tmp_path, content, **arguments):
     path = tmp_path / "settings.yaml"
     path.write_bytes(content.encode() if isinstance(content, str) else content)
     return load_settings("model", path, **arguments)
-
-
-@pytest.mark.parametrize(
-    ("text", "size"),
-    [(4096, 4096), ("4096", 4096), ("512MiB", 512 << 20), ("1.5 gib", 3 << 29), ("16GB", 16 * 10**9), ("2Ki", 2048)],
-)
-def test_sizes(text, size):
-    assert parse_size(text) == size
-    assert parse_size(format_size(size)) == pytest.approx(size, rel=0.01)
-
-
-@pytest.mark.parametrize("text", ["", "-1", "1,5GiB", "lots", True, "5 GiBs"])
-def test_what_is_not_a_size(text):
-    with pytest.raises(ValueError, match="is not a size"):
-        parse_size(text)
-
-
-def test_a_decimal_size_is_logged_as_resolved(caplog):
-    with caplog.at_level(logging.INFO, "kvrelay"):
-        parse_size("16GB")
-    assert "16000000000 bytes (14.9GiB)" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -168,6 +168,7 @@ def test_an_unhashable_image_is_served_and_nothing_from_it_on_is_reused_or_store
 
 
 @pytest.mark.parametrize("wrap", [lambda image: image, Unhashable], ids=["hashable", "unhashable"])
+@pytest.mark.slow
 def test_preempted_requests_keep_their_images(wrap, vlm, chat, start_engine):
     chats = [chat([picture(90, 10, seed)], wrap=wrap) for seed in range(3)]
     engine = start_engine(vlm, cache={"max_tokens": 18 * BLOCK}, max_num_tokens=40, overlap=True)

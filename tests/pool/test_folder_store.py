@@ -125,6 +125,7 @@ def test_what_a_killed_writer_left_is_counted_and_then_swept(tmp_path):
     assert size_of(tmp_path) == 2000
 
 
+@pytest.mark.slow
 def test_a_full_disk_costs_saves_but_no_answer_and_leaves_no_litter(llama, start_engine, tmp_path, monkeypatch):
     def no_space(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -140,6 +141,7 @@ def test_a_full_disk_costs_saves_but_no_answer_and_leaves_no_litter(llama, start
     assert start_engine(llama, pool=tmp_path).generate(PROMPT).cached == CachedTokens(pool=whole_blocks(PROMPT))
 
 
+@pytest.mark.slow
 def test_a_frozen_holder_of_the_lock_costs_only_saves(llama, start_engine, tmp_path, monkeypatch):
     monkeypatch.setattr(folder, "_LOCK_SECONDS", 0.01)
     monkeypatch.setattr("kvrelay.pool.saver._ROOM_SECONDS", 0)

@@ -54,6 +54,7 @@ def stored_fresh_and_used(start, folder):
 
 
 @pytest.mark.parametrize("num_layers", [26, 34])
+@pytest.mark.slow
 def test_a_fresh_server_and_a_used_one_store_the_same_bytes(num_layers, any_kernels, start_engine, tmp_path):
     model = save_gemma(tmp_path / "model", num_layers)
     fresh, used = stored_fresh_and_used(

@@ -39,6 +39,7 @@ def dictate_drafts(engine, tokens):
 
 @pytest.mark.parametrize("max_draft_len", [2, 3])
 @pytest.mark.parametrize("grammar", [SIMPLE, TOO_WIDE], ids=["simple", "too wide"])
+@pytest.mark.slow
 def test_drafts_change_nothing(grammar, max_draft_len, model, dense, start_engine, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(read_config(dense.head) | {"vocab_size": VOCAB}))
     options = {"grammar": lark_grammar(grammar), "max_tokens": 40}

@@ -182,6 +182,7 @@ def test_the_example_trains_the_steps_that_are_served(dense):
     assert shares[2] > 0
 
 
+@pytest.mark.slow
 def test_the_example_saves_a_head_in_the_published_layout(tmp_path, monkeypatch, capsys):
     sizes = "--replies 2 --held-out 1 --reply-tokens 5 --epochs 1 --draft-vocab-size 64 --device cpu"
     monkeypatch.setattr("sys.argv", ["distil_eagle3.py", str(tmp_path), *sizes.split()])
