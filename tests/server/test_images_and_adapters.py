@@ -19,6 +19,7 @@ from tests.support.images import (
     reference_reply,
 )
 from tests.support.servers import MODEL_NAME, cached, sdk, start_server, token_ids
+from tests.support.settings import waiting_pool
 from tests.support.waiting import eventually
 
 BLOCK = 32
@@ -31,7 +32,7 @@ def both(vlm, vlm_adapter):
     with Cluster() as cluster:
         pool = cluster.start_pool("folder", GIB)
         server = start_server(cluster, vlm, "--lora", f"tuned={vlm_adapter}", **pool)
-        with LLM(vlm, device="cpu", kv_cache_config={"max_tokens": 4096}, **pool) as llm:
+        with LLM(vlm, device="cpu", kv_cache_config={"max_tokens": 4096}, **waiting_pool(pool)) as llm:
             yield server.wait_ready(), llm
 
 
