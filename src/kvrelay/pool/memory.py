@@ -80,6 +80,11 @@ class HostMemory:
         return cls(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), pinner)
 
 
+def zero_each(addresses: Iterable[int], size: int) -> None:
+    for address in addresses:
+        ctypes.memset(address, 0, size)
+
+
 def populate_soon(address: int, size: int) -> None:
     """A copy into untouched memory spends most of its time in page faults. This changes no byte."""
     start = address - address % mmap.PAGESIZE

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from kvrelay.connector import KvCacheLayout, PageRef
 from kvrelay.kernels.checksum import bindings, weighted_sums
 from kvrelay.kernels.finite import vet_page
-from kvrelay.pool.memory import populate_soon
+from kvrelay.pool.memory import populate_soon, zero_each
 from kvrelay.system.memory import available_memory
 
 
@@ -49,8 +49,7 @@ class CpuMover:
         return nullcontext()
 
     def wipe(self, addresses: Sequence[int]) -> None:
-        for address in addresses:
-            ctypes.memset(address, 0, self._spec.page_bytes)
+        zero_each(addresses, self._spec.page_bytes)
 
     def _sums(self, page: NDArray[np.uint8]) -> NDArray[np.uint64]:
         return weighted_sums(page[: self._spec.kv_bytes], self._spec.num_kv_heads)

@@ -17,6 +17,7 @@ from kvrelay.kernels.checksum import bindings, multipliers
 from kvrelay.kernels.finite import vet_pages
 from kvrelay.kernels.page_kernels import weighted_sums
 from kvrelay.kernels.paged import upload
+from kvrelay.pool.memory import zero_each
 from kvrelay.system.sizes import format_size
 
 log = logging.getLogger(__name__)
@@ -91,8 +92,7 @@ class CudaMover:
             queue_copies(self._addresses(pages), sources, self._spec.page_bytes, stream)
 
     def wipe(self, addresses: Sequence[int]) -> None:
-        for address in addresses:
-            ctypes.memset(address, 0, self._spec.page_bytes)
+        zero_each(addresses, self._spec.page_bytes)
 
     def _upload(self, tensor: Tensor) -> Tensor:
         return upload(tensor, self._device)
