@@ -31,11 +31,11 @@ def first_token(server, prompt):
     return answer.cached, loop.time() - began
 
 
-def reader_and_prompts(world, load_seconds, count=2):
+def reader_and_prompts(world, load_seconds, count=2, **more_settings):
     """The reader has timed a prefill. Only reads are slow: a whole prefix takes `load_seconds` on two lanes."""
     prompts = [world.prompt(LENGTH) for _ in range(count)]
     world.add_server(pages=100, connector="pool").generate_all(prompts, max_tokens=1)
-    settings = {"role": "consumer", "transfer_batch_size": 2, "load_timeout_ms": 20_000}
+    settings = {"role": "consumer", "transfer_batch_size": 2, "load_timeout_ms": 20_000, **more_settings}
     reader = world.add_server(pages=100, connector="pool", max_num_tokens=256, pool=settings)
     first_token(reader, world.prompt(LENGTH))
     read = reader.connector.worker.client.read
@@ -63,6 +63,13 @@ def test_a_slow_load_and_the_model_meet_in_the_middle(load_seconds, at_most):
         assert reader.metric("pool_load_failures_total") == 0
         reader.drain()
         assert reader.metric("pages_in_use") == 0
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_slow_load_is_left_whole_only_with_wait_for_pool(waits):
+    with World(make_spec(block=32)) as world:
+        reader, prompts = reader_and_prompts(world, 3 * COLD, wait_for_pool=waits)
+        assert [first_token(reader, prompt)[0] == CachedTokens(pool=LENGTH - 1) for prompt in prompts] == [waits] * 2
 
 
 def test_a_fast_load_is_left_whole():
