@@ -4,9 +4,11 @@
 """
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
+
+from kvrelay.errors import RequestError
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
@@ -56,6 +58,19 @@ class Dialect:
             return "llama3"
         return None
 
+    def effort_variables(self, effort: str | None) -> dict[str, Any]:
+        """The template's variables that ask for one of OpenAI's levels of reasoning effort."""
+        if effort is None:
+            return {}
+        variables: dict[str, Any] = {"reasoning_effort": effort} if self.reads("reasoning_effort") else {}
+        if switch := self.thinking_switch:
+            variables[switch] = effort != "none"
+        if variables or self.thinks == (effort != "none"):
+            return variables
+        reason = "cannot switch thinking off" if self.thinks else "knows no thinking"
+        message = f"this model's chat template {reason}, so it has no reasoning_effort of {effort}"
+        raise RequestError("reasoning_effort", message)
+
     def thinking_after(self, prompt: str, begun_reply: str = "") -> Thinking:
         """`begun_reply` is the end of `prompt`, if the model is to go on with a message."""
         if not self.thinks:
@@ -78,6 +93,9 @@ class Tool:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ReplyFormat:
+    """A `ChatPrompt` has one that fits its model. A request adds to it through `asking`."""
+
+    dialect: Dialect = Dialect("")
     thinking: Thinking = "no"
     opening: Opening = "continues"
     tools: tuple[Tool, ...] = ()
@@ -86,6 +104,27 @@ class ReplyFormat:
     parallel_calls: bool = True
     answer: str | None = None
     """A Lark grammar for the content."""
+
+    def asking(
+        self,
+        *,
+        tools: Sequence[Tool] = (),
+        must_call: bool = False,
+        parallel_calls: bool = True,
+        answer: str | None = None,
+    ) -> Self:
+        """`tools` are all that the prompt shows, whether or not they are allowed."""
+        style, may_call = self.dialect.call_style, any(tool.allowed for tool in tools)
+        if may_call and not must_call and style is None:
+            message = "this model writes calls in neither Hermes's nor Llama 3's format; set tool_choice to required"
+            raise RequestError("tool_choice", message)
+        shown = tuple(tools) if may_call or style else ()
+        asked = replace(self, tools=shown, must_call=must_call, parallel_calls=parallel_calls, answer=answer)
+        return replace(asked, call_style=style or "llama3")
+
+    def under_own_grammar(self) -> Self:
+        """For a caller's grammar that binds the whole reply: the first space, and any thought."""
+        return replace(self, thinking="no" if self.thinking == "no" else "may_begin", opening="continues")
 
     @property
     def allowed_tools(self) -> list[Tool]:

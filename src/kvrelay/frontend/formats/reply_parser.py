@@ -2,15 +2,17 @@
 
 import json
 import re
+import secrets
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
-from string import whitespace
+from string import ascii_letters, digits, whitespace
 from typing import Self, TypeVar
 
 from pydantic_core import from_json
 
 from kvrelay.frontend.formats.reply_format import (
     CALL_CLOSE,
+    CALL_ID_CHARS,
     CALL_OPEN,
     PYTHON_TAG,
     THINK_CLOSE,
@@ -34,6 +36,11 @@ class CallPart:
     name: str | None
     """Set on the first part of a call only."""
     arguments: str = ""
+    """JSON text, which adds up to an object if the call is whole."""
+    id: str | None = None
+    """Set with the name. Some templates show it, so the client must get it unchanged."""
+    is_whole: bool = False
+    """Set on the last part of a call, unless it was cut short or broken."""
 
 
 @dataclass(slots=True)
@@ -46,7 +53,9 @@ class ParsedDelta:
     def joined(cls, pieces: Sequence[Self]) -> Self:
         calls: dict[int, CallPart] = {}
         for part in (part for piece in pieces for part in piece.calls):
-            calls.setdefault(part.index, CallPart(part.index, part.name)).arguments += part.arguments
+            call = calls.setdefault(part.index, CallPart(part.index, part.name, id=part.id))
+            call.arguments += part.arguments
+            call.is_whole = part.is_whole
         reasoning, content = "".join(each.reasoning for each in pieces), "".join(each.content for each in pieces)
         return cls(reasoning, content, list(calls.values()))
 
@@ -125,7 +134,8 @@ class ReplyParser:
         ending = JsonEnd()
         if not (yield from self._text.copy_json(ending, self._add_arguments)):
             return
-        self._num_whole_calls += ending.is_closed
+        if ending.is_closed:
+            self._end_call()
         if not (yield from self._text.accept("}")) and (yield from self._text.sees(",")):
             yield from self._text.copy_json(JsonEnd(depth=1), lambda other_fields: None)
 
@@ -142,15 +152,20 @@ class ReplyParser:
         self._text.take(end)
         self._begin_call(name)
         self._add_arguments(arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False))
-        self._num_whole_calls += 1
+        self._end_call()
         return True
 
     def _may_call(self, name: str) -> bool:
         return any(tool.name == name for tool in self._form.allowed_tools)
 
     def _begin_call(self, name: str) -> None:
-        self._parts.calls.append(CallPart(self._num_calls, name))
+        call_id = "".join(secrets.choice(ascii_letters + digits) for _ in range(CALL_ID_CHARS))
+        self._parts.calls.append(CallPart(self._num_calls, name, id=call_id))
         self._num_calls += 1
+
+    def _end_call(self) -> None:
+        self._parts.calls[-1].is_whole = True
+        self._num_whole_calls += 1
 
     def _add_arguments(self, text: str) -> None:
         if self._parts.calls:

@@ -18,6 +18,7 @@ class Chat:
     tools: Sequence[Mapping[str, Any]] = ()
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    documents: Sequence[Mapping[str, str]] = ()
 
 
 def require_content(message: ChatMessage) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from kvrelay.core.messages import Ready
 from kvrelay.core.request import Image, check_ids
 from kvrelay.errors import ContextLengthError, RequestError
-from kvrelay.frontend.formats.reply_format import Opening, Thinking
+from kvrelay.frontend.formats.reply_format import THINK_CLOSE, THINK_OPEN, Opening, ReplyFormat, Thinking
 from kvrelay.frontend.images.prompter import ImagePrompter
 from kvrelay.frontend.text.chat import Chat, for_template, image_sources, text_of
 from kvrelay.frontend.text.chat_fitting import fit_to_template, spaces_replies
@@ -26,6 +26,8 @@ class ChatPrompt:
     images: tuple[Image, ...]
     thinking: Thinking
     opening: Opening
+    form: ReplyFormat
+    """Of the reply that follows it."""
 
 
 class PromptEncoder:
@@ -60,7 +62,14 @@ class PromptEncoder:
         tokens, images = self._images.expand(tokens, sources, context) if self._images else (tokens, ())
         thinking = dialect.thinking_after(text, text_of(messages[-1]) if chat.continue_final_message else "")
         begins_reply = chat.add_generation_prompt and not chat.continue_final_message
-        return ChatPrompt(tokens, images, thinking, self._opening if begins_reply else "continues")
+        form = ReplyFormat(dialect=dialect, thinking=thinking, opening=self._opening if begins_reply else "continues")
+        return ChatPrompt(tokens, images, thinking, form.opening, form)
+
+    def thought_tokens(self) -> tuple[list[int], list[int]] | None:
+        """Those that open a thought and those that close it, or None if the model does not think."""
+        if not self._tokenizer.dialect.thinks:
+            return None
+        return self.encode(THINK_OPEN, add_special_tokens=False), self.encode(THINK_CLOSE, add_special_tokens=False)
 
     def check_length(self, prompt: Sequence[int]) -> None:
         """Spares the engine a prompt that would hold up a step just to be read."""
