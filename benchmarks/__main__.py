@@ -17,7 +17,16 @@ from kvrelay.cli import bench
 from kvrelay.cli.main import main as kvrelay
 from kvrelay.system.signals import interrupt_on_signals
 
-MODULES = ("soak", "frozen_master", "slow_link", "hit_profile", "start_cost", "refusal_cost", "scheduler_cost")
+MODULES = (
+    "soak",
+    "frozen_master",
+    "slow_link",
+    "hit_profile",
+    "start_cost",
+    "refusal_cost",
+    "scheduler_cost",
+    "engine_layouts",
+)
 COMMANDS = get_group(bench.app).commands
 
 

@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 import torch
 
-from kvrelay.core.layout import CacheSpec, LayerGroup
+from kvrelay.core.layout import CacheSpec, LayerGroup, PageRef
 from kvrelay.core.step import NO_PAGE, Chunk
 from kvrelay.engine.executor.inputs import pack, unpack
 from kvrelay.engine.executor.memory import KvMemory
-from kvrelay.kernels import checksum, finite
+from kvrelay.kernels import checksum, finite, strided
 from kvrelay.kernels.attention_torch import TorchAttention
 from kvrelay.kernels.paged import Scoring
+from tests.kernels.test_strided import CASES, check_copies
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
@@ -127,17 +128,15 @@ def test_a_token_that_is_not_finite_is_flagged_and_spoils_no_earlier_one(part):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_loaded_pages_are_vetted_alike_on_both_devices(dtype):
-    from kvrelay.kernels.page_kernels import vet_heads
-
     spec = CacheSpec((LayerGroup((0, 1, 2)), LayerGroup((3, 4))), 32, 2, 72, dtype)
     kv = torch.randn((6, 2, 3, 2 * 32 * 72)).to(getattr(torch, dtype))
     kv[0, 0, 0, :2] = torch.tensor([torch.finfo(kv.dtype).max, torch.finfo(kv.dtype).min])
     kv[1, 1, 2, -1], kv[2, 0, 0, 0], kv[3, 1, 1, -1], kv[4, 0, 2, 0] = torch.inf, torch.nan, -torch.inf, torch.nan
     on_host, groups = kv.flatten(1).view(torch.uint8), [0, 0, 0, 1, 1, 1]
     on_device = on_host.to(DEVICE, copy=True)
-    pages = torch.tensor([(page, spec.used_head_bytes(group) // 4) for page, group in enumerate(groups)], device=DEVICE)
+    table = finite.vetting_table(spec, [PageRef(group, 0, b"", page) for page, group in enumerate(groups)])
 
-    got = vet_heads(on_device, pages, 2, spec.head_bytes // 4, *finite.BITS[dtype]).all(1).tolist()
+    got = finite.queue_vetting(spec, on_device, *torch.tensor(table, device=DEVICE)).all(1).tolist()
     expected = [finite.vet_page(spec, page.numpy(), group) for page, group in zip(on_host, groups, strict=True)]
 
     assert got == expected == [True, False, False, False, True, True]
@@ -153,3 +152,15 @@ def test_the_checksum_is_the_same_on_both_devices(head_words):
     got = weighted_sums(*(t.to(DEVICE) for t in (torch.from_numpy(memory), torch.tensor([4, 1]), multipliers)), 3)
     expected = [checksum.weighted_sums(memory[page, :-256], 3).tolist() for page in (4, 1)]
     assert got.cpu().numpy().view(np.uint64).tolist() == expected
+
+
+@pytest.mark.parametrize(("layout", "dtype"), CASES)
+def test_strided_pages_are_copied_alike_on_both_devices(layout, dtype, monkeypatch):
+    def by_triton(self, pages, to_cache):
+        from kvrelay.kernels.page_kernels import copy_strided
+
+        copy_strided(self._first, self._packed, self._offsets, pages, self._geometry, self._alignment, to_cache)
+
+    if INTERPRETED:
+        monkeypatch.setattr(strided._AlikeParts, "copy", by_triton)
+    check_copies(layout, dtype, DEVICE)

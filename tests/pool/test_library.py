@@ -132,7 +132,7 @@ def test_the_halves_work_in_separate_processes(pool, llama, start_engine, start_
 
 
 def test_groups_and_padding_survive_another_layout_and_damage_does_not(start_worker, tmp_path, monkeypatch):
-    monkeypatch.setattr(strided, "_BUFFER_BYTES", 2 * PADDED.page_stride_bytes)
+    monkeypatch.setattr(strided, "BUFFER_BYTES", 2 * PADDED.page_stride_bytes)
     config, context = FolderStoreConfig(path=tmp_path, **WAITING), ConnectorContext(PADDED, "model")
     (writer, written), (reader, read) = start_worker(config, context), start_worker(config, context, side_by_side)
     for tensor in (tensor for pair in written.values() for tensor in pair):

@@ -45,8 +45,17 @@ def vet_pages(spec: CacheSpec, memory: Tensor, refs: Sequence[PageRef]) -> Tenso
     """The same for pages of `memory`, which is uint8 [pages, bytes] on any device. Gives bool [refs] there."""
     if memory.is_cpu:
         return torch.tensor([vet_page(spec, memory[ref.page].numpy(), ref.group) for ref in refs])
+    return queue_vetting(spec, memory, *upload(torch.tensor(vetting_table(spec, refs)), memory.device)).all(1)
+
+
+def vetting_table(spec: CacheSpec, refs: Sequence[PageRef]) -> list[list[int]]:
+    """Two rows: the pages, and the words in each one's heads before the padding."""
+    used = [spec.used_head_bytes(group) // 4 for group in range(len(spec.groups))]
+    return [[ref.page for ref in refs], [used[ref.group] for ref in refs]]
+
+
+def queue_vetting(spec: CacheSpec, memory: Tensor, pages: Tensor, used_words: Tensor) -> Tensor:
+    """int32 [pages, heads], from the rows of a `vetting_table` that is on the GPU already."""
     from kvrelay.kernels.page_kernels import vet_heads  # CPU builds of torch come without Triton
 
-    used = [spec.used_head_bytes(group) // 4 for group in range(len(spec.groups))]
-    pages = upload(torch.tensor([(ref.page, used[ref.group]) for ref in refs]), memory.device)
-    return vet_heads(memory, pages, spec.num_kv_heads, spec.head_bytes // 4, *BITS[spec.dtype]).all(1)
+    return vet_heads(memory, pages, used_words, spec.num_kv_heads, spec.head_bytes // 4, BITS[spec.dtype])

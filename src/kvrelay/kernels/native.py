@@ -35,6 +35,7 @@ _POINTER, _NUMBER = ctypes.c_void_p, ctypes.c_int64
 _SIGNATURES = {
     "all_finite": [_POINTER, _NUMBER] + [ctypes.c_uint32] * 3,
     "attend": [_POINTER],
+    "copy_strided": [_POINTER] * 5 + [_NUMBER] * 4,
     "linear": [_POINTER] * 4 + [_NUMBER] * 5,
     "rms_norm": [_POINTER] * 3 + [_NUMBER] * 4 + [ctypes.c_float],
     "rotate": [_POINTER] * 3 + [_NUMBER] * 5,

@@ -47,7 +47,10 @@ class StridedLayout:
 
     spec: CacheSpec
     layers: Mapping[int, tuple[Any, Any]]
-    """By layer, its keys and its values: tensors of shape [pages, KV heads, tokens, dim], with any strides."""
+    """By layer, its keys and its values: tensors of shape [pages, KV heads, tokens, dim], with any strides.
+
+    An engine that splits its blocks gives [pages, KV heads, runs, tokens of a run, dim].
+    """
 
 
 Layout = KvCacheLayout | StridedLayout

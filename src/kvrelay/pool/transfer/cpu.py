@@ -2,7 +2,6 @@
 
 import ctypes
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,13 +39,6 @@ class CpuMover:
             is_intact = np.array_equal(self._stored(page), self._sums(page) + binding)
             passed.append(is_intact and vet_page(self._spec, page, refs[index].group))
         return passed
-
-    def copy_in(self, pages: Sequence[int], sources: Sequence[int]) -> None:
-        for page, source in zip(pages, sources, strict=True):
-            ctypes.memmove(self._pages[page].ctypes.data, source, self._spec.page_bytes)
-
-    def own_stream(self) -> AbstractContextManager[object]:
-        return nullcontext()
 
     def wipe(self, addresses: Sequence[int]) -> None:
         zero_each(addresses, self._spec.page_bytes)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from kvrelay.connector import KvCacheLayout, PageRef
 from kvrelay.kernels.checksum import bindings, multipliers
-from kvrelay.kernels.finite import vet_pages
+from kvrelay.kernels.finite import queue_vetting, vetting_table
 from kvrelay.kernels.page_kernels import weighted_sums
 from kvrelay.kernels.paged import upload
 from kvrelay.pool.memory import zero_each
@@ -68,28 +68,32 @@ class CudaMover:
             indices, bound = self._upload(torch.tensor(pages)), self._upload(self._bindings(seeds))
             self._stored[indices] = self._sums(indices) + bound
             if targets:
-                queue_copies(targets, self._addresses(pages), self._spec.page_bytes, stream)
+                queue_copies(targets, self.addresses(pages), self._spec.page_bytes, stream)
 
     def load(self, refs: Sequence[PageRef], seeds: Sequence[int], sources: Sequence[int] | None) -> list[bool]:
         """Batches take the link in turn, since side by side they would also end together, and leave it idle.
 
         A batch's check is queued in its turn too. Queued later, it was seen to wait for the next batch's copies.
         """
-        pages = [ref.page for ref in refs]
         with self.own_stream() as stream, self._link_lock:
             try:
                 if sources:
-                    queue_copies(self._addresses(pages), sources, self._spec.page_bytes, self._link)
-                indices = self._upload(torch.tensor(pages))
+                    queue_copies(self.addresses([ref.page for ref in refs]), sources, self._spec.page_bytes, self._link)
+                table = self._upload(self.check_table(refs, seeds))
             finally:
                 stream.wait_stream(self._link)
-            bound = (self._stored[indices] - self._sums(indices)).to("cpu", non_blocking=True)
-            is_finite = vet_pages(self._spec, self._pages, refs).to("cpu", non_blocking=True)
-        return list(((bound.numpy() == self._bindings(seeds).numpy()).all(1) & is_finite.numpy()).tolist())
+            passed = self.queue_check(table).to("cpu", non_blocking=True)
+        return passed.tolist()
 
-    def copy_in(self, pages: Sequence[int], sources: Sequence[int]) -> None:
-        with self.own_stream() as stream:
-            queue_copies(self._addresses(pages), sources, self._spec.page_bytes, stream)
+    def check_table(self, refs: Sequence[PageRef], seeds: Sequence[int]) -> Tensor:
+        """All that `queue_check` needs to know, with a column for each page."""
+        return torch.cat([torch.tensor(vetting_table(self._spec, refs)), self._bindings(seeds).T])
+
+    def queue_check(self, table: Tensor) -> Tensor:
+        """bool [pages]. It uploads nothing, since even a small upload waits for the copies that are on the link."""
+        pages, used_words, bound = table[0], table[1], table[2:].T
+        is_intact = self._stored[pages] - self._sums(pages) == bound
+        return is_intact.logical_and(queue_vetting(self._spec, self._pages, pages, used_words)).all(1)
 
     def wipe(self, addresses: Sequence[int]) -> None:
         zero_each(addresses, self._spec.page_bytes)
@@ -103,7 +107,7 @@ class CudaMover:
     def _sums(self, indices: Tensor) -> Tensor:
         return weighted_sums(self._pages, indices, self._multipliers, self._spec.num_kv_heads)
 
-    def _addresses(self, pages: Sequence[int]) -> list[int]:
+    def addresses(self, pages: Sequence[int]) -> list[int]:
         return [self._region.address + page * self._region.stride_bytes for page in pages]
 
     @contextmanager

@@ -1,106 +1,154 @@
-"""Moves pages of a cache in which they are scattered, such as across one tensor for each layer."""
+"""Moves pages of a cache in which they are scattered, such as across one tensor for each layer.
 
+Pages pass through a buffer on the cache's device, which has them in the stored order. A loaded page is read back from
+where the model will read it, and that copy is the one that is checked.
+"""
+
+import ctypes
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from itertools import compress
-from typing import Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from kvrelay.connector import KvCacheLayout, PageRef, Region
 from kvrelay.errors import ConfigError
-from kvrelay.pool.memory import PageMover, StridedLayout
+from kvrelay.kernels import native
+from kvrelay.kernels.paged import upload
+from kvrelay.kernels.strided import StridedCopy
+from kvrelay.pool.memory import PageMover, StridedLayout, zero_each
+from kvrelay.pool.transfer.cpu import CpuMover
 from kvrelay.system.sizes import MIB
 
-_BUFFER_BYTES = 64 * MIB
+BUFFER_BYTES = 64 * MIB
+_CACHED_BUFFER_BYTES = MIB
+"""With the C kernel, calls are cheap, and a buffer this small stays in the processor's cache between its passes."""
 
 
-class PageMajorMover(PageMover, Protocol):
-    def copy_in(self, pages: Sequence[int], sources: Sequence[int]) -> None:
-        """With no check."""
+class Batch(NamedTuple):
+    """Pages of one layer group, and as many as a buffer holds."""
 
-    def own_stream(self) -> AbstractContextManager[object]:
-        """Work in the block runs beside the model's, and has ended when the block does."""
-        ...
+    group: int
+    places: list[int]
+    """In the lists that the mover was given."""
+
+    def of(self, values: Sequence[Any]) -> list[Any]:
+        return [values[place] for place in self.places]
+
+    @property
+    def rows(self) -> list[PageRef]:
+        """The pages as a buffer's own mover knows them."""
+        return [PageRef(self.group, 0, b"", row) for row in range(len(self.places))]
 
 
-class StridedMover:
-    """Pages pass through a buffer on the same device, which has them in the stored order."""
+class PageBuffer:
+    def __init__(self, layout: StridedLayout, size_bytes: int) -> None:
+        self._spec = spec = layout.spec
+        parts = [_parts(layout, group.layers) for group in spec.groups]
+        self.size, self.device = max(1, size_bytes // spec.page_stride_bytes), parts[0][0].device
+        pages = parts[0][0].new_zeros((self.size, spec.page_stride_bytes), dtype=torch.uint8)[:, : spec.page_bytes]
+        self.layout = KvCacheLayout(spec, Region(pages.data_ptr(), spec.page_stride_bytes, self.size, pages))
+        shape = (spec.num_kv_heads, 2 * spec.layers_per_page, spec.tokens_per_block, spec.head_dim)
+        self._kv = pages[:, : spec.kv_bytes].view(parts[0][0].dtype).unflatten(1, shape)
+        self._copies = [StridedCopy(each, self._kv) for each in parts]
+        self._num_pages = [min(map(len, each)) for each in parts]
 
-    def __init__(self, layout: StridedLayout, mover_for: Callable[[KvCacheLayout], PageMajorMover]) -> None:
-        _check(layout)
-        self._spec, self._layers = spec, layers = layout.spec, layout.layers
-        size, stride = max(1, _BUFFER_BYTES // spec.page_stride_bytes), spec.page_stride_bytes
-        keys, _ = next(iter(layers.values()))
-        pages = keys.new_empty((size, stride), dtype=torch.uint8)[:, : spec.page_bytes]
-        shape = (spec.num_kv_heads, spec.layers_per_page, 2, spec.tokens_per_block, spec.head_dim)
-        self._buffer: Tensor = pages[:, : spec.kv_bytes].view(keys.dtype).unflatten(1, shape)
-        self._mover = mover_for(KvCacheLayout(spec, Region(pages.data_ptr(), stride, size, pages)))
-        self._lock = threading.Lock()
+    def batches(self, refs: Sequence[PageRef]) -> Iterator[Batch]:
+        for group, num_pages in enumerate(self._num_pages):
+            places = [place for place, ref in enumerate(refs) if ref.group == group]
+            if not all(0 <= refs[place].page < num_pages for place in places):  # the kernels would not notice
+                raise IndexError(f"layer group {group} has only {num_pages} pages")
+            for start in range(0, len(places), self.size):
+                yield Batch(group, places[start : start + self.size])
+
+    def gather(self, group: int, pages: Tensor) -> None:
+        """The padding is zeroed, or it would hold what passed through before."""
+        self._kv[: len(pages), :, 2 * len(self._spec.groups[group].layers) :] = 0
+        self._copies[group](pages, to_cache=False)
+
+    def scatter_and_read_back(self, group: int, pages: Tensor) -> None:
+        self._copies[group](pages, to_cache=True)
+        self._copies[group](pages, to_cache=False)
+
+    def zero(self, group: int, pages: Tensor) -> None:
+        self._kv[: len(pages)] = 0
+        self._copies[group](pages, to_cache=True)
+
+
+class StridedMover(ABC):
+    def __init__(self, buffer: PageBuffer, mover: PageMover) -> None:
+        """`mover` works on the pages of `buffer`."""
+        self._buffer, self._mover = buffer, mover
 
     def save(self, refs: Sequence[PageRef], seeds: Sequence[int], targets: Sequence[int] | None) -> None:
         assert targets is not None
-        for group, batch in self._batches(refs):
-            with self._lock, self._mover.own_stream():
-                self._buffer[: len(batch), :, len(self._spec.groups[group].layers) :] = 0
-                self._gather(group, [refs[i].page for i in batch])
-                self._mover.save(_buffered(refs, batch), [seeds[i] for i in batch], [targets[i] for i in batch])
+        for batch in self._buffer.batches(refs):
+            with self._buffer_in_use():
+                self._buffer.gather(batch.group, self._pages(batch, refs))
+                self._mover.save(batch.rows, batch.of(seeds), batch.of(targets))
 
     def load(self, refs: Sequence[PageRef], seeds: Sequence[int], sources: Sequence[int] | None) -> list[bool]:
-        """What is checked is read back from where the model will read it.
-
-        A page that fails is zeroed, since its engine may count on finite values even in slots that it masks.
-        """
+        """A page that fails is zeroed, since its engine may count on finite values even in slots that it masks."""
         assert sources is not None
-        passed: dict[int, bool] = {}
-        for group, batch in self._batches(refs):
-            pages = [refs[i].page for i in batch]
-            with self._lock, self._mover.own_stream():
-                self._mover.copy_in(range(len(batch)), [sources[i] for i in batch])
-                self._scatter(group, pages)
-                self._gather(group, pages)
-                verdicts = self._mover.load(_buffered(refs, batch), [seeds[i] for i in batch], None)
-                if failed := list(compress(pages, (not is_good for is_good in verdicts))):
-                    self._buffer[: len(failed)] = 0
-                    self._scatter(group, failed)
-            passed.update(zip(batch, verdicts, strict=True))
-        return [passed[i] for i in range(len(refs))]
+        batches = list(self._buffer.batches(refs))
+        places = (place for batch in batches for place in batch.places)
+        passed = dict(zip(places, self._load(batches, refs, seeds, sources), strict=True))
+        failed = [ref for place, ref in enumerate(refs) if not passed[place]]
+        for batch in self._buffer.batches(failed):
+            with self._buffer_in_use():
+                self._buffer.zero(batch.group, self._pages(batch, failed))
+        return [passed[place] for place in range(len(refs))]
 
     def wipe(self, addresses: Sequence[int]) -> None:
-        self._mover.wipe(addresses)
+        zero_each(addresses, self._buffer.layout.spec.page_bytes)
 
-    def _batches(self, refs: Sequence[PageRef]) -> Iterator[tuple[int, list[int]]]:
-        """Places in `refs`: of one layer group, and as many as the buffer holds."""
-        for group in range(len(self._spec.groups)):
-            places = [i for i, ref in enumerate(refs) if ref.group == group]
-            for start in range(0, len(places), len(self._buffer)):
-                yield group, places[start : start + len(self._buffer)]
+    @abstractmethod
+    def _load(
+        self, batches: list[Batch], refs: Sequence[PageRef], seeds: Sequence[int], sources: Sequence[int]
+    ) -> list[bool]:
+        """The verdicts, batch after batch."""
 
-    def _gather(self, group: int, pages: list[int]) -> None:
-        index = torch.tensor(pages, device=self._buffer.device)
-        for cached, buffered in self._parts(group, len(pages)):
-            buffered.copy_(cached[index])
+    @abstractmethod
+    def _buffer_in_use(self) -> AbstractContextManager[object]:
+        """The block has the buffer to itself, and its work has ended when it does."""
 
-    def _scatter(self, group: int, pages: list[int]) -> None:
-        index = torch.tensor(pages, device=self._buffer.device)
-        for cached, buffered in self._parts(group, len(pages)):
-            cached[index] = buffered
-
-    def _parts(self, group: int, count: int) -> Iterator[tuple[Tensor, Tensor]]:
-        for slot, layer in enumerate(self._spec.groups[group].layers):
-            yield from zip(self._layers[layer], self._buffer[:count, :, slot].unbind(2), strict=True)
+    def _pages(self, batch: Batch, refs: Sequence[PageRef]) -> Tensor:
+        return upload(torch.tensor([ref.page for ref in batch.of(refs)]), self._buffer.device)
 
 
-def _buffered(refs: Sequence[PageRef], batch: list[int]) -> list[PageRef]:
-    return [refs[i]._replace(page=row) for row, i in enumerate(batch)]
+class StridedCpuMover(StridedMover):
+    def __init__(self, layout: StridedLayout) -> None:
+        buffer = PageBuffer(layout, min(BUFFER_BYTES, _CACHED_BUFFER_BYTES) if native.library() else BUFFER_BYTES)
+        super().__init__(buffer, CpuMover(buffer.layout))
+        self._lock = threading.Lock()
+
+    def _load(
+        self, batches: list[Batch], refs: Sequence[PageRef], seeds: Sequence[int], sources: Sequence[int]
+    ) -> list[bool]:
+        passed, region, size = [], self._buffer.layout.region, self._buffer.layout.spec.page_bytes
+        for batch in batches:
+            with self._lock:
+                for row, source in enumerate(batch.of(sources)):
+                    ctypes.memmove(region.address + row * region.stride_bytes, source, size)
+                self._buffer.scatter_and_read_back(batch.group, self._pages(batch, refs))
+                passed += self._mover.load(batch.rows, batch.of(seeds), None)
+        return passed
+
+    def _buffer_in_use(self) -> AbstractContextManager[object]:
+        return self._lock
 
 
-def _check(layout: StridedLayout) -> None:
-    spec = layout.spec
+def _parts(layout: StridedLayout, layers: Sequence[int]) -> list[Tensor]:
+    """Keys and values of each layer in turn, as [pages, heads, runs, tokens of a run, dim]."""
+    spec, parts = layout.spec, []
     expected = ((spec.num_kv_heads, spec.tokens_per_block, spec.head_dim), getattr(torch, spec.dtype))
-    for layer in (layer for group in spec.groups for layer in group.layers):
-        found = [(tuple(tensor.shape[1:]), tensor.dtype) for tensor in layout.layers.get(layer, ())]
-        if found != [expected] * 2:
+    for layer in layers:
+        pair = [part.unsqueeze(2) if part.ndim == 4 else part for part in layout.layers.get(layer, ())]
+        found = [((part.shape[1], part.shape[2:-1].numel(), part.shape[-1]), part.dtype) for part in pair]
+        if found != [expected] * 2 or any(part.ndim != 5 for part in pair):
             raise ConfigError(f"layer {layer} needs keys and values whose pages are {expected}, but has {found}")
+        parts += pair
+    return parts
