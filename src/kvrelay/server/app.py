@@ -22,6 +22,7 @@ from kvrelay.server.openai.chat_body import ChatBody
 from kvrelay.server.openai.completions import Completions
 from kvrelay.server.openai.tokenizing import DetokenizeBody, TokenizeBody, Tokenizing
 from kvrelay.server.openapi import describe
+from kvrelay.server.preparing import Preparer
 from kvrelay.web.drain import is_stopping
 from kvrelay.web.guards import add_guards
 from kvrelay.web.request import read_body, read_field_names
@@ -51,7 +52,7 @@ def create_app(frontend: Frontend, model_name: str, api_key: str | None) -> Fast
 
 def _model_routes(frontend: Frontend, model: ServedModel) -> APIRouter:
     routes = APIRouter()
-    completions, tokenizing = Completions(frontend, model), Tokenizing(frontend, model)
+    completions, tokenizing = Completions(Preparer(frontend, model)), Tokenizing(frontend, model)
     routes.post("/v1/completions")(completions.complete)
     routes.post("/v1/chat/completions")(completions.chat)
     routes.post("/tokenize")(tokenizing.tokenize)

@@ -183,7 +183,7 @@ def test_a_ticket_goes_out_and_comes_back(llama3):
 
 def test_a_chunks_usage_takes_no_look_at_the_other_choices(llama3, monkeypatch):
     looks = []
-    monkeypatch.setattr("kvrelay.server.openai.replies.asdict", lambda cached: looks.append(cached) or {"device": 1})
+    monkeypatch.setattr("kvrelay.server.usage.asdict", lambda cached: looks.append(cached) or {"device": 1})
     llama3.engine.script = [100]
     options = {"include_usage": True, "continuous_usage_stats": True}
     chunks = list(

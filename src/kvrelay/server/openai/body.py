@@ -3,7 +3,6 @@
 Types are checked here; ranges, by the values that they become.
 """
 
-from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, model_validator
@@ -11,7 +10,7 @@ from pydantic import Field, model_validator
 from kvrelay.core.sampling import MAX_TOKEN_LIST, SamplingParams
 from kvrelay.errors import RequestError
 from kvrelay.frontend.choices import MAX_N
-from kvrelay.server.fields import CacheFields, DisaggregatedParams, Fields, Texts, TokenIds, or_else
+from kvrelay.server.fields import Fields, GenerationFields, Refusals, Texts, TokenIds, or_else, refuse_unsupported
 from kvrelay.server.openai.structured_output import StructureFields
 
 MAX_CHOICES = 2048
@@ -19,12 +18,6 @@ MAX_CHOICES = 2048
 
 TokenIdKey = Annotated[str, Field(pattern=r"^[0-9]{1,10}$")]
 _BATCH = Field(max_length=MAX_CHOICES, fail_fast=True)
-
-Refusals = Mapping[str, tuple[str, list[object]]]
-"""Fields that would change the answer, and that this server does not honour.
-
-For each, by its dotted name: the feature that it asks for, and the values that ask for nothing.
-"""
 
 _EVERYWHERE: Refusals = {
     "suffix": ("filling in the middle", [""]),
@@ -34,6 +27,7 @@ _EVERYWHERE: Refusals = {
     "audio": ("output other than text", []),
     "verbosity": ("setting the reply's verbosity", ["medium"]),
     "web_search_options": ("web search", []),
+    "prompt_cache_options.prewarm": ("computing a prompt with no reply", [False]),
     # vLLM's and TensorRT-LLM's
     "use_beam_search": ("beam search", [False]),
     "length_penalty": ("beam search", [0, 0.0, 1, 1.0]),
@@ -98,8 +92,7 @@ class SamplingFields(Fields):
     frequency_penalty: float | None = None
 
 
-class GenerationBody(CacheFields, SamplingFields, StructureFields):
-    model: str | None = None
+class GenerationBody(GenerationFields, SamplingFields, StructureFields):
     n: Annotated[int, Field(ge=1, le=MAX_N)] = 1
     best_of: int | None = None
     max_tokens: int | None = None
@@ -107,10 +100,8 @@ class GenerationBody(CacheFields, SamplingFields, StructureFields):
     logit_bias: Annotated[dict[TokenIdKey, float], or_else("logit_bias", "a map from token ids to numbers")] = Field(
         default_factory=dict
     )
-    stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
-    disaggregated_params: DisaggregatedParams = DisaggregatedParams()
 
     default_max_tokens: ClassVar[int | None]
     unsupported: ClassVar[Refusals]
@@ -118,7 +109,7 @@ class GenerationBody(CacheFields, SamplingFields, StructureFields):
     @model_validator(mode="before")
     @classmethod
     def _refuse_early(cls, data: dict[str, Any]) -> dict[str, Any]:
-        _refuse_unsupported(data, cls.unsupported)
+        refuse_unsupported(data, cls.unsupported)
         # pydantic would check, and find fault with, each entry of a map before it counted them.
         if isinstance(biases := data.get("logit_bias"), dict) and len(biases) > MAX_TOKEN_LIST:
             raise RequestError("logit_bias", f"logit_bias takes at most {MAX_TOKEN_LIST} tokens")
@@ -132,7 +123,6 @@ class GenerationBody(CacheFields, SamplingFields, StructureFields):
 
     @property
     def may_be_slow(self) -> bool:
-        """Whether making the prompt may compile a grammar or fetch an image."""
         return self.structure_field is not None
 
     @property
@@ -192,13 +182,3 @@ class CompletionBody(GenerationBody):
 
     def _own_names(self) -> dict[str, str]:
         return {"prompt_logprobs": "logprobs"}
-
-
-def _refuse_unsupported(fields: Mapping[str, object], refusals: Refusals) -> None:
-    for name, (feature, harmless) in refusals.items():
-        field, _, inner = name.partition(".")
-        value = fields.get(field)
-        if inner:
-            value = value.get(inner) if isinstance(value, dict) else None
-        if value is not None and not any(value == each and type(value) is type(each) for each in harmless):
-            raise RequestError(field, f"{name}: {feature} is not supported")

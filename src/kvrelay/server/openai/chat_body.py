@@ -1,27 +1,30 @@
 """The body of `/v1/chat/completions`: the conversation, the tools that it offers, and how they may be called."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field, field_validator, model_validator
 
 from kvrelay.errors import RequestError
-from kvrelay.frontend.formats.reply_format import Dialect, ReplyFormat, Tool
-from kvrelay.frontend.text.chat import Chat, require_content
+from kvrelay.frontend.text.chat import require_content
+from kvrelay.server.conversation import (
+    MAX_MESSAGES,
+    MAX_PARTS,
+    MAX_PARTS_AND_CALLS,
+    MAX_TOOLS,
+    TOOL_NAME,
+    Conversation,
+    Effort,
+    ToolChoice,
+)
 from kvrelay.server.fields import Fields, JsonObject, or_else
 from kvrelay.server.openai.body import UNSUPPORTED_IN_CHAT, GenerationBody
-
-MAX_MESSAGES = 16384
-MAX_PARTS = 4096
-"""In one message."""
-MAX_PARTS_AND_CALLS = 32768
-"""In all the messages together."""
-MAX_TOOLS = 1024
 
 ToolList = Field(max_length=MAX_TOOLS, fail_fast=True)
 
 
 class Function(Fields):
-    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,256}$")]
+    name: Annotated[str, Field(pattern=TOOL_NAME)]
     description: str | None = None
     parameters: JsonObject | None = None
     strict: bool = False
@@ -30,9 +33,6 @@ class Function(Fields):
 class FunctionTool(Fields):
     type: Literal["function"] = "function"
     function: Function
-
-    def for_template(self) -> JsonObject:
-        return {"type": self.type, "function": self.function.model_dump(exclude_unset=True)}
 
 
 class AllowedTools(Fields):
@@ -54,38 +54,17 @@ class ToolFields(Fields):
     parallel_tool_calls: bool = True
 
     @property
-    def must_call(self) -> bool:
-        if isinstance(self.tool_choice, AllowedToolsChoice):
-            return self.tool_choice.allowed_tools.mode == "required"
-        return self.tool_choice not in ("none", "auto")
-
-    def call_format(self, dialect: Dialect) -> ReplyFormat:
-        allowed = self._allowed_names()
-        if allowed and not self.must_call and dialect.call_style is None:
-            message = "this model writes calls in neither Hermes's nor Llama 3's format; set tool_choice to required"
-            raise RequestError("tool_choice", message)
-        functions = [tool.function for tool in self.tools] if allowed or dialect.call_style else []
-        return ReplyFormat(
-            tools=tuple(Tool(each.name, each.parameters, each.strict, each.name in allowed) for each in functions),
-            call_style=dialect.call_style or "llama3",  # plain JSON, which a grammar can draw from any model
-            must_call=self.must_call,
-            parallel_calls=self.parallel_tool_calls and not isinstance(self.tool_choice, FunctionTool),
-        )
-
-    def _allowed_names(self) -> set[str]:
-        offered = {tool.function.name for tool in self.tools}
+    def calls(self) -> ToolChoice:
+        parallel = self.parallel_tool_calls
         match self.tool_choice:
             case FunctionTool(function=function):
-                allowed = {function.name}
+                return ToolChoice(allowed=frozenset([function.name]), must_call=True, parallel=False)
             case AllowedToolsChoice(allowed_tools=listed):
-                allowed = {tool.function.name for tool in listed.tools}
-            case _:
-                allowed = set() if self.tool_choice == "none" else offered
-        if unknown := allowed - offered:
-            raise RequestError("tool_choice", f"tool_choice names {min(unknown)}, which is not among the tools")
-        if self.must_call and not allowed:
-            raise RequestError("tool_choice", "tool_choice asks for a call, but there is no tool to call")
-        return allowed
+                names = frozenset(tool.function.name for tool in listed.tools)
+                return ToolChoice(allowed=names, must_call=listed.mode == "required", parallel=parallel)
+            case "none":
+                return ToolChoice(allowed=frozenset(), parallel=parallel)
+        return ToolChoice(must_call=self.tool_choice == "required", parallel=parallel)
 
 
 class TextPart(Fields):
@@ -146,7 +125,7 @@ class ConversationFields(ToolFields):
     chat_template_kwargs: JsonObject = Field(default_factory=dict)
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    reasoning_effort: Effort | None = None
 
     @field_validator("messages", mode="before")
     @classmethod
@@ -161,30 +140,19 @@ class ConversationFields(ToolFields):
             raise RequestError("messages", f"the messages may have {MAX_PARTS_AND_CALLS} parts and tool calls in all")
         return messages
 
-    def chat(self, dialect: Dialect) -> Chat:
+    def conversation(self) -> Conversation:
         if self.continue_final_message and self.add_generation_prompt:
             message = "continue_final_message and add_generation_prompt cannot both be true"
             raise RequestError("continue_final_message", message)
-        return Chat(
-            [message.model_dump(exclude_none=True) for message in self.messages],
-            self._effort_variables(dialect) | self.chat_template_kwargs,
-            [tool.for_template() for tool in self.tools],
-            add_generation_prompt=self.add_generation_prompt is not False and not self.continue_final_message,
+        return Conversation(
+            messages=[message.model_dump(exclude_none=True) for message in self.messages],
+            tools=[tool.function.model_dump(exclude_unset=True) for tool in self.tools],
+            tool_choice=self.calls,
+            effort=self.reasoning_effort,
+            variables=self.chat_template_kwargs,
+            add_generation_prompt=self.add_generation_prompt is not False,
             continue_final_message=self.continue_final_message,
         )
-
-    def _effort_variables(self, dialect: Dialect) -> JsonObject:
-        effort = self.reasoning_effort
-        if effort is None:
-            return {}
-        variables: JsonObject = {"reasoning_effort": effort} if dialect.reads("reasoning_effort") else {}
-        if switch := dialect.thinking_switch:
-            variables[switch] = effort != "none"
-        if variables or dialect.thinks == (effort != "none"):
-            return variables
-        reason = "cannot switch thinking off" if dialect.thinks else "knows no thinking"
-        message = f"this model's chat template {reason}, so it has no reasoning_effort of {effort}"
-        raise RequestError("reasoning_effort", message)
 
 
 class ChatBody(GenerationBody, ConversationFields):
@@ -199,11 +167,14 @@ class ChatBody(GenerationBody, ConversationFields):
         parts = (part for message in self.messages if not isinstance(message.content, str) for part in message.content)
         return super().may_be_slow or bool(self.tools) or any(isinstance(part, ImagePart) for part in parts)
 
+    def conversation(self) -> Conversation:
+        return replace(super().conversation(), answer=self.answer_lark)
+
     def _own_params(self) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs", "top_logprobs needs logprobs to be true")
         return {"logprobs": self.top_logprobs if self.logprobs else None}
 
     def _own_names(self) -> dict[str, str]:
-        grammar = "tools" if self.must_call else self.structure_field or "tools"
+        grammar = "tools" if self.calls.must_call else self.structure_field or "tools"
         return {"prompt": "messages", "images": "messages", "logprobs": "top_logprobs", "grammar": grammar}

@@ -1,18 +1,15 @@
 """The JSON of one choice of a reply, with its logprobs."""
 
-import secrets
-import string
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple, Protocol
 
 from kvrelay.core.request import Logprobs
-from kvrelay.frontend.formats.reply_format import CALL_ID_CHARS
-from kvrelay.frontend.formats.reply_parser import CallPart, ParsedDelta
 from kvrelay.frontend.generation import Delta, Generation
 from kvrelay.frontend.text.detokenizer import Detokenizer
 from kvrelay.frontend.text.tokenizer import Tokenizer
+from kvrelay.server.events import Arguments, Call, End, Event, Text, Thought, events_of
 from kvrelay.server.fields import JsonObject
 
 LOWEST_LOGPROB = -9999.0
@@ -86,30 +83,30 @@ class ChatChoice:
         role = {} if self.num_tokens else {"role": "assistant"}
         self.num_tokens += len(deltas)
         self.num_reasoning_tokens += sum(delta.is_reasoning for delta in deltas)
-        parts = ParsedDelta.joined([delta.parts for delta in deltas])
-        finish_reason = deltas[-1].finish_reason
+        events = list(events_of(deltas, generation))
         return {
-            "delta" if self._is_streamed else "message": role | self._message(parts),
+            "delta" if self._is_streamed else "message": role | self._message(events),
             "logprobs": _chat_logprobs(self._tokenizer, deltas) if deltas[0].logprobs else None,
-            "finish_reason": "tool_calls" if finish_reason == "stop" and generation.made_calls else finish_reason,
+            "finish_reason": next((event.reason for event in events if isinstance(event, End)), None),
         }
 
-    def _message(self, parts: ParsedDelta) -> JsonObject:
-        message: JsonObject = {"content": parts.content or (None if parts.calls else "")}
-        if parts.reasoning:  # clients look for one name or the other
-            message |= {"reasoning_content": parts.reasoning, "reasoning": parts.reasoning}
-        return message | {"tool_calls": list(map(self._call, parts.calls))} if parts.calls else message
-
-    def _call(self, part: CallPart) -> JsonObject:
-        place = {"index": part.index} if self._is_streamed else {}
-        if part.name is None:
-            return {**place, "function": {"arguments": part.arguments}}
-        function = {"name": part.name, "arguments": part.arguments}
-        return {**place, "id": _new_call_id(), "type": "function", "function": function}
-
-
-def _new_call_id() -> str:
-    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(CALL_ID_CHARS))
+    def _message(self, events: Sequence[Event]) -> JsonObject:
+        message: JsonObject = {}
+        calls: dict[int, JsonObject] = {}
+        for event in events:
+            match event:
+                case Thought(text):  # clients look for one name or the other
+                    message |= {"reasoning_content": text, "reasoning": text}
+                case Text(text):
+                    message["content"] = text
+                case Call(index, call_id, name):
+                    calls[index] = {"id": call_id, "type": "function", "function": {"name": name, "arguments": ""}}
+                case Arguments(index, text):
+                    calls.setdefault(index, {"function": {}})["function"]["arguments"] = text
+        if not calls:
+            return {"content": "", **message}
+        listed = [{"index": index, **call} if self._is_streamed else call for index, call in calls.items()]
+        return {"content": None, **message, "tool_calls": listed}
 
 
 class _Scored(NamedTuple):

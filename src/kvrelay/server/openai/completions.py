@@ -1,8 +1,6 @@
 """Serves one completion or chat request, from its body to its last chunk."""
 
 import asyncio
-import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 
@@ -11,31 +9,28 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from kvrelay.errors import KvRelayError, RequestError
-from kvrelay.frontend.frontend import CacheOptions, Extras, Frontend
 from kvrelay.frontend.generation import Delta
 from kvrelay.server.delta_stream import MergedStream
 from kvrelay.server.fields import JsonObject
-from kvrelay.server.models import ServedModel
 from kvrelay.server.openai.body import CompletionBody
 from kvrelay.server.openai.chat_body import ChatBody
-from kvrelay.server.openai.jobs import Jobs, chat_jobs, completion_jobs
+from kvrelay.server.openai.jobs import chat_jobs, completion_jobs
 from kvrelay.server.openai.replies import Reply
+from kvrelay.server.preparing import Preparer
 from kvrelay.web.errors import error_body
 from kvrelay.web.request import body_limit, read_body
 from kvrelay.web.responder import Responder, Writer
 
 Body = CompletionBody | ChatBody
 
-SLOW_WORK_THREADS = 16
 QUICK_TOKENS = 256
 """Formatting more than this many tokens at once is done on a thread, or every other stream would stall."""
 
 
 class Completions:
-    def __init__(self, frontend: Frontend, model: ServedModel) -> None:
-        self._frontend = frontend
-        self._model = model
-        self._slow_work = ThreadPoolExecutor(SLOW_WORK_THREADS, "kvrelay-prepare")
+    def __init__(self, preparer: Preparer) -> None:
+        self._preparer = preparer
+        self._frontend = preparer.frontend
 
     async def complete(self, request: Request) -> Response:
         """Continues one prompt or several, as OpenAI's completions do."""
@@ -47,9 +42,10 @@ class Completions:
         return Responder(partial(self._respond, body, request.headers))
 
     async def _respond(self, body: Body, headers: Headers, writer: Writer) -> None:
-        model = self._model.require(body.model)
+        model = self._preparer.model.require(body.model)
+        make = partial(chat_jobs, body) if isinstance(body, ChatBody) else partial(completion_jobs, body)
         try:
-            jobs = await self._jobs(body, body.cache_options(headers), self._extras(body))
+            jobs = await self._preparer.prepare(body, headers, make)
             with closing(MergedStream(self._frontend)) as deltas:
                 for choices in jobs.by_prompt:
                     deltas.submit(choices, first_leads=choices[0].params.prompt_logprobs is not None)
@@ -61,23 +57,6 @@ class Completions:
         except RequestError as error:
             error.field = body.name_of(error.field)
             raise
-
-    def _extras(self, body: Body) -> Extras:
-        handoff = body.disaggregated_params
-        return Extras(
-            adapter=self._model.adapter(body.model),
-            hands_off=handoff.request_type == "context_only",
-            ticket=handoff.ticket() if handoff.request_type == "generation_only" else None,
-            arrived_at=time.monotonic(),
-        )
-
-    async def _jobs(self, body: Body, cache: CacheOptions, extras: Extras) -> Jobs:
-        # Grammars and images can take seconds, and plain requests should not queue behind them.
-        threads = self._slow_work if body.may_be_slow else None
-        run = asyncio.get_running_loop().run_in_executor
-        if isinstance(body, ChatBody):
-            return await run(threads, chat_jobs, body, self._frontend, cache, extras)
-        return await run(threads, completion_jobs, body, self._frontend, cache, extras)
 
 
 async def _whole(deltas: MergedStream, reply: Reply) -> JsonObject:

@@ -8,8 +8,8 @@ from kvrelay.core.sampling import SamplingParams
 from kvrelay.errors import RequestError
 from kvrelay.frontend.choices import check_prompt_scores, expand_choices
 from kvrelay.frontend.formats.grammars import lark_grammar
-from kvrelay.frontend.formats.reply_grammar import reply_grammar
 from kvrelay.frontend.frontend import CacheOptions, Extras, Frontend, Job
+from kvrelay.server.conversation import chat_job
 from kvrelay.server.openai.body import MAX_CHOICES, CompletionBody
 from kvrelay.server.openai.chat_body import ChatBody
 from kvrelay.server.openai.choices import ChatChoice, Choice, CompletionChoice, echo_of
@@ -47,17 +47,9 @@ class Jobs:
 
 
 def chat_jobs(body: ChatBody, frontend: Frontend, cache: CacheOptions, extras: Extras) -> Jobs:
-    tokenizer, params = frontend.tokenizer, body.sampling_params()
-    form = replace(body.call_format(tokenizer.dialect), answer=body.answer_lark())
-    prompt = frontend.prompts.encode_chat(body.chat(tokenizer.dialect))
-    form = replace(form, thinking=prompt.thinking, opening=prompt.opening)
-    if body.reply_limit is None:
-        params = frontend.with_default_limit(params, prompt.token_ids)
-    params = replace(params, grammar=reply_grammar(form, tokenizer.added_token))
-    extras = replace(extras, images=prompt.images, form=form)
-    new_choice = partial(ChatChoice, tokenizer, is_streamed=body.stream)
+    job = chat_job(body.conversation(), body.sampling_params(), frontend, cache, extras)
     jobs = Jobs(body.n)
-    jobs.add(Job(prompt.token_ids, params, cache, extras), new_choice)
+    jobs.add(job, partial(ChatChoice, frontend.tokenizer, is_streamed=body.stream))
     return jobs
 
 

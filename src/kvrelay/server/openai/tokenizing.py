@@ -11,9 +11,10 @@ from starlette.responses import JSONResponse, Response
 from kvrelay.errors import RequestError
 from kvrelay.frontend.frontend import Frontend
 from kvrelay.frontend.text.tokenizer import NoTokenizer
+from kvrelay.server.conversation import MAX_MESSAGES
 from kvrelay.server.fields import Fields, TokenIds
 from kvrelay.server.models import ServedModel
-from kvrelay.server.openai.chat_body import MAX_MESSAGES, ConversationFields, Message
+from kvrelay.server.openai.chat_body import ConversationFields, Message
 from kvrelay.server.openai.choices import spell
 from kvrelay.web.request import body_limit, read_body
 
@@ -63,7 +64,7 @@ class Tokenizing:
     def _tokenize(self, body: TokenizeBody) -> Response:
         prompts, tokenizer = self._frontend.prompts, self._frontend.tokenizer
         if body.prompt is None:
-            tokens = prompts.encode_chat(body.chat(tokenizer.dialect), must_fit=False).token_ids
+            tokens = prompts.encode_chat(body.conversation().chat(tokenizer.dialect), must_fit=False).token_ids
         else:
             tokens = prompts.encode(body.prompt, add_special_tokens=body.add_special_tokens, must_fit=False)
         spelt = [spell(tokenizer, token) for token in tokens] if body.return_token_strs else None
