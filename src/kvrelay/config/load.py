@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from kvrelay.config.settings import Settings
 from kvrelay.config.tensorrt import translate
 from kvrelay.errors import ConfigError
+from kvrelay.pool.config import FolderStoreConfig, MooncakeStoreConfig
 from kvrelay.system.files import expand_user, read_mapping
 from kvrelay.system.network import is_host_and_port
 from kvrelay.system.section import Section, UnknownKey, explain
@@ -59,6 +60,19 @@ def load_settings(
     for note in unused_settings(settings):
         log.warning("%s", note)
     return settings
+
+
+def load_pool_settings(options: Mapping[str, Any]) -> FolderStoreConfig | MooncakeStoreConfig:
+    """For our plug-ins in other engines. `pool` is as for `--pool`, and its store's settings stand beside it."""
+    settings = dict(options)
+    if not isinstance(pool := settings.pop("pool", None), str):
+        raise ConfigError('the extra config must name a pool, such as {"pool": "dir:///dev/shm/kv-pool"}')
+    try:
+        if (folder := _folder_of(pool)) is None:
+            return MooncakeStoreConfig.model_validate(settings | {"pool": pool})
+        return FolderStoreConfig.model_validate(settings | {"path": folder})
+    except ValidationError as error:
+        raise ConfigError(explain(error, lambda key: f"; this pool takes {', '.join(sorted(key.known))}")) from None
 
 
 def _merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
