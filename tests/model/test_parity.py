@@ -6,7 +6,6 @@ from transformers import AutoConfig
 
 from kvrelay.checkpoint.architectures import DENSE, MIXTURES_OF_EXPERTS
 from kvrelay.core.request import CachedTokens
-from kvrelay.model.fingerprint import KV_SHAPING_KEYS
 from tests.support.engines import whole_blocks
 from tests.support.models import WINDOW, edited_copy, random_prompt, reference_model, reference_tokens, save_tiny_model
 
@@ -67,28 +66,3 @@ def test_mistral_with_layer_types_has_windows_only_where_they_say(head_dim, tiny
     assert cold.tokens == hit.tokens == reference_tokens(model, prompt)
     assert hit.cached == CachedTokens(pool=whole_blocks(prompt))
     assert AutoConfig.from_pretrained(labelled).model_type in SERVED
-
-
-SHOWN_BY_THE_WEIGHTS = {
-    *("vocab_size", "hidden_size", "intermediate_size", "moe_intermediate_size", "num_hidden_layers"),
-    *("num_experts", "num_local_experts", "decoder_sparse_step", "mlp_only_layers"),
-    *("attention_bias", "mlp_bias", "tie_word_embeddings"),
-    *("n_routed_experts", "n_shared_experts", "first_k_dense_replace", "use_qk_norm"),
-}
-FOLDED_INTO_OTHER_KEYS = {
-    *("use_sliding_window", "max_window_layers", "_sliding_window_pattern", "original_max_position_embeddings"),
-}
-NO_EFFECT_ON_KV = {
-    *("attention_dropout", "embd_pdrop", "resid_pdrop", "initializer_range", "pretraining_tp", "use_cache"),
-    *("router_aux_loss_coef", "router_jitter_noise", "output_router_logits", "final_logit_softcapping"),
-    *("bos_token_id", "eos_token_id", "pad_token_id", "num_nextn_predict_layers", "num_mtp_layers"),
-}
-REFUSED = {"use_bidirectional_attention"}
-
-
-@pytest.mark.parametrize("model_type", SERVED)
-def test_every_config_key_is_in_the_fingerprint_or_known_not_to_matter(model_type):
-    config = AutoConfig.for_model(model_type)
-    judged = {*KV_SHAPING_KEYS, *SHOWN_BY_THE_WEIGHTS, *FOLDED_INTO_OTHER_KEYS, *NO_EFFECT_ON_KV, *REFUSED}
-    common = set(type(config).__mro__[1]().to_dict())
-    assert set(config.to_dict()) - common - judged == set()

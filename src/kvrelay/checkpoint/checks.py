@@ -11,7 +11,7 @@ from kvrelay.errors import ConfigError
 
 _ADAPTER_FILE = "adapter_config.json"
 _MODELOPT_FILE = "hf_quant_config.json"
-_QUANTIZATION_FILES = (
+QUANTIZATION_FILES = (
     _MODELOPT_FILE,
     "quantize_config.json",  # GPTQ
     "quant_config.json",  # AWQ
@@ -21,7 +21,7 @@ _QUANTIZATION_FILES = (
 )
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
 
-CHECKED_FILES = ("config.json", _ADAPTER_FILE, *_QUANTIZATION_FILES)
+CHECKED_FILES = ("config.json", _ADAPTER_FILE, *QUANTIZATION_FILES)
 
 
 def check_checkpoint(folder: Path) -> None:
@@ -39,7 +39,7 @@ def check_plain_weights(folder: Path, *sections: dict[str, Any]) -> None:
     """That the stored weights are the ones to compute with. `sections` are those of the folder's config.json."""
     check_no_adapter(folder)
     declared = [key for section in sections for key in _QUANTIZATION_KEYS if section.get(key)]
-    declared += [name for name in _QUANTIZATION_FILES if _declares_quantization(folder / name)]
+    declared += [name for name in QUANTIZATION_FILES if _declares_quantization(folder / name)]
     if declared:
         raise ConfigError(f"quantized checkpoints ({declared[0]}) are not supported")
 

@@ -32,13 +32,16 @@ def main_file(raw_config: dict[str, object]) -> str | None:
     return str(name)
 
 
+def is_never_used(tensor_name: str) -> bool:
+    return re.search(f"{_ROTARY_BUFFER}|{_OTHER_HEAD}", tensor_name) is not None
+
+
 def check_tensors(folder: Path, missing: Collection[str], unused: Collection[str]) -> None:
     """An unused bias, norm or scale means that the makers compute something else than the model's class does."""
     if missing:
         raise ConfigError(f"the checkpoint in {folder} lacks {len(missing)} tensors, such as {min(missing)}")
     mtp_layers = tuple(match[1] for name in unused if (match := _MTP_LAYER.fullmatch(name)))
-    harmless = re.compile(f"{_ROTARY_BUFFER}|{_OTHER_HEAD}")
-    if others := [name for name in unused if not (name.startswith(mtp_layers) or harmless.search(name))]:
+    if others := [name for name in unused if not (name.startswith(mtp_layers) or is_never_used(name))]:
         raise ConfigError(
             f"the checkpoint in {folder} has {len(others)} tensors that the model in its config.json does not use, "
             f"such as {min(others)}; it would answer wrongly without them"

@@ -1,5 +1,6 @@
-"""Reads an adapter as PEFT saves it, and refuses any that is more than plain LoRA."""
+"""Reads an adapter as PEFT saves it, and names it by its content. Our engine serves only plain LoRA."""
 
+import json
 import math
 import re
 from dataclasses import dataclass
@@ -16,11 +17,15 @@ from torch import Tensor
 from kvrelay.checkpoint.json_files import parse, read_json
 from kvrelay.core.hashing import digest
 from kvrelay.errors import ConfigError
+from kvrelay.model.file_fingerprint import Fingerprint, unchanged
+from kvrelay.model.file_hashes import stored_digest
 
 MAX_RANK = 512
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _TENSOR_NAME = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
+_WEIGHT_FILES = ("*.safetensors", "adapter_model*", "new_embeddings.*", "added_tokens.json")
+_NOTES = ("base_model_name_or_path", "revision", "peft_version", "inference_mode", "lora_dropout")
 _FEATURES = {
     "use_dora": "DoRA",
     "lora_bias": "a bias on the update",
@@ -68,6 +73,33 @@ def adapter_digest(updates: dict[str, Update]) -> bytes:
         for target, update in sorted(updates.items())
     )
     return digest(lora=b"".join(parts))
+
+
+def fingerprint_adapter(folder: Path, *, loaded_after: float | None = None) -> Fingerprint:
+    """For an engine that loads the adapter by itself. Plain LoRA gets the digest that our engine gives it."""
+    files = _weight_files(folder)
+    with unchanged([folder / _CONFIG, *files], loaded_after):
+        try:
+            config, updates = _read_config(folder / _CONFIG), read_adapter(folder)
+        except ConfigError as reason:
+            return Fingerprint(stored_adapter_digest(folder).hex(), str(reason))
+        if config.rank_pattern or config.alpha_pattern or len(files) > 1:  # engines differ in which of these they read
+            return Fingerprint(stored_adapter_digest(folder).hex(), "it has patterns of scales, or further weights")
+        return Fingerprint(adapter_digest(updates).hex())
+
+
+def stored_adapter_digest(folder: Path) -> bytes:
+    """Of any adapter's files, whatever an engine makes of them."""
+    values = {key: value for key, value in read_json(folder / _CONFIG).items() if key not in _NOTES}
+    if isinstance(values.get("target_modules"), list):  # PEFT saves a set, in any order
+        values["target_modules"] = sorted(values["target_modules"], key=str)
+    return digest(adapter_config=json.dumps(values, sort_keys=True), weights=stored_digest(_weight_files(folder)))
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if files := sorted({path for pattern in _WEIGHT_FILES for path in folder.glob(pattern)}):
+        return files
+    raise ConfigError(f"{folder} holds no adapter's weights")
 
 
 class _Config(BaseModel):
