@@ -29,6 +29,17 @@ class Image:
 
 
 @dataclass(frozen=True, slots=True)
+class ThoughtBudget:
+    """A thought is what follows the tokens of `opening`. After `max_tokens` of it, the next token is `closing`."""
+
+    max_tokens: int
+    opening: tuple[int, ...]
+    closing: int
+    begun_at: int | None = None
+    """The position of the thought's first token, if the prompt ends within one."""
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     id: int
     """Never used twice on one engine."""
@@ -45,6 +56,10 @@ class Request:
     """Stop at the first token, and hold the prompt's pages for another server to take."""
     ticket: str | None = None
     """Take the prompt's pages from the server that gave this."""
+    bad_sequences: tuple[tuple[int, ...], ...] = ()
+    """`params.bad_words` as tokens, since the engine reads no text."""
+    thought_budget: ThoughtBudget | None = None
+    """The same for `params.thinking_token_budget`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +83,8 @@ class Logprobs:
     chosen: float
     top: tuple[tuple[int, float], ...]
     """(token, logprob), likeliest first."""
+    rank: int | None = None
+    """Of a prompt's token: how many tokens were at least as likely, so 1 for the likeliest."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -26,8 +26,13 @@ class Draw(NamedTuple):
     generated: int
     """Tokens generated before this one. With `seed` it fixes the random number, whatever the batch."""
     banned: frozenset[int] = frozenset()
+    """Chosen only if nothing else may be."""
     history: Ints | None = None
     """Every token so far, if `params.reads_history`."""
+    forbidden: frozenset[int] = frozenset()
+    """Never chosen."""
+    forced: int | None = None
+    """Chosen whatever else is asked, unless a grammar does not allow it yet."""
 
 
 class Chunk(NamedTuple):

@@ -19,6 +19,7 @@ from kvrelay.frontend.metrics import RequestMetrics
 from kvrelay.frontend.sampling_defaults import SamplingDefaults
 from kvrelay.frontend.text.prompts import PromptEncoder, utf8
 from kvrelay.frontend.text.tokenizer import NoTokenizer, load_tokenizer
+from kvrelay.frontend.token_rules import TokenRuleEncoder
 from kvrelay.system.signals import signals_deferred
 
 MAX_LABEL_CHARS = 1024
@@ -83,6 +84,7 @@ class Frontend:
             images = load_image_prompter(folder, settings.allowed_media_hosts)
             self.info = self.engine.wait_ready()
             self.prompts = PromptEncoder(self.tokenizer, images, self.info)
+            self._rules = TokenRuleEncoder(self.tokenizer, self.prompts)
             on_failure.pop_all()
 
     def with_default_limit(self, params: SamplingParams, prompt: list[int]) -> SamplingParams:
@@ -104,6 +106,8 @@ class Frontend:
             images=extras.images,
             hands_off=extras.hands_off,
             ticket=extras.ticket,
+            bad_sequences=self._rules.bad_sequences(tuple(job.params.bad_words)),
+            thought_budget=self._rules.thought_budget(job.params.thinking_token_budget, job.prompt, extras.form),
         )
         self._submit(request, self.metrics.watching(deliver, len(job.prompt), extras.arrived_at))
         return Generation(request, self._abort, self.tokenizer, extras.form)

@@ -115,5 +115,5 @@ class ModelExecutor:
         for start in range(0, len(following), _SCORED_ROWS):
             tokens = upload(torch.tensor(following[start : start + _SCORED_ROWS]), hidden.device)
             logits = self._logits(hidden, [first_row + start + row for row in range(len(tokens))], overflows)
-            copies.append(LogprobsCopy(logits, tokens, [chunk.scores] * len(tokens)))
+            copies.append(LogprobsCopy(logits, tokens, [chunk.scores] * len(tokens), ranks=True))
         return copies

@@ -14,18 +14,20 @@ from kvrelay.core.step import Chunk, StepResult
 class LogprobsCopy:
     """For each row of `logits`, the logprob of its token, and of as many of the likeliest as `counts` asks."""
 
-    def __init__(self, logits: Tensor, tokens: Tensor, counts: Sequence[int | None]) -> None:
+    def __init__(self, logits: Tensor, tokens: Tensor, counts: Sequence[int | None], *, ranks: bool = False) -> None:
         self._counts = counts
         logprobs = logits.float().log_softmax(-1)
         most = min(max(count or 0 for count in counts), logits.shape[1])
         reported = torch.cat([tokens[:, None], logprobs.topk(most).indices], dim=1)
-        self._copies = [part.to("cpu", non_blocking=True) for part in (logprobs.gather(1, reported), reported)]
+        values = logprobs.gather(1, reported)
+        parts = [values, reported, *([(logprobs >= values[:, :1]).sum(-1, dtype=torch.int32)] if ranks else [])]
+        self._copies = [part.to("cpu", non_blocking=True) for part in parts]
 
     def read(self) -> dict[int, Logprobs]:
         rows = zip(self._counts, *(copy.tolist() for copy in self._copies), strict=True)
         return {
-            row: Logprobs(values[0], tuple(zip(tokens, values, strict=True))[1 : 1 + count])
-            for row, (count, values, tokens) in enumerate(rows)
+            row: Logprobs(values[0], tuple(zip(tokens, values, strict=True))[1 : 1 + count], *rank)
+            for row, (count, values, tokens, *rank) in enumerate(rows)
             if count is not None
         }
 

@@ -11,14 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
-from numpy.typing import NDArray
 
 from kvrelay.core.step import Chunk, Draw
+from kvrelay.engine.sampling.masks import Mask, narrowed
 
 _MAX_GRAMMARS = 32
 _MAX_COMPILING = 16
-
-Mask = NDArray[np.bool_]
 
 
 class Compiler:
@@ -122,8 +120,8 @@ class Grammars:
     def _masks_of(self, chunk: Chunk, first_draw: int) -> list[Mask]:
         matcher = self._matcher(chunk.request_id, chunk.draws[0])
         masks = [self._mask(matcher, chunk.draws[0])]
-        if matcher.is_error():
-            raise ValueError(matcher.get_error())
+        if fault := _fault(matcher, masks[-1]):
+            raise ValueError(fault)
         ahead = matcher.deep_copy() if chunk.num_drafts else matcher
         drafts = chunk.tokens[len(chunk.tokens) - chunk.num_drafts :].tolist()
         for count, (draft, draw) in enumerate(zip(drafts, chunk.draws[1:], strict=True), 1):
@@ -131,8 +129,8 @@ class Grammars:
                 break  # the reply cannot go on this way, so the draws behind it will not count
             ahead.consume_token(draft)
             masks.append(self._mask(ahead, draw))
-            if ahead.is_error():
-                self._dead_ends.append(_DeadEnd(chunk.request_id, first_draw, drafts[:count], ahead.get_error()))
+            if fault := _fault(ahead, masks[-1]):
+                self._dead_ends.append(_DeadEnd(chunk.request_id, first_draw, drafts[:count], fault))
                 break
         return masks
 
@@ -149,12 +147,14 @@ class Grammars:
         return progress.matcher
 
     def _mask(self, matcher: LLMatcher, draw: Draw) -> Mask:
-        """`min_tokens` holds only as long as the grammar leaves another way."""
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
-        allowed = np.unpackbits(bits, count=self._vocab_size, bitorder="little").astype(np.bool_)
-        unbanned = allowed.copy()
-        unbanned[list(draw.banned)] = False
-        return unbanned if unbanned.any() else allowed
+        return narrowed(np.unpackbits(bits, count=self._vocab_size, bitorder="little").astype(np.bool_), draw)
+
+
+def _fault(matcher: LLMatcher, mask: Mask) -> str | None:
+    if matcher.is_error():
+        return matcher.get_error()
+    return None if mask.any() else "it needs a token that allowed_token_ids or bad_words rules out"
 
 
 def _complaint(error: str) -> str:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.core.step import Draw
-from kvrelay.engine.sampling.grammars import Mask
+from kvrelay.engine.sampling.masks import Mask, narrowed
 from kvrelay.kernels.paged import upload
 
 _GREEDY_BELOW = 1e-5
@@ -35,7 +35,12 @@ def _likeliest(logits: Tensor) -> Tensor:
 
 
 def _needs_adjusting(draw: Draw) -> bool:
-    return bool(draw.banned or draw.params.logit_bias) or draw.history is not None
+    has_rules = draw.banned or draw.forbidden or draw.params.logit_bias or _needs_mask(draw)
+    return bool(has_rules) or draw.history is not None
+
+
+def _needs_mask(draw: Draw) -> bool:
+    return draw.forced is not None or draw.params.allowed_token_ids is not None
 
 
 def _adjust(logits: Tensor, draw: Draw, allowed: Mask | None) -> None:
@@ -48,8 +53,11 @@ def _adjust(logits: Tensor, draw: Draw, allowed: Mask | None) -> None:
         generated, counts = np.unique(history[len(history) - draw.generated :], return_counts=True)
         _add(logits, generated.tolist(), (-params.presence_penalty - params.frequency_penalty * counts).tolist())
     _add(logits, list(params.logit_bias), list(params.logit_bias.values()))
+    if allowed is None and _needs_mask(draw):
+        allowed = narrowed(np.ones(len(logits), np.bool_), draw)
     if allowed is None:
-        _add(logits, list(draw.banned), [-torch.inf] * len(draw.banned))
+        excluded = list(draw.banned | draw.forbidden)
+        _add(logits, excluded, [-torch.inf] * len(excluded))
     else:
         logits.masked_fill_(upload(torch.from_numpy(~allowed), device), -torch.inf)
 

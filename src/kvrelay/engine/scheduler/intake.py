@@ -44,10 +44,15 @@ class Intake:
     def _check_tokens(self, request: Request) -> None:
         if not request.prompt:
             raise RequestError("prompt", "the prompt is empty")
-        params, size = request.params, self._traits.vocab_size
+        size, allowed = self._traits.vocab_size, request.params.allowed_token_ids
         check_ids("prompt", request.prompt, size)
-        check_ids("stop_token_ids", params.stop_token_ids, size)
-        check_ids("logit_bias", params.logit_bias, size)
+        for field, tokens in request.params.token_lists.items():
+            check_ids(field, tokens, size)
+        check_ids("bad_words", last_tokens := {tokens[-1] for tokens in request.bad_sequences}, size)
+        if allowed and last_tokens.issuperset(allowed):
+            raise RequestError("bad_words", "each of allowed_token_ids ends one of bad_words, so none might be left")
+        if request.thought_budget:
+            check_ids("thinking_token_budget", [request.thought_budget.closing], size)
 
     def _max_tokens(self, prompt: int, asked: int | None) -> int:
         context, budget = self._traits.max_seq_len, self._settings.max_num_tokens

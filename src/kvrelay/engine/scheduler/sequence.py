@@ -8,6 +8,7 @@ from dataclasses import replace
 from kvrelay.core.request import CachedTokens, FinishReason, Logprobs, Token
 from kvrelay.core.step import BASE_MODEL, Chunk, Draw, Ints
 from kvrelay.engine.cache.table import Content, PageTable
+from kvrelay.engine.scheduler.token_rules import TokenRules
 
 _UNKNOWN_TOKEN = array("i", [0])
 
@@ -29,6 +30,7 @@ class Sequence:
         self._stop_tokens, self._adapter = stop_tokens, adapter
         self._seed = secrets.randbits(64) if self.params.seed is None else self.params.seed
         self._reads_history = self.params.reads_history
+        self._rules = TokenRules.of(content.request, content.tokens)
 
         self.table: PageTable | None = None
         self.num_scheduled = 0
@@ -66,7 +68,8 @@ class Sequence:
         if self.pending_draw is None:
             return len(self.content.tokens) + len(self.drafts) - self.num_scheduled
         pending_is_last = len(self.content.tokens) + 1 >= self.max_length
-        return 0 if pending_is_last or self._reads_history or self.max_drafts else 1
+        must_see_it = self._reads_history or self.max_drafts or (self._rules and self._rules.depend_on_next_token)
+        return 0 if pending_is_last or must_see_it else 1
 
     def resume(self, table: PageTable | None, num_tokens: int) -> None:
         """Start over from a prefix. Chunks in flight on the table before are void."""
@@ -98,6 +101,8 @@ class Sequence:
 
     def append(self, token: int, logprobs: Logprobs | None) -> Token:
         self.content.tokens.append(token)
+        if self._rules:
+            self._rules.advance()
         reason = self._finish_reason(token)
         self.has_finished = reason is not None
         output = Token(self.id, token, None, reason, logprobs)
@@ -126,7 +131,8 @@ class Sequence:
         generated = position - self.content.prompt_length
         banned = self._stop_tokens if generated < self.params.min_tokens else frozenset()
         history = self.content.tokens + drafts if self._reads_history else None
-        return Draw(self.params, self._seed, generated, banned, history)
+        draw = Draw(self.params, self._seed, generated, banned, history)
+        return self._rules.apply(draw, drafts) if self._rules else draw
 
     def _finish_reason(self, token: int) -> FinishReason | None:
         if token in self._stop_tokens:
