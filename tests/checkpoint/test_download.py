@@ -11,7 +11,8 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-COMMIT, UNMIRRORED_COMMIT = "c" * 40, "d" * 40
+COMMIT, UNMIRRORED_COMMIT, OLD_COMMIT = "c" * 40, "d" * 40, "e" * 40
+OLD_REVISIONS, OLD_FILES = {"v1", OLD_COMMIT}, {"old.txt": b"since removed"}
 WEIGHTS = bytes(3 << 20)
 
 
@@ -51,7 +52,7 @@ from kvrelay.checkpoint import download, files
 logging.basicConfig(format="%(message)s")
 logging.getLogger("kvrelay").setLevel("INFO")
 download.LOG_EVERY_S = 0
-folder = getattr(files, sys.argv[2])(sys.argv[1])
+folder = getattr(files, sys.argv[2])(sys.argv[1], *sys.argv[3:])
 print(*sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()))
 """
 
@@ -64,18 +65,20 @@ class Hub(BaseHTTPRequestHandler):
         self.wfile.write(self.send_head())
 
     def send_head(self):
-        body = self.find(urlsplit(self.path).path.removeprefix("/api/models").split("/")[2:])
+        path = urlsplit(self.path).path.removeprefix("/api/models").split("/")[2:]
+        is_old = bool(OLD_REVISIONS.intersection(path))
+        body = self.find(path, is_old)
         self.send_response(404 if body is None else 200)
-        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Repo-Commit", OLD_COMMIT if is_old else COMMIT)
         self.send_header("ETag", digest(body or b""))
         self.send_header("Content-Length", len(body or b""))
         self.end_headers()
         return body or b""
 
-    def find(self, path):
-        if not path or path[0] not in REPOSITORIES:
+    def find(self, path, is_old):
+        if not path or path[0] not in REPOSITORIES or "no-such-tag" in path:
             return None
-        files = REPOSITORIES[path[0]]
+        files = REPOSITORIES[path[0]] | (OLD_FILES if is_old else {})
         match path[1:]:
             case ["resolve", _, *name]:
                 return files[unquote("/".join(name))]
@@ -87,7 +90,7 @@ class Hub(BaseHTTPRequestHandler):
                     for name, data in files.items()
                 ]
                 return json.dumps(tree).encode()
-        newest = UNMIRRORED_COMMIT if path[0] == "mirrored" else COMMIT
+        newest = OLD_COMMIT if is_old else UNMIRRORED_COMMIT if path[0] == "mirrored" else COMMIT
         return json.dumps({"id": path[0], "sha": newest, "siblings": [{"rfilename": name} for name in files]}).encode()
 
     def log_message(self, *arguments):
@@ -100,10 +103,10 @@ def digest(data):
 
 @pytest.fixture
 def resolve(tmp_path):
-    def resolve(name, function="resolve_model", **variables):
+    def resolve(name, function="resolve_model", *arguments, **variables):
         inherited = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
         ours = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path), "no_proxy": "127.0.0.1"}
-        command = [sys.executable, "-c", SCRIPT, name, function]
+        command = [sys.executable, "-c", SCRIPT, name, function, *arguments]
         return subprocess.run(command, env=inherited | ours | variables, capture_output=True, text=True, timeout=120)
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
@@ -123,6 +126,14 @@ def test_a_download_is_logged_and_a_cached_model_is_silent(resolve):
     for variables in ({}, {"HF_HUB_OFFLINE": "1"}):
         again = resolve("test/both", **variables)
         assert (again.stdout, again.stderr) == (first.stdout, "")
+
+
+def test_a_revision_is_fetched_and_remembered_apart_from_the_newest(resolve):
+    for variables in ({}, {"HF_HUB_OFFLINE": "1"}):
+        assert "old.txt" in resolve("test/both", "resolve_model", "v1", **variables).stdout
+        assert resolve("test/both", **variables).stdout == "config.json model.safetensors\n"
+    refusal = resolve("test/both", "resolve_model", "no-such-tag").stderr.splitlines()[-1]
+    assert "did not give it" in refusal
 
 
 def test_a_heads_pickle_is_taken_only_where_there_is_nothing_else(resolve):

@@ -43,17 +43,50 @@ def test_help_imports_nothing_heavy():
     assert not imported & {"torch", "transformers", "fastapi", "pydantic", "numpy", "httpx"}
 
 
-def test_flags_by_the_names_of_other_servers(tmp_path, monkeypatch):
+@pytest.fixture
+def settings_of(monkeypatch):
     served = []
     monkeypatch.setattr("kvrelay.cli.main.configure_logging", lambda: None)
     monkeypatch.setattr("kvrelay.cli.serve.interrupt_on_signals", lambda: None)
     monkeypatch.setattr("kvrelay.server.run.serve", lambda settings, *_, **__: served.append(settings))
+
+    def settings_of(flags):
+        result = CliRunner().invoke(app, ["serve", "any", *flags.split()])
+        assert result.exit_code == 0, result.output
+        return served.pop()
+
+    return settings_of
+
+
+def test_flags_by_the_names_of_other_servers(tmp_path, settings_of):
     (file := tmp_path / "extra.yaml").write_text("kv_cache_config: {max_tokens: 9, free_gpu_memory_fraction: 0.1}")
     flags = f"--tp_size 2 --max-model-len 7 --kv_cache_free_gpu_memory_fraction 0.4 --extra_llm_api_options {file}"
-    assert CliRunner().invoke(app, ["serve", "any", *flags.split()]).exit_code == 0
-    [settings], cache = served, served[0].kv_cache_config
+    settings = settings_of(flags)
+    cache = settings.kv_cache_config
     assert (settings.tensor_parallel_size, settings.max_seq_len) == (2, 7)
     assert (cache.max_tokens, cache.free_gpu_memory_fraction) == (9, 0.4)
+
+
+def test_a_command_line_that_was_written_for_vllm(tmp_path, settings_of):
+    (file := tmp_path / "config.yaml").write_text("kv_cache_config: {max_tokens: 9, enable_block_reuse: false}")
+    settings = settings_of(
+        f"--config {file} -tp 2 --revision v1 --max-model-len 32K --max-num-seqs 5 --max-num-batched-tokens 1.1k "
+        "--gpu-memory-utilization 0.45 --block-size 16 --enable-prefix-caching --enable-auto-tool-choice"
+    )
+    cache = settings.kv_cache_config
+    assert (settings.tensor_parallel_size, settings.revision, settings.max_batch_size) == (2, "v1", 5)
+    assert (settings.max_seq_len, settings.max_num_tokens) == (32768, 1100)
+    assert (cache.gpu_memory_utilization, cache.tokens_per_block, cache.max_tokens) == (0.45, 16, 9)
+    assert cache.enable_block_reuse
+    assert not settings_of(f"--config {file}").kv_cache_config.enable_block_reuse
+    assert not settings_of("--no-enable-prefix-caching").kv_cache_config.enable_block_reuse
+    assert "not a number of tokens" in CliRunner().invoke(app, ["serve", "any", "--max-model-len", "1.5"]).output
+
+
+def test_a_folder_has_no_revisions(llama):
+    result = run("serve", llama, "--revision", "v1", "--port", 0)
+    assert result.returncode == 1
+    assert "revision 'v1' chooses a commit on the hub" in result.stderr
 
 
 def test_underscores_work_and_a_bad_setting_is_a_plain_message():

@@ -84,7 +84,8 @@ class Target:
 
     @contextmanager
     def start(self, plans: Sequence[ServerPlan]) -> Iterator[tuple[Cluster, list[Server]]]:
-        resolve_model(self.options.model, weights=self.settings.load_format != "dummy")  # one download, not several
+        # One download, not several.
+        resolve_model(self.options.model, self.settings.revision, weights=self.settings.load_format != "dummy")
         with Cluster({"KVRELAY_HANDOFF_SECRET": secrets.token_hex()}) as cluster:
             pool = cluster.start_pool(self.options.store, self._pool_bytes) if any(p.pooled for p in plans) else {}
             num_lenders = sum(plan.pooled and plan.lends for plan in plans)

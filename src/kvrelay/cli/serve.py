@@ -1,14 +1,29 @@
 """`kvrelay serve`."""
 
+import re
 from contextlib import suppress
+from decimal import Decimal
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
 from kvrelay.cli.options import CONFIG_HELP, ApiKey, Device, Dtype, Host, LoadFormat, Port
 from kvrelay.system.signals import interrupt_on_signals
 from kvrelay.system.torchrun import launch_of_this_process
+
+_FACTORS = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+
+
+def _tokens(*names: str, help: str) -> Any:
+    return Option(*names, parser=_parse_tokens, metavar="COUNT", help=f"{help} 8k is 8,000, and 8K is 8,192.")
+
+
+def _parse_tokens(text: str) -> int:
+    """As vLLM reads a count."""
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+(?=[km]))?)([kKmM]?)", text.strip())):
+        raise BadParameter(f"{text!r} is not a number of tokens, such as 8192 or 8K")
+    return int(Decimal(match[1]) * _FACTORS[match[2]])
 
 
 def serve(
@@ -25,6 +40,7 @@ def serve(
     dtype: Dtype = None,
     device: Device = None,
     load_format: LoadFormat = None,
+    revision: Annotated[str | None, Option(help="A branch, tag or commit of MODEL on the hub.")] = None,
     served_model_name: Annotated[str | None, Option(help="The name that clients ask for. By default, MODEL.")] = None,
     api_key: ApiKey = None,
     tensor_parallel_size: Annotated[
@@ -32,6 +48,7 @@ def serve(
         Option(
             "--tensor-parallel-size",
             "--tp-size",
+            "-tp",
             help="How many ranks to run, one on each GPU. They split every layer between them.",
         ),
     ] = None,
@@ -42,10 +59,24 @@ def serve(
         list[str] | None,
         Option(metavar="NAME=FOLDER", help="A LoRA adapter, which clients ask for as the model NAME. Repeatable."),
     ] = None,
-    max_batch_size: Annotated[int | None, Option(help="The most requests in one step.")] = None,
-    max_num_tokens: Annotated[int | None, Option(help="The most tokens in one step.")] = None,
+    max_batch_size: Annotated[
+        int | None, Option("--max-batch-size", "--max-num-seqs", help="The most requests in one step.")
+    ] = None,
+    max_num_tokens: Annotated[
+        int | None, _tokens("--max-num-tokens", "--max-num-batched-tokens", help="The most tokens in one step.")
+    ] = None,
     max_seq_len: Annotated[
-        int | None, Option("--max-seq-len", "--max-model-len", help="The most tokens in a prompt and its reply.")
+        int | None, _tokens("--max-seq-len", "--max-model-len", help="The most tokens in a prompt and its reply.")
+    ] = None,
+    block_size: Annotated[int | None, Option(help="The tokens in one block of the cache.")] = None,
+    enable_prefix_caching: Annotated[
+        bool | None, Option(help="Keep KV on the device between requests, as is the default.")
+    ] = None,
+    enable_auto_tool_choice: Annotated[
+        bool, Option("--enable-auto-tool-choice", help="Has no effect, since a model may always choose a tool.")
+    ] = False,
+    gpu_memory_utilization: Annotated[
+        float | None, Option(help="The share of the device's whole memory that the model and its cache may take.")
     ] = None,
     free_gpu_memory_fraction: Annotated[
         float | None,
@@ -59,6 +90,11 @@ def serve(
 ) -> None:
     """Serve a model over an OpenAI-compatible API."""
     adapters = _parse_adapters(lora or [])
+    cache = {
+        "tokens_per_block": block_size,
+        "enable_block_reuse": enable_prefix_caching,
+        "gpu_memory_utilization": gpu_memory_utilization,
+    }
     with suppress(KeyboardInterrupt):  # a signal during start-up is a clean stop too
         interrupt_on_signals()
         from kvrelay.config.load import load_settings
@@ -72,6 +108,7 @@ def serve(
             dtype=dtype,
             device=device,
             load_format=load_format,
+            revision=revision,
             tensor_parallel_size=tensor_parallel_size,
             enable_attention_dp=enable_attention_dp or None,
             lora_adapters=adapters or None,
@@ -79,6 +116,7 @@ def serve(
             max_num_tokens=max_num_tokens,
             max_seq_len=max_seq_len,
             free_gpu_memory_fraction=free_gpu_memory_fraction,
+            kv_cache_config={key: value for key, value in cache.items() if value is not None} or None,
             enforce_eager=enforce_eager or None,
         )
         launch = launch_of_this_process()

@@ -26,7 +26,6 @@ _FLAGS = ("host", "port", "grpc", "api_key", "served_model_name")
 _VLLM_NAMES = {
     "block_size": "tokens_per_block",
     "enable_prefix_caching": "enable_block_reuse",
-    "gpu_memory_utilization": "free_gpu_memory_fraction",
     "max_model_len": "max_seq_len",
     "max_num_batched_tokens": "max_num_tokens",
     "max_num_seqs": "max_batch_size",

@@ -58,6 +58,7 @@ class KvCacheConfig(Section):
     max_tokens: PositiveInt | None = None
     max_gpu_total_bytes: Size | None = None
     free_gpu_memory_fraction: Annotated[float, Field(gt=0, le=1)] = 0.9
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = None
     enable_partial_reuse: bool = True
     host_cache_size: Size = 0
     disk_cache_size: Size = 0
@@ -99,6 +100,7 @@ class CacheTransceiverConfig(Section):
 
 class Settings(Section):
     model: str
+    revision: Annotated[str, Field(min_length=1)] | None = None
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(_in_full), AnyCase] = "auto"
     device: Annotated[str, AfterValidator(_a_device), AnyCase] = "auto"
     load_format: Annotated[Literal["auto", "dummy"], AnyCase] = "auto"

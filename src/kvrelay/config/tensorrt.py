@@ -34,7 +34,6 @@ RENAMED = {
     "speculative_config.num_nextn_predict_layers": "speculative_config.max_draft_len",
 }
 
-_DOWNLOAD_IT = "download it, and serve the folder"
 _QUANTIZED_CACHE = Lacking(
     "a cache in another dtype than the model's", off=("auto",), instead="give auto, or the same as dtype"
 )
@@ -63,11 +62,10 @@ LACKING = {
     "otlp_traces_endpoint": Lacking("tracing"),
     "pp_partition": Lacking("pipeline parallelism"),
     "quant_config": Lacking("quantization"),
-    "revision": Lacking("choosing a revision", off=("main",), instead=_DOWNLOAD_IT),
     "sleep_config": Lacking("sleeping"),
     "sparse_attention_config": Lacking("sparse attention"),
     "tokenizer": Lacking("a tokenizer other than the model's"),
-    "tokenizer_revision": Lacking("choosing a revision", off=("main",), instead=_DOWNLOAD_IT),
+    "tokenizer_revision": Lacking("a tokenizer other than the model's", off=("main",), instead="use revision"),
     "kv_cache_config.cross_kv_cache_fraction": Lacking("cross-attention"),
     "kv_cache_config.dtype": _QUANTIZED_CACHE,
     "kv_cache_config.event_buffer_max_size": _KV_EVENTS,

@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Sequence
 from itertools import compress
 
+import psutil
 import torch
 
 from kvrelay.config.settings import KvCacheConfig
@@ -14,7 +15,7 @@ from kvrelay.errors import ConfigError
 from kvrelay.kernels import huge_pages
 from kvrelay.kernels.finite import vet_pages
 from kvrelay.kernels.paged import paged_layers, upload
-from kvrelay.system.memory import available_memory
+from kvrelay.system.memory import available_memory, memory_limit
 from kvrelay.system.sizes import GIB, format_size
 
 _DEFAULT_CPU_BYTES = 2 * GIB
@@ -86,7 +87,22 @@ def count_pages(config: KvCacheConfig, spec: CacheSpec, device: torch.device, sh
         limits.append(_DEFAULT_MAX_PAGES)
         if device.type == "cpu":
             limits.append(min(_DEFAULT_CPU_BYTES, free // 4) // spec.page_stride_bytes)
+    if config.gpu_memory_utilization:
+        limits.append(_room_within(config.gpu_memory_utilization, device, sharers) // spec.page_stride_bytes)
     if min(limits) < len(spec.groups):
         block = format_size(len(spec.groups) * spec.page_stride_bytes)
         raise ConfigError(f"kv_cache_config leaves no room for even one block, of {block}; {format_size(free)} is free")
     return min(limits)
+
+
+def _room_within(share: float, device: torch.device, sharers: int) -> int:
+    """The bytes that this process may still take, if the server is to hold `share` of the device's whole memory."""
+    if device.type == "cuda":
+        total, held = torch.cuda.mem_get_info(device)[1], torch.cuda.memory_reserved(device)
+    else:
+        total, held = memory_limit(), psutil.Process().memory_info().rss
+    allowed = int(share * total) // sharers
+    if held >= allowed:
+        sizes = f"allows {format_size(allowed)}, but the model already takes {format_size(held)}"
+        raise ConfigError(f"gpu_memory_utilization of {share} {sizes}")
+    return allowed - held

@@ -34,7 +34,7 @@ def follow(settings: Settings, launch: Launch) -> NoReturn:
     """Under torchrun, on a rank other than 0."""
     from kvrelay.engine.runtime.launcher import call_rank_zero, check_settings, join_launch
 
-    folder = resolve_model(settings.model, weights=settings.load_format != "dummy")
+    folder = resolve_model(settings.model, settings.revision, weights=settings.load_format != "dummy")
     settings = settings.model_copy(update={"model": str(folder)})
     check_settings(settings)
     placement, address = join_launch(settings, launch)
