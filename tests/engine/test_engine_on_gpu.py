@@ -6,6 +6,7 @@ import torch
 from kvrelay.core.request import CachedTokens
 from tests.support.engines import whole_blocks
 from tests.support.models import WINDOW, random_prompt, reference_tokens
+from tests.support.pages import stored_pages
 
 pytestmark = pytest.mark.gpu
 
@@ -72,7 +73,7 @@ def test_reads_what_a_cpu_wrote_and_rejects_an_altered_page(llama, start_engine,
     reader = start_engine(llama, pool=tmp_path, **EAGER)
     assert reader.generate(prompt).cached == CachedTokens(pool=48)
 
-    for page in tmp_path.glob("*/pages/*"):
+    for page in stored_pages(tmp_path).values():
         page.write_bytes(bytes(4) + page.read_bytes()[4:])
     reader.engine.reset_cache()
     answer = reader.generate(prompt)

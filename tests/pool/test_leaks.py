@@ -13,6 +13,7 @@ from tests.pool.test_other_connectors import connector
 from tests.support.drafts import eagle3, save_eagle3_head
 from tests.support.engines import BLOCK, whole_blocks
 from tests.support.models import random_prompt, reference_tokens, save_tiny_model
+from tests.support.pages import stored_pages
 from tests.support.waiting import eventually
 
 PROMPT = random_prompt(3 * BLOCK + 5)
@@ -37,7 +38,8 @@ def serve_other_tenants(engine):
 
 
 def files_in(folder):
-    return {path.name: path.read_bytes() for path in folder.rglob("*") if path.is_file() and len(path.name) >= 64}
+    pages = stored_pages(folder).values() or [path for path in folder.rglob("*") if len(path.name) >= 64]
+    return {page.name: page.read_bytes() for page in pages}
 
 
 def stored_fresh_and_used(start, folder):
@@ -107,7 +109,7 @@ def test_a_page_with_old_bytes_in_its_padding_hits_and_is_passed_on_clean(any_ke
     writer, reader = (start_engine(padded, pool=tmp_path, enforce_eager=True, **any_kernels) for _ in range(2))
     writer.generate(PROMPT, max_tokens=1)
     spec, clean = writer.worker.context.spec, files_in(tmp_path)
-    dirty = [path for path in tmp_path.glob("*/pages/*") if not slots_of(clean[path.name], spec)[:, -1].any()]
+    dirty = [path for path in stored_pages(tmp_path).values() if not slots_of(clean[path.name], spec)[:, -1].any()]
     for path in dirty:
         page = bytearray(clean[path.name])
         slots_of(page, spec)[:, -1] = 255  # which is NaN, too

@@ -23,6 +23,7 @@ from kvrelay.pool.worker import PoolWorker
 from tests.pool.deciding_process import block_hashes
 from tests.support.engines import BLOCK
 from tests.support.models import random_prompt, reference_model, reference_tokens
+from tests.support.pages import stored_pages
 from tests.support.settings import WAITING, waiting_settings
 from tests.support.waiting import eventually
 
@@ -142,7 +143,7 @@ def test_groups_and_padding_survive_another_layout_and_damage_does_not(start_wor
     assert load(reader, read) == {0: list(range(BLOCKS)), 1: list(range(BLOCKS))}
     assert all(torch.equal(read[i][j][OWN_PAGES], written[i][j][OWN_PAGES]) for i, j in product(range(3), range(2)))
 
-    [last] = tmp_path.rglob(writer.keys.key(1, refs_of(PADDED)[-1].block_hash))
+    last = stored_pages(tmp_path)[writer.keys.key(1, refs_of(PADDED)[-1].block_hash)]
     page = last.read_bytes()
     assert not any(page[PADDED.used_head_bytes(1) : PADDED.head_bytes])
     last.write_bytes(bytes([page[0] ^ 1]) + page[1:])

@@ -13,7 +13,7 @@ from tests.support.drafts import eagle3, save_eagle3_head
 from tests.support.engines import BLOCK
 from tests.support.models import random_prompt, reference_tokens
 from tests.support.overflow import HOT, clean_prompt, save_overflowing_model
-from tests.support.pages import stored_page
+from tests.support.pages import stored_page, stored_pages
 
 HEAD, OTHER = clean_prompt(2 * BLOCK), clean_prompt(40, seed=1)
 NAN, INFINITY = "nan", "inf"
@@ -47,7 +47,8 @@ def test_a_token_that_overflows_spoils_no_earlier_block_and_no_neighbour(
     # With no lookups to wait for, the three are sure to share their first step.
     together = start_engine(model, **any_kernels).generate_all(prompts, max_tokens=6)
     assert [answer.tokens for answer in together] == [before.tokens, [], after.tokens]
-    assert all(np.isfinite(np.fromfile(page, np.float16)[:-8]).all() for page in tmp_path.glob("pool/*/pages/*"))
+    stored = [np.frombuffer(page.read_bytes(), np.float16) for page in stored_pages(tmp_path / "pool").values()]
+    assert stored and all(np.isfinite(page[:-8]).all() for page in stored)
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -100,7 +101,7 @@ def test_a_draft_that_overflows_changes_no_reply(ends_the_reply, any_kernels, ll
 
 def spoil(path, value, dtype, heads=2):
     """As version 0.1.0 could have stored it: the checksums hold."""
-    page = np.fromfile(path, np.uint8)
+    page = np.frombuffer(path.read_bytes(), np.uint8).copy()
     kv, checksums = page[: -8 * heads], page[-8 * heads :].view(np.uint64)
     if dtype == "bfloat16":
         kv.view(np.uint16)[-3] = np.float32(value).view(np.uint32) >> 16
@@ -108,7 +109,7 @@ def spoil(path, value, dtype, heads=2):
         kv.view(dtype)[-3] = float(value)
     seed = int.from_bytes(sha256(path.name.encode()).digest()[:8], "little")
     checksums[:] = weighted_sums(kv, heads) + bindings([seed], heads)[0]
-    page.tofile(path)
+    path.write_bytes(page.tobytes())
 
 
 @pytest.mark.parametrize(("dtype", "value"), [("float16", NAN), ("bfloat16", INFINITY), ("float32", INFINITY)])

@@ -12,6 +12,7 @@ from kvrelay.pool.stores.base import PageWrite, Read
 from kvrelay.pool.stores.folder import FolderStore
 from kvrelay.pool.stores.resharded import ReshardedStore
 from kvrelay.pool.transfer.cpu import CpuMover
+from tests.support.pages import stored_pages
 
 HEADS, BLOCK_HASH = 6, b"h" * 32
 KV = np.random.default_rng(0).standard_normal((HEADS, 2 * 4 * 2), np.float32).view(np.uint8)
@@ -64,7 +65,7 @@ def test_a_damaged_or_misplaced_piece_fails_the_check_and_is_removed(tmp_path):
     writers, [reader] = ranks(tmp_path, 2), ranks(tmp_path, 1)
     for rank in writers:
         rank.save()
-    first, second = (next(tmp_path.rglob(rank.key)) for rank in writers)
+    first, second = (stored_pages(tmp_path)[rank.key] for rank in writers)
     second.write_bytes(first.read_bytes())
 
     assert not reader.load()

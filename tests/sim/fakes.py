@@ -95,6 +95,9 @@ class FakeStore:
         self._maybe_break()
         return [self._write(page) for page in pages]
 
+    def keep(self, keys, priority):
+        self._maybe_break()
+
     def remove(self, keys):
         for key in keys:
             self.objects.pop(key, None)
@@ -145,7 +148,7 @@ class FakeStore:
 
     def _write(self, page):
         if self._fault():
-            return self._rng.choice((Write.NO_ROOM, Write.FAILED))
+            return self._rng.choice((Write.NO_ROOM, Write.DECLINED, Write.FAILED))
         self.objects.setdefault(page.key, tuple(self._memory[page.address]))
         if len(self.objects) > self._capacity:
             del self.objects[next(iter(self.objects))]

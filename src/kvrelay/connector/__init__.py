@@ -14,6 +14,7 @@ from kvrelay.connector.values import (
     PrefixLoad,
     Region,
     SchedulerOutput,
+    tenant_of,
 )
 from kvrelay.core.eviction import Priority
 from kvrelay.core.layout import CacheSpec, LayerGroup, PageRef
@@ -41,4 +42,5 @@ __all__ = [
     "Region",
     "SchedulerOutput",
     "Source",
+    "tenant_of",
 ]

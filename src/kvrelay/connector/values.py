@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple
 
 from kvrelay.core.eviction import NORMAL, Priority
+from kvrelay.core.hashing import digest
 from kvrelay.core.layout import CacheSpec, HasPage, PageRef
 from kvrelay.core.request import Source
+from kvrelay.core.retention import Retention
 from kvrelay.core.step import Chunk
 
 PATIENCE_SECONDS: Final = 60.0
@@ -16,6 +18,11 @@ PATIENCE_SECONDS: Final = 60.0
 
 def never_wake() -> None:
     """For an engine that does not sleep."""
+
+
+def tenant_of(salt: str | None) -> str | None:
+    """What a store records of a salt, so that the pages of one salt can be found."""
+    return None if salt is None else digest(tenant=salt)[:16].hex()
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +60,8 @@ class ConnectorRequest:
     spec: CacheSpec
     is_local: HasPage
     """Whether the device cache has a page at this moment, so that it need not be loaded."""
+    retention: Retention | None = None
+    """Which of its tokens the request asks to be kept."""
 
     def longest_prefix(self, is_stored: HasPage) -> int:
         """The tokens that the store and the device cache can serve between them, in every layer group."""
@@ -123,6 +132,13 @@ class PageSave:
     expendable: bool = False
     """It is a sliding page that a follow-up to the same prompt would not need."""
     priority: Priority = NORMAL
+    begun_at: float | None = None
+    """When the connector was first asked about its request, by `time.monotonic`.
+
+    A full store gives up no page that was used since then, so a long prompt does not evict its own head.
+    """
+    tenant: str | None = None
+    """A digest of its request's salt, from `tenant_of`."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from kvrelay.core.eviction import Priority
 from kvrelay.pool.background import MAX_DATA_CALLS, MAX_INDEX_CALLS, Background, IndexCall
 from kvrelay.pool.breaker import Breakers
 from kvrelay.pool.counters import Counters
@@ -83,6 +84,9 @@ class StoreClient:
 
     async def remove(self, keys: Sequence[str], timeout: float) -> None:
         await self._ask_index(lambda: self._store.remove(keys), timeout)
+
+    async def keep(self, keys: Sequence[str], priority: Priority) -> None:
+        await self._ask_index(lambda: self._store.keep(keys, priority), self.timeout)
 
     async def read(self, peer: str, keys: Sequence[str], addresses: Sequence[int], timeout: float) -> list[Read]:
         try:

@@ -52,6 +52,7 @@ class MooncakeStoreConfig(PoolConfig):
     stage_through_host: bool = True
     direct_reads: bool = True
     soft_pin_ttl_ms: Annotated[int, Field(ge=1, le=86_400_000)] | None = None  # the master refuses more than a day
+    max_kept_size: SizeOrAuto = "auto"
     group_blocks: bool = True
     replica_num: Annotated[int, Field(ge=1, le=8)] = 1
     protocol: Protocol | None = None

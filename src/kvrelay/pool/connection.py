@@ -12,10 +12,12 @@ from kvrelay.pool.config import FolderStoreConfig, MooncakeStoreConfig, PoolConf
 from kvrelay.pool.keys import KeySpace
 from kvrelay.pool.load_state import LoadState
 from kvrelay.pool.memory import Device, no_pinning
-from kvrelay.pool.stores.base import Store
+from kvrelay.pool.stores.base import KEPT_SHARE, Store
 from kvrelay.pool.stores.folder import FolderStore
-from kvrelay.pool.stores.mooncake.client_config import render, wait_for_master
+from kvrelay.pool.stores.folder.files import slot_bytes
+from kvrelay.pool.stores.mooncake.client_config import ClientConfig, render, wait_for_master
 from kvrelay.pool.stores.mooncake.library import import_store
+from kvrelay.pool.stores.mooncake.manifest import Manifest
 from kvrelay.pool.stores.mooncake.member import Member
 from kvrelay.pool.stores.mooncake.store import MooncakeStore
 from kvrelay.pool.stores.resharded import ReshardedStore
@@ -24,6 +26,8 @@ from kvrelay.system.sizes import format_size
 log = logging.getLogger(__name__)
 
 _CLOSE_SECONDS = 2.0
+_BORROWERS = 4
+"""A server that lends nothing counts as one of this many that share the master's segment."""
 _SLOW_INDEX_SECONDS = 0.5
 """An index this late is in trouble, though its breaker may not have tripped yet."""
 
@@ -86,13 +90,22 @@ def connect(
 
 
 def _connect_folder(config: FolderStoreConfig, context: ConnectorContext, device: Device | None) -> Connection:
-    max_bytes, page_bytes = None if config.max_size == "auto" else config.max_size, context.spec.page_bytes
-    if max_bytes is not None and max_bytes < page_bytes:
-        raise ConfigError(f"max_size of {format_size(max_bytes)} is less than one page, of {format_size(page_bytes)}")
-    store = FolderStore(config.path, max_bytes if config.saves and device else None, shared=config.shared)
+    max_bytes, slot = None if config.max_size == "auto" else config.max_size, slot_bytes(context.spec.page_bytes)
+    if max_bytes is not None and max_bytes < slot:
+        raise ConfigError(f"max_size of {format_size(max_bytes)} is less than one page, of {format_size(slot)}")
+    pinner = device.pinner if device and config.loads else None
+    store = FolderStore(
+        config.path, max_bytes if config.saves and device else None, shared=config.shared, pinner=pinner
+    )
     connection = Connection(context, config, _resharded(store, config, context))
-    connection.description = f"folder {config.path} of up to {format_size(store.max_bytes)}, role {config.role}"
+    connection.description = f"folder {config.path} of up to {_capacity(store.max_bytes, context)}, role {config.role}"
     return connection
+
+
+def _capacity(size: int, context: ConnectorContext) -> str:
+    spec = context.spec
+    blocks = size // slot_bytes(spec.page_bytes) // (len(spec.groups) * context.tensor_parallel_size)
+    return f"{format_size(size)} ({blocks * spec.tokens_per_block:,} tokens)"
 
 
 def _connect_mooncake(config: MooncakeStoreConfig, context: ConnectorContext, device: Device | None) -> Connection:
@@ -111,9 +124,8 @@ def _connect_mooncake(config: MooncakeStoreConfig, context: ConnectorContext, de
         metrics = {"metrics_host": manifest.metrics_host, "metrics_port": manifest.metrics_port}
         member.keep_record(config.run_dir, role=config.role, page_bytes=context.spec.page_bytes, **metrics)
     has_groups = len(context.spec.groups) * context.tensor_parallel_size > 1
-    store: Store = MooncakeStore(
-        member, config, manifest, device.pinner if device else no_pinning, has_groups=has_groups
-    )
+    pinner, kept = device.pinner if device else no_pinning, _max_kept_pages(config, client, manifest, context)
+    store: Store = MooncakeStore(member, config, manifest, pinner, has_groups=has_groups, max_kept_pages=kept)
     if not writes_to_gpu:  # the host puts resharded pages together, and cannot write to the device
         store = _resharded(store, config, context)
     connection = Connection(context, config, store, in_place=in_place)
@@ -123,6 +135,15 @@ def _connect_mooncake(config: MooncakeStoreConfig, context: ConnectorContext, de
         f"lending {format_size(client.global_segment_size)}"
     )
     return connection
+
+
+def _max_kept_pages(
+    config: MooncakeStoreConfig, client: ClientConfig, manifest: Manifest, context: ConnectorContext
+) -> int:
+    """Servers do not know what the others keep, so each keeps a share of what it lends. Rank 0 keeps for all ranks."""
+    lent = client.global_segment_size * context.tensor_parallel_size or manifest.master_segment_bytes // _BORROWERS
+    size = int(lent * KEPT_SHARE) if config.max_kept_size == "auto" else config.max_kept_size
+    return size // (context.spec.page_bytes * config.replica_num)
 
 
 def _resharded(store: Store, config: PoolConfig, context: ConnectorContext) -> Store:

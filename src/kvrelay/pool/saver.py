@@ -182,6 +182,7 @@ class Saver:
             results = await self._client.write(pages, timeout)
         self._context.count("saved", results.count(Write.DONE))
         self._client.counters.add("save_failures", results.count(Write.FAILED))
+        self._client.counters.add("pages_shed", results.count(Write.DECLINED))
         return {page: result for page, result in zip(pages, results, strict=True) if result in _PASSING}
 
     def _give_up(self, num_pages: int, reason: str) -> None:
@@ -221,7 +222,8 @@ def _worth(queued: _Queued) -> tuple[int, int]:
 
 
 def _to_write(queued: _Queued, address: int) -> PageWrite:
-    return PageWrite(queued.name.key, queued.name.block_id, address, queued.save.priority)
+    save, (key, block_id) = queued.save, queued.name
+    return PageWrite(key, block_id, address, save.priority, save.ref.block, save.begun_at, save.tenant)
 
 
 class _BoundedWorkers:

@@ -1,12 +1,17 @@
 """What the pool asks of a store. Calls are batched, may block, and come from several threads at once."""
 
 import ctypes
-from collections.abc import Sequence
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
 from kvrelay.core.eviction import NORMAL, Priority
 from kvrelay.core.request import Source
+
+KEPT_SHARE = 0.5
+"""Of a store, the most that pages with a raised priority can hold on to."""
 
 
 class StoreError(Exception):
@@ -33,6 +38,10 @@ class PageWrite(NamedTuple):
     block_id: str
     address: int
     priority: Priority = NORMAL
+    block: int = 0
+    begun_at: float | None = None
+    tenant: str | None = None
+    """These two are those of the `PageSave`."""
 
 
 class Read(Enum):
@@ -47,6 +56,8 @@ class Write(Enum):
     DONE = auto()
     """Also if the key was there already: the first writer wins."""
     NO_ROOM = auto()
+    DECLINED = auto()
+    """The store is full of pages that are worth more, such as the head of this one's prompt."""
     UNFINISHED = auto()
     """Another writer has begun this key, and may be dead."""
     FAILED = auto()
@@ -65,6 +76,9 @@ class Store(Protocol):
         """A store that has raised `Unwritable` is probed with no pages, and raises it for as long as that holds."""
         ...
 
+    def keep(self, keys: Sequence[str], priority: Priority) -> None:
+        """Raise the priority of those that are stored, heads first. It expires by `time.monotonic`."""
+
     def remove(self, keys: Sequence[str]) -> None: ...
 
     def register(self, address: int, size: int) -> None:
@@ -72,6 +86,21 @@ class Store(Protocol):
 
     def close(self, *, in_use: bool) -> None:
         """`in_use` says that a call is still stuck in the store, or that it is not answering."""
+
+
+def is_kept(priority: Priority) -> bool:
+    """A shared store ignores a lowered priority, since other requests may need the same page."""
+    return priority.level > NORMAL.level and priority.expires_at > time.monotonic()
+
+
+def keep_as_asked(store: Store, pages: Iterable[PageWrite]) -> None:
+    """With one call for each priority. Expiries that were set in the same second count as one."""
+    alike: defaultdict[tuple[float, float], list[PageWrite]] = defaultdict(list)
+    for page in pages:
+        if is_kept(page.priority):
+            alike[page.priority.level, round(page.priority.expires_at, 0)].append(page)
+    for group in alike.values():
+        store.keep([page.key for page in group], max(page.priority for page in group))
 
 
 def view(address: int, size: int) -> memoryview:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvrelay.core.eviction import Priority
 from kvrelay.core.layout import CHECKSUM_BYTES
 from kvrelay.pool.keys import KeySpace
 from kvrelay.pool.shards import overlapping, rebind, seed_from, spans
@@ -58,6 +59,10 @@ class ReshardedStore:
 
     def write(self, pages: Sequence[PageWrite], size: int) -> list[Write]:
         return self._store.write(pages, size)
+
+    def keep(self, keys: Sequence[str], priority: Priority) -> None:
+        pieces = self._find(list(keys)) if self._seen else {}
+        self._store.keep([*keys, *(piece.key for each in pieces.values() for piece in each)], priority)
 
     def remove(self, keys: Sequence[str]) -> None:
         """A bad page of ours goes alone. For one that we lack, its pieces were at fault."""

@@ -84,6 +84,9 @@ class TierStore:
     def write(self, pages: Sequence[PageWrite], size: int) -> list[Write]:
         return [self._write(page) for page in pages]
 
+    def keep(self, keys: Sequence[str], priority: Priority) -> None:
+        """A page brings its priority with it, when the device evicts it."""
+
     def remove(self, keys: Sequence[str]) -> None:
         with self._lock:
             for key in keys:

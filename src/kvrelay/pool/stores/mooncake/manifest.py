@@ -27,6 +27,7 @@ class Manifest(BaseModel, frozen=True):
     metrics_port: int | None = None
     master_segment: str | None = None
     """Memory that the master lends. Pages go there first, so that they outlive the servers."""
+    master_segment_bytes: int = 0
 
 
 def read_manifest(path: Path) -> Manifest:

@@ -161,7 +161,8 @@ def _join(options: MasterOptions, manifest: Manifest, stack: ExitStack) -> Manif
         stack.callback(member.close, in_use=True)  # the master goes with us, so there is nobody to tell
         if options.run_dir:
             member.keep_record(options.run_dir, **facts)
-        return manifest.model_copy(update={"master_segment": member.config.local_hostname})
+        lent = {"master_segment": member.config.local_hostname, "master_segment_bytes": options.segment_size}
+        return manifest.model_copy(update=lent)
     if options.run_dir:
         address = manifest.master_server_address
         nothing_lent = {"segment_name": address, "endpoint": "", "segment_bytes": 0}

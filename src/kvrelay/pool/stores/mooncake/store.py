@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+from kvrelay.core.eviction import Priority
 from kvrelay.errors import ConfigError
 from kvrelay.pool.config import MooncakeStoreConfig
 from kvrelay.pool.memory import Pinner
-from kvrelay.pool.stores.base import Location, PageWrite, Read, StoreError, Write
+from kvrelay.pool.stores.base import Location, PageWrite, Read, StoreError, Write, is_kept, keep_as_asked
+from kvrelay.pool.stores.mooncake.kept import KeptPages
 from kvrelay.pool.stores.mooncake.manifest import Manifest
 from kvrelay.pool.stores.mooncake.member import Member
 from kvrelay.pool.stores.mooncake.segments import LocalSegments
@@ -24,7 +26,14 @@ _WRITES = {0: Write.DONE, _EXISTS: Write.DONE, _NO_SPACE: Write.NO_ROOM}
 
 class MooncakeStore:
     def __init__(
-        self, member: Member, config: MooncakeStoreConfig, manifest: Manifest, pinner: Pinner, *, has_groups: bool
+        self,
+        member: Member,
+        config: MooncakeStoreConfig,
+        manifest: Manifest,
+        pinner: Pinner,
+        *,
+        has_groups: bool,
+        max_kept_pages: int = 0,
     ) -> None:
         self._member, self._store, self._config = member, member.store, config
         self._groups_blocks = config.group_blocks and has_groups
@@ -32,6 +41,7 @@ class MooncakeStore:
         self._home = manifest.master_segment or own_segment
         reads_directly = config.direct_reads and config.loads
         self._local_segments = LocalSegments(manifest.master_server_address, pinner) if reads_directly else None
+        self._kept = KeptPages(self.contains, max_kept_pages)
 
     def contains(self, keys: Sequence[str]) -> list[bool]:
         return [code == 1 for code in _checked(self._store.batch_is_exist(list(keys)))]
@@ -54,7 +64,12 @@ class MooncakeStore:
         if self._member.ledger:
             stored = self._store.batch_get_replica_desc(_done(results))
             self._member.ledger.count(place.transport_endpoint for page in stored.values() for place in _places(page))
+        keep_as_asked(self, (page for page in pages if results[page.key] is Write.DONE))
         return [results[page.key] for page in pages]
+
+    def keep(self, keys: Sequence[str], priority: Priority) -> None:
+        if is_kept(priority):
+            self._kept.add(keys, priority)
 
     def remove(self, keys: Sequence[str]) -> None:
         _checked(self._store.batch_remove(list(keys), True))  # by force: our own lookup has just leased them
@@ -66,7 +81,7 @@ class MooncakeStore:
     def close(self, *, in_use: bool) -> None:
         if self._local_segments:
             self._local_segments.close()
-        self._member.close(in_use=in_use)
+        self._member.close(in_use=not self._kept.close() or in_use)
 
     def _put(self, pages: Sequence[PageWrite], size: int) -> dict[str, Write]:
         keys, addresses = [page.key for page in pages], [page.address for page in pages]

@@ -19,13 +19,13 @@ from kvrelay.pool.stores.folder import FolderStore
 from kvrelay.system.sizes import GIB, MIB
 from tests.support.engines import BLOCK
 from tests.support.models import random_prompt, reference_tokens
+from tests.support.pages import stored_pages
 from tests.support.waiting import eventually
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="other users and mounts need root")
 
 FIRST, SECOND, OUTSIDER, GROUP = 61001, 61002, 61003, 61000
 PAGE = ctypes.create_string_buffer(b"page" * 250, 1000)
-_CLONE_NEWNS = 0x20000
 
 
 def write(store, *keys):
@@ -74,22 +74,7 @@ def public():
         yield make(Path(folder), 0o1777)
 
 
-@pytest.fixture
-def mount():
-    """Mounts are seen only by this thread, and by the threads and processes that it starts."""
-    libc, here = ctypes.CDLL(None), Path.cwd()
-    with Path("/proc/thread-self/ns/mnt").open() as home:
-        if libc.unshare(_CLONE_NEWNS):
-            pytest.skip("needs a mount namespace")
-        try:
-            subprocess.run(["mount", "--make-rprivate", "/"], check=True)
-            yield lambda *arguments: subprocess.run(["mount", *arguments], check=True)
-        finally:
-            assert libc.unshare(_CLONE_NEWNS) == libc.setns(home.fileno(), _CLONE_NEWNS) == 0
-            os.chdir(here)
-
-
-@pytest.mark.parametrize("inner", ["", "kvrelay-v1"])
+@pytest.mark.parametrize("inner", ["", "kvrelay-v1", "kvrelay-v2"])
 @pytest.mark.parametrize(
     ("mode", "owner", "reason"),
     [(0o777, -1, "other users can write to"), pytest.param(0o755, FIRST, "belongs to user 61001", marks=as_root)],
@@ -136,7 +121,7 @@ def test_a_folder_that_another_user_makes_in_place_of_ours_is_neither_read_nor_w
     for use in (lambda: store.contains(["planted"]), lambda: store.locate(["planted"]), lambda: write(store, "a")):
         with pytest.raises(StoreError, match="belongs to user 61001"):
             use()
-    assert [page.name for page in public.glob("*/*/pages/*")] == ["planted"]
+    assert list(stored_pages(public / "pool")) == ["planted"]
 
 
 @as_root
@@ -145,10 +130,8 @@ def test_users_who_share_a_folder_read_renew_and_evict_each_others_pages(public,
     path = make(public / "pool", mode, 0, GROUP)
     groups = () if mode & 0o002 else (GROUP,)
     with user(FIRST, *groups):
-        first = FolderStore(path, 4000, shared=True)
-        assert write(first, *"abc") == [Write.DONE] * 3
-        for page in path.glob("*/pages/*"):
-            os.utime(page, (ord(page.name),) * 2)
+        first = FolderStore(path, 4096, shared=True)
+        assert [write(first, key) for key in "abc"] == [[Write.DONE]] * 3
     with user(SECOND, *groups):
         second = FolderStore(path, 4500, shared=True)
         assert holds(second, "a")
@@ -211,14 +194,13 @@ def broken(request, tmp_path):
 
     @contextmanager
     def read_only():
-        mount("-o", "remount,bind,ro", path)
+        mount("--bind", "-o", "ro", path, path)
         yield
         mount("-o", "remount,bind,rw", path)
 
     if request.param == "a file":
         return path, as_a_file, False
     mount = request.getfixturevalue("mount")
-    mount("--bind", path, path)
     return path, read_only, True
 
 
@@ -244,4 +226,3 @@ def test_a_folder_that_takes_no_pages_is_degraded_until_it_is_mended(broken, lla
     a.generate(new)
     a.engine.reset_cache()
     assert a.generate(new).cached == CachedTokens(pool=4 * BLOCK)
-    assert list(path.glob("*/incoming/*")) == []

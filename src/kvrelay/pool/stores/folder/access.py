@@ -71,8 +71,9 @@ class Shared:
         return descriptor
 
     def _share(self, entry: Path) -> None:
+        """A folder passes its group on, for the files that SQLite makes."""
         descriptor = os.open(entry, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-        self._set_permissions(descriptor, self._mode if entry.is_dir() else self._mode & 0o666)
+        self._set_permissions(descriptor, self._mode | stat.S_ISGID if entry.is_dir() else self._mode & 0o666)
         os.close(descriptor)
 
     def _set_permissions(self, descriptor: int, mode: int) -> None:
@@ -81,6 +82,9 @@ class Shared:
             os.fchown(descriptor, -1, self._group)
         with suppress(OSError):
             os.fchmod(descriptor, mode)
+
+
+Access = Private | Shared
 
 
 def _open(file: Path) -> int:
