@@ -17,7 +17,7 @@ PROMPTS = [random_prompt(length, seed=length) for length in (1, 30, 4 * WINDOW +
 
 @pytest.mark.parametrize(
     ("model_type", "settings"),
-    [("qwen3", ON_GPU), ("qwen2", ON_GPU), ("gemma3_text", ON_GPU)]
+    [("qwen3", ON_GPU), ("qwen2", ON_GPU), ("gemma3_text", ON_GPU), ("ministral", ON_GPU)]
     + [
         (name, EAGER)
         for name in ("llama", "qwen2", "mistral", "phi3", "gemma2", "mixtral", "qwen3_moe", "gpt_oss", "glm4_moe")

@@ -1,4 +1,6 @@
-"""Copies by address, with and without CUDA's batches."""
+"""Copies by address, with and without CUDA's batches, and pinning."""
+
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -27,3 +29,20 @@ def test_pages_go_there_and_back_and_touch_nothing_else(one_by_one, pinned, size
     assert torch.equal(pages[order, :size].cpu(), sent)
     assert torch.equal(back, sent)
     assert pages.count_nonzero() == sent.numel()
+
+
+def test_memory_is_pinned_and_let_go_while_the_engine_captures_a_graph():
+    from kvrelay.pool.transfer import cuda
+
+    host, count, graph = torch.ones(1 << 20, dtype=torch.uint8), torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
+    with ThreadPoolExecutor(1) as pools_thread:
+        with torch.cuda.graph(graph):
+            count += 1
+            unpin = pools_thread.submit(cuda.pin, count.device, host.data_ptr(), host.nbytes).result()
+        assert host.is_pinned()
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            count += 1
+            pools_thread.submit(unpin).result()
+    graph.replay()
+
+    assert (count.item(), host.is_pinned()) == (1, False)

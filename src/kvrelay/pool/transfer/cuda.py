@@ -23,6 +23,7 @@ from kvrelay.system.sizes import format_size
 log = logging.getLogger(__name__)
 
 _PORTABLE = 1
+_RELAXED_CAPTURE = 2
 
 _CUDA_VERSION = int((torch.version.cuda or "0").partition(".")[0])
 _BATCHES_SINCE = 13
@@ -33,7 +34,7 @@ _IN_STREAM_ORDER = (c_int * 6)(1)
 
 def pin(device: torch.device, address: int, size: int) -> Callable[[], None]:
     runtime = torch.cuda.cudart()
-    with torch.cuda.device(device):
+    with torch.cuda.device(device), _beside_captures():
         error = int(runtime.cudaHostRegister(address, size, _PORTABLE))
         if error:
             log.warning("cannot pin %s (CUDA error %d); copies from it will be slower", format_size(size), error)
@@ -42,10 +43,21 @@ def pin(device: torch.device, address: int, size: int) -> Callable[[], None]:
             return lambda: None
 
     def unpin() -> None:
-        with torch.cuda.device(device):
+        with torch.cuda.device(device), _beside_captures():
             runtime.cudaHostUnregister(address)
 
     return unpin
+
+
+@contextmanager
+def _beside_captures() -> Iterator[None]:
+    """The pool's memory comes and goes at any time, and pinning it would break a graph that the engine is capturing."""
+    mode = c_int(_RELAXED_CAPTURE)
+    _runtime().cudaThreadExchangeStreamCaptureMode(byref(mode))
+    try:
+        yield
+    finally:
+        _runtime().cudaThreadExchangeStreamCaptureMode(byref(mode))
 
 
 class CudaMover:
