@@ -160,6 +160,7 @@ def test_a_restarted_server_gets_its_port_back_while_old_connections_linger():
 
 def test_bench_reuse(model, tmp_path):
     outputs = ["--json", tmp_path / "reuse.json", "--plot", tmp_path / "reuse.png"]
+    outputs += ["--new-tokens", "1,40", "--concurrency", 3]
     result = run(
         "bench", "reuse", "--model", model, "--device", "cpu", "--lengths", "128,200", "--repeats", 2, *outputs
     )
@@ -167,6 +168,14 @@ def test_bench_reuse(model, tmp_path):
     report = json.loads((tmp_path / "reuse.json").read_text())
 
     assert [(row["tokens"], row["remote_cached_tokens"]) for row in report["rows"]] == [(128, 96), (200, 192)]
+    figures = ("concurrency", "pooled_tokens", "new_tokens", "remote_cached_tokens", "local_cached_tokens")
+    assert [[turn[name] for name in figures] for turn in report["turns"]] == [
+        [1, 128, 1, 128, 128],
+        [1, 128, 40, 128, 128],
+        [1, 200, 1, 192, 192],
+        [1, 200, 40, 192, 192],
+        [3, 128, 1, 128, 128],
+    ]
     assert [each["context_tokens"] for each in report["decode"]] == [16, 128, 200]
     assert report["hardware"] in result.stdout
     assert (tmp_path / "reuse.png").read_bytes().startswith(b"\x89PNG")

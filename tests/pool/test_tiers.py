@@ -4,10 +4,10 @@ import logging
 import threading
 
 import pytest
-from tests.pool.folder.test_serving import PAGE_BYTES
 
 from kvrelay.core.request import CachedTokens
 from kvrelay.core.retention import Retention, TokenRangeRetention
+from tests.pool.folder.test_serving import PAGE_BYTES
 from tests.support.engines import BLOCK, Driver
 from tests.support.models import WINDOW, random_prompt, reference_tokens
 

@@ -1,9 +1,11 @@
 """`kvrelay bench reuse`: first-token time by prefix length and by where the prefix is, beside this machine's floors."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from rich.table import Table
 
@@ -11,7 +13,10 @@ from kvrelay.bench import hardware
 from kvrelay.bench.model_shape import ModelShape
 from kvrelay.bench.output import Lines, Steps, count, ms, plot, progress, ratio, table
 from kvrelay.bench.reuse_trials import DECODE_TOKENS, MAX_STREAM_TOKENS, SHORT_PROMPT_TOKENS, Trial, Trials
+from kvrelay.bench.reuse_turns import LINES, Turn, TurnRow, Turns, TurnTrial
 from kvrelay.bench.target import WRITER_AND_READER, Conditions, Target, TargetOptions
+
+T = TypeVar("T")
 
 _FIRST_TOKEN: Lines = {
     "cold": ("cold_s", ms),
@@ -127,6 +132,7 @@ class Decode:
 class Report(Conditions):
     kv_bytes_per_token: int
     rows: list[Row]
+    turns: list[TurnRow]
     decode: list[Decode]
 
     @property
@@ -135,8 +141,11 @@ class Report(Conditions):
 
     def tables(self) -> list[Table]:
         lengths, contexts = [count(row.tokens) for row in self.rows], [count(d.context_tokens) for d in self.decode]
+        headings = [row.heading for row in self.turns]
+        turns = [table("First token, by pooled + new tokens", headings, self.turns, LINES)] if self.turns else []
         return [
             table("First token, by prompt length", lengths, self.rows, _FIRST_TOKEN),
+            *turns,
             table("A stream on the other server", lengths, [row.stream for row in self.rows], _STREAM),
             table("Decode at batch 1, by context", contexts, self.decode, _DECODE),
         ]
@@ -158,38 +167,54 @@ class Report(Conditions):
             axes.legend()
 
 
-def run_reuse(options: TargetOptions, lengths: list[int], repeats: int, compute_floors: bool) -> Report:
-    # The pool has room for the whole run, so that no eviction is timed. The caches are small, as they share a device.
-    round_tokens = sum(length + DECODE_TOKENS + MAX_STREAM_TOKENS for length in (SHORT_PROMPT_TOKENS, *lengths))
-    target = Target(options, cache_tokens=max(lengths) * 5 // 4 + 1024, pool_tokens=round_tokens * (1 + repeats))
-    with progress(3 + len(lengths) * (1 + repeats)) as steps:
+def run_reuse(
+    options: TargetOptions, lengths: list[int], turns: list[Turn], repeats: int, pause_s: float, compute_floors: bool
+) -> Report:
+    target = _target(options, lengths, turns, 1 + repeats)
+    with progress(3 + (len(lengths) + len(turns)) * (1 + repeats)) as steps:
         steps.begin("waiting for the servers")
         with target.servers(WRITER_AND_READER) as (first, second):
-            trials = Trials(first, second, target)
-            by_length = {length: _time_length(trials, length, repeats, steps) for length in lengths}
+            trials, turn_trials = Trials(first, second, target, pause_s), Turns(first, second, target, pause_s)
+            by_length = {n: _time(partial(trials.run, n), f"{n:,} tokens", repeats, steps) for n in lengths}
+            by_turn = {turn: _time(partial(turn_trials.run, turn), f"{turn} tokens", repeats, steps) for turn in turns}
             steps.begin("decoding after a short prompt")
             _warm_up, *short = (trials.short_decode_s() for _ in range(1 + repeats))
         steps.begin("measuring the floors")  # now that the servers have left the device
-        return _report(target, first.card, by_length, median(short), compute_floors)
+        return _report(target, first.card, by_length, by_turn, median(short), compute_floors)
 
 
-def _time_length(trials: Trials, length: int, repeats: int, steps: Steps) -> list[Trial]:
-    steps.begin(f"{length:,} tokens: warming up")
-    trials.run(length)
+def _target(options: TargetOptions, lengths: list[int], turns: list[Turn], rounds: int) -> Target:
+    """The pool has room for the whole run, so that no eviction is timed. The caches are small, to share a device."""
+    round_tokens = sum(length + DECODE_TOKENS + MAX_STREAM_TOKENS for length in (SHORT_PROMPT_TOKENS, *lengths))
+    round_tokens += sum(2 * turn.concurrency * turn.new_tokens for turn in turns)
+    prefix_tokens = sum({turn.concurrency * turn.pooled_tokens for turn in turns})
+    longest = max([*lengths, *(turn.tokens + turn.concurrency * turn.new_tokens for turn in turns)])
+    return Target(options, cache_tokens=longest * 5 // 4 + 1024, pool_tokens=round_tokens * rounds + prefix_tokens)
+
+
+def _time(run: Callable[[], T], name: str, repeats: int, steps: Steps) -> list[T]:
+    steps.begin(f"{name}: warming up")
+    run()
     timed = []
     for repeat in range(repeats):
-        steps.begin(f"{length:,} tokens: run {repeat + 1} of {repeats}")
-        timed.append(trials.run(length))
+        steps.begin(f"{name}: run {repeat + 1} of {repeats}")
+        timed.append(run())
     return timed
 
 
 def _report(
-    target: Target, card: dict[str, Any], by_length: dict[int, list[Trial]], short_decode_s: float, compute_floors: bool
+    target: Target,
+    card: dict[str, Any],
+    by_length: dict[int, list[Trial]],
+    by_turn: dict[Turn, list[TurnTrial]],
+    short_decode_s: float,
+    compute_floors: bool,
 ) -> Report:
     conditions, lengths = Conditions.of(target, card), list(by_length)
     stated = card.get("engine", {}).get("kv_bytes_per_token")
     token_bytes = stated or ModelShape.read(target.options.model, conditions.dtype).kv_bytes_per_token
-    copy_s = {n: hardware.copy_floor_s(n * token_bytes, hardware.pick_device(conditions.device)) for n in lengths}
+    copied = {*lengths, *(turn.concurrency * turn.pooled_tokens for turn in by_turn)}
+    copy_s = {n: hardware.copy_floor_s(n * token_bytes, hardware.pick_device(conditions.device)) for n in copied}
     decode_s = {length: median(trial.decode_s for trial in trials) for length, trials in by_length.items()}
     decode_s = {SHORT_PROMPT_TOKENS: short_decode_s, **decode_s}
     floors = conditions.measure_floors(target, lengths) if compute_floors else None
@@ -198,5 +223,6 @@ def _report(
         **asdict(conditions),
         kv_bytes_per_token=token_bytes,
         rows=[Row.of(n, trials, copy_s[n], prefill_s.get(n)) for n, trials in by_length.items()],
+        turns=[TurnRow.of(t, trials, copy_s[t.concurrency * t.pooled_tokens]) for t, trials in by_turn.items()],
         decode=[Decode.of(n, token_s, floors.decode_s(n) if floors else None) for n, token_s in decode_s.items()],
     )

@@ -1,5 +1,6 @@
 """Times one prompt cold, on a local hit, and on a hit from another server, and checks that each was what it claims."""
 
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
@@ -63,7 +64,8 @@ class Trial:
 class Trials:
     """`first` computes every prompt, and `second` replays it from the pool."""
 
-    def __init__(self, first: ServerClient, second: ServerClient, target: Target) -> None:
+    def __init__(self, first: ServerClient, second: ServerClient, target: Target, pause_s: float) -> None:
+        self._pause_s = pause_s
         self._first, self._second, self._options = first, second, target.options
         self._prompts = target.prompts(first)
         self._numbers = count()
@@ -94,6 +96,7 @@ class Trials:
         if reply.cached_tokens >= self._first.block_tokens:
             raise KvRelayError(f"a new prompt of {len(prompt)} tokens was not cold: {reply.usage}")
         self._first.wait_for_saves()
+        time.sleep(self._pause_s)
         return reply
 
     def _replay(self, prompt: Tokens) -> TimedReply:

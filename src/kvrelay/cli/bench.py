@@ -116,21 +116,31 @@ def benchmark(*, model: str = SMALL_MODEL, has_pool: bool = True) -> Callable[[C
 def reuse(
     bench: Bench,
     lengths: Annotated[str, Option(help="Prompt lengths in tokens, with commas between.")] = "512,2048",
+    new_tokens: Annotated[
+        str | None, Option(help="Also time each length as a pooled prefix with this many new tokens, such as 16,512.")
+    ] = None,
+    concurrency: Annotated[
+        int, Option(min=1, max=MAX_CONCURRENCY, help="Also time this many hits at once, at the shortest length.")
+    ] = 1,
+    pause: Annotated[float, Option(min=0, max=600, callback=finite, help="Seconds between a save and its hit.")] = 0,
     repeats: Repeats = 3,
     compute_floors: ComputeFloors = False,
 ) -> None:
     """Time the first token cold, on a local hit, and on a hit from another server."""
     bench.require_a_pair()
-    prompt_lengths = _parse_lengths(lengths)
+    prompt_lengths = _parse_counts(lengths, MIN_LENGTH, "--lengths")
+    new_counts = [] if new_tokens is None else _parse_counts(new_tokens, 1, "--new-tokens")
     from kvrelay.bench.reuse import run_reuse
+    from kvrelay.bench.reuse_turns import plan_turns
 
-    bench.show(run_reuse(bench.target, prompt_lengths, repeats, compute_floors))
+    turns = plan_turns(prompt_lengths, new_counts, concurrency)
+    bench.show(run_reuse(bench.target, prompt_lengths, turns, repeats, pause, compute_floors))
 
 
-def _parse_lengths(text: str) -> list[int]:
+def _parse_counts(text: str, least: int, option: str) -> list[int]:
     words = text.replace(",", " ").split()
-    if not words or not all(word.isdecimal() and int(word) >= MIN_LENGTH for word in words):
-        raise BadParameter(f"write numbers of at least {MIN_LENGTH}, such as 512,2048", param_hint="--lengths")
+    if not words or not all(word.isdecimal() and int(word) >= least for word in words):
+        raise BadParameter(f"write numbers of at least {least}, such as 512,2048", param_hint=option)
     return sorted(set(map(int, words)))
 
 

@@ -35,6 +35,9 @@ def serve(
         Path | None, Option("--config", "--extra-llm-api-options", metavar="FILE", help=CONFIG_HELP)
     ] = None,
     pool: Annotated[str | None, Option(help="dir://FOLDER, or Mooncake's file://MANIFEST or HOST:PORT.")] = None,
+    pool_disk: Annotated[
+        str | None, Option(metavar="FOLDER", help="A folder on a disk, which keeps what the pool's memory evicts.")
+    ] = None,
     role: Annotated[str | None, Option(help="both (the default), producer, consumer or capacity.")] = None,
     segment_size: Annotated[str | None, Option(metavar="SIZE", help="Memory to lend to a Mooncake pool.")] = None,
     dtype: Dtype = None,
@@ -103,6 +106,7 @@ def serve(
             model,
             config,
             pool=pool,
+            pool_disk=pool_disk,
             role=role,
             segment_size=segment_size,
             dtype=dtype,

@@ -37,6 +37,7 @@ def load_settings(
     config: str | os.PathLike[str] | None = None,
     *,
     pool: str | os.PathLike[str] | None = None,
+    pool_disk: str | os.PathLike[str] | None = None,
     role: str | None = None,
     segment_size: int | str | None = None,
     **overrides: Any,
@@ -49,7 +50,7 @@ def load_settings(
     data = _merge(data, {**given, "model": os.fspath(model)})
     if pool is not None:
         data["kv_connector_config"] = _with_pool(_section(data, "kv_connector_config"), os.fspath(pool))
-    for key, value in (("role", role), ("segment_size", segment_size)):
+    for key, value in (("role", role), ("segment_size", segment_size), ("disk_path", pool_disk)):
         if value is not None:
             data["kv_connector_config"] = _with_store_setting(_section(data, "kv_connector_config"), key, value)
     try:

@@ -94,6 +94,8 @@ class LoadReport:
     """By block, for usage figures. The default is `pool`."""
     unsafe_pages: Collection[int] = ()
     """Pages that a read which was given up may still write to. They are never used again."""
+    was_skipped: bool = False
+    """The pages that did not arrive were left out because computing them is quicker. See `PrefixLoad.may_skip`."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -24,6 +24,14 @@ class PoolConfig(Section):
     wait_for_pool: bool = False
     """Never compute or shed a page because that is sooner. Only `load_timeout_ms` ends a wait."""
     stats_interval: PositiveFloat | None = None
+    disk_path: UserPath | None = None
+    disk_max_size: SizeOrAuto = "auto"
+
+    @model_validator(mode="after")
+    def _has_a_disk_to_size(self) -> Self:
+        if self.disk_path is None and self.disk_max_size != "auto":
+            raise ValueError("disk_max_size needs disk_path")
+        return self
 
     @property
     def loads(self) -> bool:
@@ -43,6 +51,8 @@ class FolderStoreConfig(PoolConfig):
     def _has_no_memory_to_lend(self) -> Self:
         if self.role == "capacity":
             raise ValueError("role 'capacity' lends memory to a Mooncake pool; a folder takes none")
+        if self.disk_path and self.disk_path.resolve() == self.path.resolve():
+            raise ValueError("disk_path is the pool's own folder; name another, on a disk")
         return self
 
 

@@ -21,6 +21,7 @@ from kvrelay.pool.stores.mooncake.manifest import Manifest
 from kvrelay.pool.stores.mooncake.member import Member
 from kvrelay.pool.stores.mooncake.store import MooncakeStore
 from kvrelay.pool.stores.resharded import ReshardedStore
+from kvrelay.pool.stores.two_level import TwoLevelStore
 from kvrelay.system.sizes import format_size
 
 log = logging.getLogger(__name__)
@@ -90,16 +91,33 @@ def connect(
 
 
 def _connect_folder(config: FolderStoreConfig, context: ConnectorContext, device: Device | None) -> Connection:
-    max_bytes, slot = None if config.max_size == "auto" else config.max_size, slot_bytes(context.spec.page_bytes)
-    if max_bytes is not None and max_bytes < slot:
-        raise ConfigError(f"max_size of {format_size(max_bytes)} is less than one page, of {format_size(slot)}")
-    pinner = device.pinner if device and config.loads else None
-    store = FolderStore(
-        config.path, max_bytes if config.saves and device else None, shared=config.shared, pinner=pinner
-    )
-    connection = Connection(context, config, _resharded(store, config, context))
+    max_bytes, pinner = _limit(config, "max_size", context, device), device.pinner if device and config.loads else None
+    disk = _open_disk(config, context, device, shared=config.shared)
+    store = FolderStore(config.path, max_bytes, shared=config.shared, pinner=pinner)
+    connection = Connection(context, config, _resharded(TwoLevelStore(store, disk) if disk else store, config, context))
     connection.description = f"folder {config.path} of up to {_capacity(store.max_bytes, context)}, role {config.role}"
+    connection.description += _describe_disk(config, disk, context)
     return connection
+
+
+def _open_disk(
+    config: PoolConfig, context: ConnectorContext, device: Device | None, *, shared: bool = False
+) -> FolderStore | None:
+    if config.disk_path is None or config.role == "capacity":
+        return None
+    return FolderStore(config.disk_path, _limit(config, "disk_max_size", context, device), shared=shared, is_lower=True)
+
+
+def _limit(config: PoolConfig, setting: str, context: ConnectorContext, device: Device | None) -> int | None:
+    """Only a process that saves has a say in a folder's size."""
+    size, slot = getattr(config, setting), slot_bytes(context.spec.page_bytes)
+    if size != "auto" and size < slot:
+        raise ConfigError(f"{setting} of {format_size(size)} is less than one page, of {format_size(slot)}")
+    return size if size != "auto" and config.saves and device else None
+
+
+def _describe_disk(config: PoolConfig, disk: FolderStore | None, context: ConnectorContext) -> str:
+    return f", over {config.disk_path} of up to {_capacity(disk.max_bytes, context)}" if disk else ""
 
 
 def _capacity(size: int, context: ConnectorContext) -> str:
@@ -119,6 +137,9 @@ def _connect_mooncake(config: MooncakeStoreConfig, context: ConnectorContext, de
     writes_to_gpu = in_place and device is not None and not device.is_host
     if writes_to_gpu and client.protocol != "rdma":
         raise ConfigError("stage_through_host: false needs protocol rdma on a GPU, as TCP cannot reach its memory")
+    if writes_to_gpu and config.disk_path:
+        raise ConfigError("disk_path needs stage_through_host on a GPU, as a file cannot be read into its memory")
+    disk = _open_disk(config, context, device)
     member = Member(client)
     if config.run_dir:
         metrics = {"metrics_host": manifest.metrics_host, "metrics_port": manifest.metrics_port}
@@ -126,13 +147,15 @@ def _connect_mooncake(config: MooncakeStoreConfig, context: ConnectorContext, de
     has_groups = len(context.spec.groups) * context.tensor_parallel_size > 1
     pinner, kept = device.pinner if device else no_pinning, _max_kept_pages(config, client, manifest, context)
     store: Store = MooncakeStore(member, config, manifest, pinner, has_groups=has_groups, max_kept_pages=kept)
+    if disk:
+        store = TwoLevelStore(store, disk)
     if not writes_to_gpu:  # the host puts resharded pages together, and cannot write to the device
         store = _resharded(store, config, context)
     connection = Connection(context, config, store, in_place=in_place)
     connection.host = client.host
     connection.description = (
         f"Mooncake at {client.master_server_address} over {client.protocol}, role {config.role}, "
-        f"lending {format_size(client.global_segment_size)}"
+        f"lending {format_size(client.global_segment_size)}{_describe_disk(config, disk, context)}"
     )
     return connection
 

@@ -46,9 +46,18 @@ _FAULTS = (OSError, sqlite3.Error)
 
 class FolderStore:
     def __init__(
-        self, path: Path, max_bytes: int | None, *, shared: bool = False, pinner: Pinner | None = None
+        self,
+        path: Path,
+        max_bytes: int | None,
+        *,
+        shared: bool = False,
+        pinner: Pinner | None = None,
+        is_lower: bool = False,
     ) -> None:
-        """With a `pinner`, a folder that is in memory is mapped, and its pages are read in place."""
+        """With a `pinner`, a folder that is in memory is mapped, and its pages are read in place.
+
+        One that `is_lower` lies under a pool's memory, and by default is larger.
+        """
         self._path, self._root = path, path / LAYOUT
         self._session: Session | None = None
         self._opening = threading.Lock()
@@ -62,7 +71,7 @@ class FolderStore:
             self._access = (Shared if shared else Private)(path, self._root, (self._root / DATA, self._root / MEMBERS))
             self._access.make_folders()
             self._pinner = pinner if is_in_memory(self._root) else None
-            self._default_max_bytes = _default_limit(self._root)
+            self._default_max_bytes = _default_limit(self._root, is_lower)
         except OSError as error:
             raise ConfigError(f"cannot use {path} as a pool: {error.strerror}") from None
         self._limit = max_bytes or old_limit(old)
@@ -244,9 +253,9 @@ def _measure_epoch() -> int:
     return max(time.time_ns() - time.monotonic_ns() for _ in range(3))
 
 
-def _default_limit(root: Path) -> int:
+def _default_limit(root: Path, is_lower: bool) -> int:
     # From the file system's size and not its free space, so that all servers agree.
-    limit = min(_AUTO_MAX_BYTES, shutil.disk_usage(root).total // 4)
+    limit = min(_AUTO_MAX_BYTES * (8 if is_lower else 1), shutil.disk_usage(root).total // 4)
     if not is_in_memory(root):
         return limit
     # Such pages are charged to the writer's cgroup and cannot be dropped, so too many get the server killed.
