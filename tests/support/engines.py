@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from kvrelay.connector.values import never_wake
-from kvrelay.core.request import CachedTokens, Failure, Request
+from kvrelay.core.request import CachedTokens, CacheMiss, Failure, Request
 from kvrelay.core.sampling import SamplingParams
 from kvrelay.core.stats import METRICS
 from kvrelay.engine.runtime.build import build_engine
@@ -21,6 +21,7 @@ class Answer:
     tokens: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
     cached: CachedTokens = None
+    miss: CacheMiss = None
     finish_reason: str = None
     failure: Failure = None
     prompt_logprobs: tuple = None
@@ -75,7 +76,7 @@ class Driver:
             answer.logprobs.append(output.logprobs)
             answer.cached, answer.finish_reason = answer.cached or output.cached, output.finish_reason
             if len(answer.tokens) == 1:
-                answer.prompt_logprobs, answer.ticket = output.prompt_logprobs, output.ticket
+                answer.prompt_logprobs, answer.ticket, answer.miss = output.prompt_logprobs, output.ticket, output.miss
 
     def rest(self):
         time.sleep(0.0005)

@@ -13,6 +13,7 @@ from starlette.testclient import TestClient
 from kvrelay.config.settings import Settings
 from kvrelay.core.messages import Ready
 from kvrelay.core.request import CachedTokens, Token
+from kvrelay.core.stats import Stats
 from kvrelay.frontend.frontend import Frontend
 from kvrelay.server.app import create_app
 from tests.support.servers import MODEL_NAME, QUESTION
@@ -23,6 +24,7 @@ EOS = 2
 class ScriptedEngine:
     def __init__(self, settings, log_level):
         self.script, self.requests, self.released = [], [], []
+        self.stats = Stats("none", {})
         self.cached = []
         """What the next requests find."""
 

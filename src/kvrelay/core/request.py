@@ -14,6 +14,18 @@ from kvrelay.errors import RequestError
 
 Source = Literal["device", "host", "disk", "pool"]
 FinishReason = Literal["stop", "length"]
+MissReason = Literal[
+    "new_prompt",
+    "diverged",
+    "image_changed",
+    "adapter_changed",
+    "evicted",
+    "outrun",
+    "load_failed",
+    "pool_unavailable",
+    "prompt_scored",
+    "reuse_disabled",
+]
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +89,14 @@ class CachedTokens:
 
 
 @dataclass(frozen=True, slots=True)
+class CacheMiss:
+    """The first thing that kept a hit from being longer, and the position in the prompt at which it did."""
+
+    reason: MissReason
+    at_token: int
+
+
+@dataclass(frozen=True, slots=True)
 class Logprobs:
     """Of the model's own distribution, before temperature, penalties and bias."""
 
@@ -103,6 +123,8 @@ class Token:
     """On the first token: from the request's arrival to its admission."""
     ticket: str | None = None
     """On the only token of a request that `hands_off`."""
+    miss: CacheMiss | None = None
+    """On the first token, if pages were on offer and were computed all the same."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,6 +10,7 @@ from kvrelay.core.request import Image, Request
 from kvrelay.core.retention import Retention
 from kvrelay.core.sampling import SamplingParams
 from kvrelay.errors import RequestError
+from kvrelay.frontend.cache_misses import CacheMisses
 from kvrelay.frontend.client import Deliver, EngineClient
 from kvrelay.frontend.formats.reply_format import ReplyFormat
 from kvrelay.frontend.generation import Generation
@@ -20,6 +21,7 @@ from kvrelay.frontend.sampling_defaults import SamplingDefaults
 from kvrelay.frontend.text.prompts import PromptEncoder, utf8
 from kvrelay.frontend.text.tokenizer import NoTokenizer, load_tokenizer
 from kvrelay.frontend.token_rules import TokenRuleEncoder
+from kvrelay.frontend.truncation import Truncation, Truncator
 from kvrelay.system.signals import signals_deferred
 
 MAX_LABEL_CHARS = 1024
@@ -32,6 +34,8 @@ class CacheOptions:
     cache_salt: str | None = None
     conversation_id: str | None = None
     retention: Retention | None = None
+    explain: bool = False
+    """Whether to work out why its hit fell short."""
 
     def __post_init__(self) -> None:
         for field, label in (("cache_salt", self.cache_salt), ("conversation_id", self.conversation_id)):
@@ -85,7 +89,11 @@ class Frontend:
             self.info = self.engine.wait_ready()
             self.prompts = PromptEncoder(self.tokenizer, images, self.info)
             self._rules = TokenRuleEncoder(self.tokenizer, self.prompts)
+            self._misses = CacheMisses(settings, self.engine, self.info.tokens_per_block)
             on_failure.pop_all()
+
+    def truncator(self, truncation: Truncation, params: SamplingParams) -> Truncator:
+        return Truncator(self.prompts, self.info, truncation, params.max_tokens)
 
     def with_default_limit(self, params: SamplingParams, prompt: list[int]) -> SamplingParams:
         """For a request that names no `max_tokens`."""
@@ -110,7 +118,8 @@ class Frontend:
             thought_budget=self._rules.thought_budget(job.params.thinking_token_budget, job.prompt, extras.form),
         )
         self._submit(request, self.metrics.watching(deliver, len(job.prompt), extras.arrived_at))
-        return Generation(request, self._abort, self.tokenizer, extras.form)
+        turn = self._misses.begin(request, explains=cache.explain)
+        return Generation(request, self._abort, self.tokenizer, extras.form, turn)
 
     def close(self) -> None:
         self.engine.close()

@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from kvrelay.core.request import CachedTokens, Failure, FinishReason, Logprobs, Output, Request, Token
+from kvrelay.core.request import CachedTokens, CacheMiss, Failure, FinishReason, Logprobs, Output, Request, Token
 from kvrelay.errors import ContextLengthError, EngineError, KvRelayError, OverloadedError, RequestError
+from kvrelay.frontend.cache_misses import TurnInProgress
 from kvrelay.frontend.formats.reply_format import ReplyFormat
 from kvrelay.frontend.formats.reply_parser import ParsedDelta, ReplyParser
 from kvrelay.frontend.text.detokenizer import Detokenizer, StopStrings
@@ -40,6 +41,8 @@ class Result:
     """One for each of `token_ids`, if they were asked for."""
     prompt_logprobs: list[Logprobs] | None = None
     """One for each of `prompt_token_ids` but the first, if they were asked for."""
+    cache_miss: CacheMiss | None = None
+    """Why the hit fell short, if it did and `explain_cache` was set."""
 
     @property
     def cached_tokens(self) -> int:
@@ -54,7 +57,12 @@ class Generation:
     """
 
     def __init__(
-        self, request: Request, abort: Callable[[int], None], tokenizer: Tokenizer, form: ReplyFormat | None = None
+        self,
+        request: Request,
+        abort: Callable[[int], None],
+        tokenizer: Tokenizer,
+        form: ReplyFormat | None = None,
+        turn: TurnInProgress | None = None,
     ) -> None:
         self.request = request
         self.cached = CachedTokens()
@@ -63,7 +71,7 @@ class Generation:
         self.prompt_logprobs: tuple[Logprobs, ...] | None = None
         """Its owner may set them, from another request with the same prompt."""
         self._num_chars = 0
-        self._abort = abort
+        self._abort, self._turn = abort, turn
         self._parser = None if form is None else ReplyParser(form)
         # A grammar has counted the reply's first space, which must then stay.
         self._opening = "continues" if form is None or form.answer is not None else form.opening
@@ -72,6 +80,15 @@ class Generation:
         markers = form.markers if form else ()
         self._decode = tokenizer.decoder(markers if request.params.skip_special_tokens else None)
         self._stops = StopStrings(request.params.stop, shows_stop=request.params.include_stop_str_in_output)
+
+    @property
+    def explains_cache(self) -> bool:
+        return self._turn is not None and self._turn.explains
+
+    @property
+    def cache_miss(self) -> CacheMiss | None:
+        """Known from the first token on, if the request asked."""
+        return self._turn.miss if self._turn else None
 
     @property
     def stop_string(self) -> str | None:
@@ -91,6 +108,8 @@ class Generation:
             self.ticket = output.ticket
             self.prompt_logprobs = self.prompt_logprobs or output.prompt_logprobs
         self.num_tokens += 1
+        if self._turn:
+            self._turn.add(output)
         offset, text = self._num_chars, self._text_of(output)
         self._num_chars += len(text)
         if offset == 0 and self._opening == "after_space":
@@ -102,6 +121,8 @@ class Generation:
 
     def cancel(self) -> None:
         self._abort(self.request.id)
+        if self._turn:
+            self._turn.end()
 
     def result(self, deltas: Sequence[Delta]) -> Result:
         """Join all that `accept` returned."""
@@ -113,6 +134,7 @@ class Generation:
             cached_tokens_by_source=self.cached,
             logprobs=[delta.logprobs for delta in deltas if delta.logprobs] or None,
             prompt_logprobs=None if self.prompt_logprobs is None else list(self.prompt_logprobs),
+            cache_miss=self.cache_miss,
         )
 
     @cached_property

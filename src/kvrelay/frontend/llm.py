@@ -9,7 +9,7 @@ from dataclasses import is_dataclass, replace
 from itertools import islice
 from numbers import Integral
 from queue import SimpleQueue
-from typing import Any, Self, TypeVar, overload
+from typing import Any, Self, TypedDict, TypeVar, Unpack, overload
 
 import msgspec
 
@@ -19,11 +19,12 @@ from kvrelay.core.retention import Retention
 from kvrelay.core.sampling import CHECKPOINT_FIELDS, SamplingParams
 from kvrelay.errors import RequestError
 from kvrelay.frontend.formats.grammars import json_lark, raw_grammar
-from kvrelay.frontend.formats.reply_format import ReplyFormat, Thinking
+from kvrelay.frontend.formats.reply_format import ReplyFormat
 from kvrelay.frontend.formats.reply_grammar import reply_grammar
 from kvrelay.frontend.frontend import CacheOptions, Extras, Frontend, Job
 from kvrelay.frontend.generation import Delta, Generation, Result
 from kvrelay.frontend.text.chat import Chat, ChatMessage
+from kvrelay.frontend.truncation import Side, Truncation
 
 T = TypeVar("T")
 Prompt = str | Sequence[int]
@@ -31,6 +32,19 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 RetentionLike = Retention | Mapping[str, Any] | None
 _NO_LISTS = (str, bytes, bytearray, Mapping)
 _DEFAULTS = SamplingParams()
+
+
+class Options(TypedDict, total=False):
+    """The keywords of `generate`."""
+
+    json_schema: Mapping[str, Any] | None
+    adapter: str | None
+    cache_salt: str | None
+    conversation_id: str | None
+    kv_cache_retention: RetentionLike
+    explain_cache: bool
+    truncate_prompt_tokens: int | None
+    truncation_side: Side | None
 
 
 class LLM:
@@ -52,12 +66,7 @@ class LLM:
         self,
         prompts: Prompt,
         sampling_params: Params = None,
-        *,
-        json_schema: Mapping[str, Any] | None = None,
-        adapter: str | None = None,
-        cache_salt: str | None = None,
-        conversation_id: str | None = None,
-        kv_cache_retention: RetentionLike = None,
+        **options: Unpack[Options],
     ) -> Result: ...
 
     @overload
@@ -65,12 +74,7 @@ class LLM:
         self,
         prompts: Sequence[Prompt],
         sampling_params: Params = None,
-        *,
-        json_schema: Mapping[str, Any] | None = None,
-        adapter: str | None = None,
-        cache_salt: str | None = None,
-        conversation_id: str | None = None,
-        kv_cache_retention: RetentionLike = None,
+        **options: Unpack[Options],
     ) -> list[Result]: ...
 
     def generate(
@@ -83,14 +87,18 @@ class LLM:
         cache_salt: str | None = None,
         conversation_id: str | None = None,
         kv_cache_retention: RetentionLike = None,
+        explain_cache: bool = False,
+        truncate_prompt_tokens: int | None = None,
+        truncation_side: Side | None = None,
     ) -> Result | list[Result]:
         """Continue one prompt, as text or token ids, or a list of them, which gives a list in the same order."""
         batch, is_single = _as_batch(prompts)
-        grammar = self._grammar(json_schema, "no")
+        _, grammar = self._asking_for(json_schema, ReplyFormat())
         params = _params_for_each(sampling_params, len(batch), grammar)
-        cache = _cache_options(cache_salt, conversation_id, kv_cache_retention)
-        extras = Extras(adapter=adapter)
-        jobs = (Job(self._token_ids(prompt), own, cache, extras) for prompt, own in zip(batch, params, strict=True))
+        cache = _cache_options(cache_salt, conversation_id, kv_cache_retention, explain_cache)
+        extras, truncation = Extras(adapter=adapter), Truncation(truncate_prompt_tokens, truncation_side)
+        pairs = zip(batch, params, strict=True)
+        jobs = (Job(self._token_ids(prompt, truncation, own), own, cache, extras) for prompt, own in pairs)
         results = self._run(jobs, has_params=sampling_params is not None)
         return results[0] if is_single else results
 
@@ -105,14 +113,19 @@ class LLM:
         cache_salt: str | None = None,
         conversation_id: str | None = None,
         kv_cache_retention: RetentionLike = None,
+        explain_cache: bool = False,
+        truncate_prompt_tokens: int | None = None,
+        truncation_side: Side | None = None,
     ) -> Result:
         """The assistant's next turn in one conversation."""
-        prompt = self._frontend.prompts.encode_chat(Chat(messages, chat_template_kwargs or {}))
-        [params] = _params_for_each(sampling_params, 1, self._grammar(json_schema, prompt.thinking))
-        cache = _cache_options(cache_salt, conversation_id, kv_cache_retention)
-        form = ReplyFormat(thinking=prompt.thinking, opening=prompt.opening)
-        if params.grammar and json_schema is None:  # it binds the whole reply: the first space, and any thought
-            form = ReplyFormat(thinking="no" if prompt.thinking == "no" else "may_begin")
+        [params] = _params_for_each(sampling_params, 1, None)
+        truncator = self._frontend.truncator(Truncation(truncate_prompt_tokens, truncation_side), params)
+        prompt = truncator.chat(Chat(messages, chat_template_kwargs or {}))
+        form, grammar = self._asking_for(json_schema, prompt.form)
+        [params] = _params_for_each(sampling_params, 1, grammar)
+        cache = _cache_options(cache_salt, conversation_id, kv_cache_retention, explain_cache)
+        if params.grammar and json_schema is None:
+            form = form.under_own_grammar()
         extras = Extras(adapter=adapter, images=prompt.images, form=form)
         return self._run([Job(prompt.token_ids, params, cache, extras)], has_params=sampling_params is not None)[0]
 
@@ -147,19 +160,21 @@ class LLM:
                     return batch.results()
                 batch.take_output()
 
-    def _grammar(self, schema: Mapping[str, Any] | None, thinking: Thinking) -> str | None:
+    def _asking_for(self, schema: Mapping[str, Any] | None, form: ReplyFormat) -> tuple[ReplyFormat, str | None]:
+        """The form with the schema, and its grammar."""
         try:
-            form = ReplyFormat(thinking=thinking, answer=None if schema is None else json_lark(schema))
-            return reply_grammar(form, self._frontend.tokenizer.added_token)
+            form = form.asking(answer=None if schema is None else json_lark(schema))
+            return form, reply_grammar(form, self._frontend.tokenizer.added_token)
         except RequestError as error:
             raise RequestError("json_schema", str(error)) from None
 
-    def _token_ids(self, prompt: Prompt) -> list[int]:
+    def _token_ids(self, prompt: Prompt, truncation: Truncation, params: SamplingParams) -> list[int]:
+        truncator = self._frontend.truncator(truncation, params)
         if isinstance(prompt, str):
-            return self._frontend.prompts.encode(prompt)
+            return truncator.text(prompt)[0]
         with suppress(TypeError):
             if not isinstance(prompt, _NO_LISTS):
-                return list(map(operator.index, prompt))
+                return truncator.token_ids(list(map(operator.index, prompt)))
         raise RequestError("prompt", "a prompt must be a string or a list of token ids; `chat` takes messages")
 
 
@@ -224,9 +239,11 @@ def _unset(given: Any) -> dict[str, Any]:
     return {name: getattr(_DEFAULTS, name) for name in names}
 
 
-def _cache_options(salt: str | None, conversation_id: str | None, retention: RetentionLike) -> CacheOptions:
+def _cache_options(
+    salt: str | None, conversation_id: str | None, retention: RetentionLike, explain: bool
+) -> CacheOptions:
     checked = _checked("kv_cache_retention", retention, Retention) if retention else None
-    return CacheOptions(salt, conversation_id, checked)
+    return CacheOptions(salt, conversation_id, checked, explain)
 
 
 def _checked(field: str, value: object, kind: type[T]) -> T:

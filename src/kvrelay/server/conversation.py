@@ -10,6 +10,7 @@ from kvrelay.frontend.formats.reply_format import Dialect, Tool
 from kvrelay.frontend.formats.reply_grammar import reply_grammar
 from kvrelay.frontend.frontend import CacheOptions, Extras, Frontend, Job
 from kvrelay.frontend.text.chat import Chat, ChatMessage
+from kvrelay.frontend.truncation import Truncation
 
 MAX_MESSAGES = 16384
 MAX_PARTS = 4096
@@ -45,6 +46,8 @@ class Conversation:
     """For the chat template."""
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    documents: Sequence[Mapping[str, str]] = ()
+    truncation: Truncation = field(default_factory=Truncation)
 
     def chat(self, dialect: Dialect) -> Chat:
         return Chat(
@@ -53,6 +56,7 @@ class Conversation:
             [{"type": "function", "function": tool} for tool in self.tools],
             add_generation_prompt=self.add_generation_prompt and not self.continue_final_message,
             continue_final_message=self.continue_final_message,
+            documents=self.documents,
         )
 
     def offered_tools(self) -> list[Tool]:
@@ -78,7 +82,7 @@ def chat_job(
     """This tokenises and compiles, so it blocks."""
     tokenizer, tools, choice = frontend.tokenizer, conversation.offered_tools(), conversation.tool_choice
     answer = conversation.answer()
-    prompt = frontend.prompts.encode_chat(conversation.chat(tokenizer.dialect))
+    prompt = frontend.truncator(conversation.truncation, params).chat(conversation.chat(tokenizer.dialect))
     form = prompt.form.asking(tools=tools, must_call=choice.must_call, parallel_calls=choice.parallel, answer=answer)
     if params.max_tokens is None:
         params = frontend.with_default_limit(params, prompt.token_ids)

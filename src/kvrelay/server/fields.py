@@ -101,9 +101,10 @@ class CacheFields(Fields):
     prompt_cache_key: Annotated[str, Field(max_length=MAX_LABEL_CHARS)] = ""
     prompt_cache_retention: Literal["in_memory", "in-memory", "24h"] = "in_memory"
     prompt_cache_options: PromptCacheOptions | None = None
+    explain_cache: bool = False
 
     def cache_options(self, headers: Headers) -> CacheOptions:
-        return CacheOptions(self._salt(headers), self._conversation_id(headers), self._retention())
+        return CacheOptions(self._salt(headers), self._conversation_id(headers), self._retention(), self.explain_cache)
 
     def _retention(self) -> Retention | None:
         """OpenAI's fields keep the prompt and the reply. `kv_cache_retention` says more, and so overrides them."""

@@ -17,6 +17,7 @@ class Usage:
         self.reasoning_tokens = 0
         self._cached_by_prompt: dict[int, CachedTokens] = {}
         self._cached = Counter(asdict(CachedTokens()))
+        self._explanation: JsonObject = {}
 
     @property
     def cached_tokens(self) -> int:
@@ -32,7 +33,9 @@ class Usage:
             self._cached_by_prompt[prompt] = found
             self._cached.subtract(asdict(before) if before else {})
             self._cached.update(asdict(found))
+            if generation.explains_cache:
+                self._explanation = {"cache_miss": generation.cache_miss and asdict(generation.cache_miss)}
 
     def prompt_details(self) -> JsonObject:
         """The same in every API."""
-        return {"cached_tokens": self.cached_tokens, "cached_tokens_by_source": dict(self._cached)}
+        return {"cached_tokens": self.cached_tokens, "cached_tokens_by_source": dict(self._cached), **self._explanation}

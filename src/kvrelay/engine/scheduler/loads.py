@@ -126,6 +126,7 @@ class Loads:
             if self._clock() < self._asked_since.setdefault(seq.id, self._clock()) + PATIENCE_SECONDS:
                 return None
             offer, seq.may_load = NO_OFFER, False
+            seq.note_miss("pool_unavailable", start)
         self._asked_since.pop(seq.id, None)
         offered, size = start + max(0, offer.num_tokens), self._cache.spec.tokens_per_block
         end = request.max_tokens if offered >= request.max_tokens else offered // size * size
@@ -172,6 +173,8 @@ class Loads:
             if self._connector and load.may_trim and load.is_awaited and seq.num_settled == load.trimmed_to:
                 given = self._connector.trim_prefix_load(load.reservation.id, max(size, budget))
                 seq.load_start = load.trimmed_to = max(load.trimmed_to, min(given // size * size, load.reservation.end))
+                if load.was_trimmed:
+                    seq.note_miss("outrun", load.reservation.start)
                 if load.trimmed_to == load.reservation.end:  # the rest of the prompt needs no step of its own
                     seq.is_loading = False
                     seq.count_cached(CachedTokens(device=load.reservation.start), is_final=True)
@@ -249,6 +252,7 @@ class Resumption:
                 log.warning("request %d: the connector has not reported its load; recomputing", seq.id)
                 seq.may_load = False
                 self._match_afresh(seq, start)
+                seq.note_miss("load_failed", seq.num_settled)
                 seq.count_cached(CachedTokens(device=min(start, seq.num_settled)), is_final=load.was_trimmed)
 
     def _resume(self, load: Load, arrived: list[PageRef], report: LoadReport) -> None:
@@ -261,6 +265,8 @@ class Resumption:
             load.table.num_published = load.reservation.end // self._cache.spec.tokens_per_block
         else:
             self._match_afresh(seq, load.reservation.end)
+        if seq.num_settled < load.reservation.end:
+            seq.note_miss("load_failed", seq.num_settled)
         seq.count_cached(load.cached_tokens(arrived, report, seq.num_settled), is_final=load.was_trimmed)
 
     def _match_afresh(self, seq: Sequence, loaded_tokens: int) -> None:

@@ -11,6 +11,7 @@ _LEAST_PATIENCE_SECONDS = 0.5
 
 class _Wait(NamedTuple):
     leader: Sequence
+    start: int
     shared_tokens: int
     load_overdue_at: float
     """By then the waiting request could have computed the shared tokens itself."""
@@ -45,6 +46,8 @@ class InFlightPrefixes:
         if wait.leader.is_loading and self._clock() > wait.load_overdue_at:
             self._out_of_patience.add(seq.id)
             seq.may_load &= not wait.is_same_load  # it would be as slow again
+            if wait.is_same_load:
+                seq.note_miss("outrun", wait.start)
             return False
         return wait.leader.is_loading or wait.leader.num_settled < wait.shared_tokens
 
@@ -63,7 +66,7 @@ class InFlightPrefixes:
         shared, leaders_tokens = range(start, block * self._size), leader.table.num_blocks * self._size - start
         overdue_at = self._clock() + max(_LEAST_PATIENCE_SECONDS, self._estimator.seconds_for(shared))
         is_same_load = seq.ticket == leader.ticket and 2 * len(shared) >= leaders_tokens
-        self._waits[seq.id] = _Wait(leader, shared.stop, overdue_at, is_same_load)
+        self._waits[seq.id] = _Wait(leader, start, shared.stop, overdue_at, is_same_load)
         return self.is_waiting(seq)
 
     def _stop_waiting(self, seq: Sequence) -> None:

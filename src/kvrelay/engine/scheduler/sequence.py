@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Iterable
 from dataclasses import replace
 
-from kvrelay.core.request import CachedTokens, FinishReason, Logprobs, Token
+from kvrelay.core.request import CachedTokens, CacheMiss, FinishReason, Logprobs, MissReason, Token
 from kvrelay.core.step import BASE_MODEL, Chunk, Draw, Ints
 from kvrelay.engine.cache.table import Content, PageTable
 from kvrelay.engine.scheduler.token_rules import TokenRules
@@ -52,6 +52,7 @@ class Sequence:
 
         self.cached = CachedTokens()
         self._cached_is_final = False
+        self._miss: CacheMiss | None = None
         self.scores: list[Logprobs] = []
         self.arrived_at = 0.0
         self.queued_seconds: float | None = None
@@ -82,6 +83,11 @@ class Sequence:
         if not self._cached_is_final:
             self.cached, self._cached_is_final = cached, is_final
 
+    def note_miss(self, reason: MissReason, at_token: int) -> None:
+        """The first cause stands. Like a hit, one that follows preemption does not count."""
+        if not self._cached_is_final:
+            self._miss = self._miss or CacheMiss(reason, at_token)
+
     def schedule(self, num_tokens: int, draw_index: int) -> Chunk:
         assert self.table is not None
         known, start, fed_by = self.content.tokens, self.num_scheduled, self.pending_draw
@@ -109,7 +115,8 @@ class Sequence:
         if self.num_generated > 1:
             return output
         scores = None if self.params.prompt_logprobs is None else tuple(self.scores)
-        return replace(output, cached=self.cached, prompt_logprobs=scores, queued_seconds=self.queued_seconds)
+        output = replace(output, prompt_logprobs=scores, queued_seconds=self.queued_seconds)
+        return replace(output, cached=self.cached, miss=self._miss)
 
     def settle(self, chunk: Chunk, drafts: Iterable[int]) -> None:
         """Once the chunk's accepted tokens are appended. The slots of rejected drafts will be written again."""

@@ -3,13 +3,14 @@
 Types are checked here; ranges, by the values that they become.
 """
 
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from kvrelay.core.sampling import MAX_TOKEN_LIST, SamplingParams
+from kvrelay.core.sampling import MAX_LOGPROBS, MAX_TOKEN_LIST, SamplingParams, check_range
 from kvrelay.errors import RequestError
 from kvrelay.frontend.choices import MAX_N
+from kvrelay.frontend.truncation import Side, Truncation
 from kvrelay.server.fields import Fields, GenerationFields, Refusals, Texts, TokenIds, or_else, refuse_unsupported
 from kvrelay.server.openai.structured_output import StructureFields
 
@@ -33,12 +34,8 @@ _EVERYWHERE: Refusals = {
     "length_penalty": ("beam search", [0, 0.0, 1, 1.0]),
     "no_repeat_ngram_size": ("banning repeated n-grams", [0]),
     "prompt_ignore_length": ("exempting the prompt from penalties", [0]),
-    "prompt_logprobs": ("scoring the prompt other than by echo with logprobs", [False]),
-    "truncate_prompt_tokens": ("truncating the prompt", []),
     "prompt_embeds": ("a prompt of embeddings", []),
-    "allowed_token_ids": ("a list of allowed tokens", []),
-    "bad_words": ("a list of banned words", [[]]),
-    "bad": ("a list of banned words", [[], ""]),
+    "bad": ("banning words other than by bad_words", [[], ""]),
     "bad_token_ids": ("banning tokens other than by logit_bias", [[]]),
     "kv_transfer_params": ("a hand-off other than by disaggregated_params", [{}]),
     "logits_processors": ("custom logits processing", [[]]),
@@ -52,14 +49,13 @@ _EVERYWHERE: Refusals = {
     "documents": ("passing documents to the template", [[]]),
     "mm_processor_kwargs": ("changing the image processor's settings", [{}]),
     "lora_request": ("choosing an adapter other than by model", []),
-    "include_reasoning": ("hiding the reasoning", [True]),
-    "thinking_token_budget": ("a budget for reasoning", []),
     "return_tokens_as_token_ids": ("spelling tokens as ids", [False]),
 }
 UNSUPPORTED: Refusals = {
     **_EVERYWHERE,
     "tools": ("tool calling outside chat", [[]]),
     "tool_choice": ("tool calling outside chat", ["none", "auto"]),
+    "include_reasoning": ("hiding the reasoning outside chat", [True]),
 }
 UNSUPPORTED_IN_CHAT: Refusals = {
     **_EVERYWHERE,
@@ -90,6 +86,9 @@ class SamplingFields(Fields):
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
+    allowed_token_ids: TokenIds | None = None
+    bad_words: Texts | None = None
+    thinking_token_budget: int | None = None
 
 
 class GenerationBody(GenerationFields, SamplingFields, StructureFields):
@@ -102,6 +101,9 @@ class GenerationBody(GenerationFields, SamplingFields, StructureFields):
     )
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
+    prompt_logprobs: Annotated[int | Literal[False], or_else("prompt_logprobs", "an integer")] = False
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Side | None = None
 
     default_max_tokens: ClassVar[int | None]
     unsupported: ClassVar[Refusals]
@@ -121,9 +123,25 @@ class GenerationBody(GenerationFields, SamplingFields, StructureFields):
             raise RequestError("best_of", "best_of: returning only the best choices is not supported; set it to n")
         return self
 
+    @model_validator(mode="after")
+    def _has_a_place_for_prompt_scores(self) -> Self:
+        check_range("prompt_logprobs", self.prompt_logprobs or 0, 0, MAX_LOGPROBS)
+        if self.stream and self.prompt_logprobs:
+            raise RequestError("prompt_logprobs", "prompt_logprobs is not available when stream is true")
+        return self
+
+    @property
+    def num_prompt_logprobs(self) -> int | None:
+        """How many of the likeliest tokens the reply's `prompt_logprobs` lists. As in vLLM, a stream ignores a 0."""
+        return None if self.stream or self.prompt_logprobs is False else self.prompt_logprobs
+
+    @property
+    def truncation(self) -> Truncation:
+        return Truncation(self.truncate_prompt_tokens, self.truncation_side)
+
     @property
     def may_be_slow(self) -> bool:
-        return self.structure_field is not None
+        return self.structure_field is not None or self.truncate_prompt_tokens is not None
 
     @property
     def reply_limit(self) -> int | None:
@@ -176,9 +194,10 @@ class CompletionBody(GenerationBody):
 
     def _own_params(self) -> dict[str, Any]:
         count = (0 if self.logprobs else None) if isinstance(self.logprobs, bool) else self.logprobs
-        params = {"logprobs": count, "prompt_logprobs": count if self.echo else None}
+        prompt_counts = {self.num_prompt_logprobs, count if self.echo else None}
+        params = {"logprobs": count, "prompt_logprobs": max((c for c in prompt_counts if c is not None), default=None)}
         # The prompt's scores come with the engine's first token, which the reply then leaves out.
         return params | {"max_tokens": 1} if self.only_echoes else params
 
     def _own_names(self) -> dict[str, str]:
-        return {"prompt_logprobs": "logprobs"}
+        return {"prompt_logprobs": "logprobs"} if self.num_prompt_logprobs is None else {}

@@ -158,6 +158,7 @@ class ConversationFields(ToolFields):
 class ChatBody(GenerationBody, ConversationFields):
     logprobs: bool = False
     top_logprobs: int = 0
+    include_reasoning: bool = True
 
     default_max_tokens = None
     unsupported = UNSUPPORTED_IN_CHAT
@@ -168,12 +169,12 @@ class ChatBody(GenerationBody, ConversationFields):
         return super().may_be_slow or bool(self.tools) or any(isinstance(part, ImagePart) for part in parts)
 
     def conversation(self) -> Conversation:
-        return replace(super().conversation(), answer=self.answer_lark)
+        return replace(super().conversation(), answer=self.answer_lark, truncation=self.truncation)
 
     def _own_params(self) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs", "top_logprobs needs logprobs to be true")
-        return {"logprobs": self.top_logprobs if self.logprobs else None}
+        return {"logprobs": self.top_logprobs if self.logprobs else None, "prompt_logprobs": self.num_prompt_logprobs}
 
     def _own_names(self) -> dict[str, str]:
         grammar = "tools" if self.calls.must_call else self.structure_field or "tools"

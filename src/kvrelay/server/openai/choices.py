@@ -19,6 +19,7 @@ LOWEST_LOGPROB = -9999.0
 class Choice(Protocol):
     num_tokens: int
     num_reasoning_tokens: int
+    shows_tokens: bool
 
     def add(self, deltas: Sequence[Delta], generation: Generation) -> JsonObject:
         """What these add to the choice: all of it at once, or a chunk. Give it each delta once, in order."""
@@ -33,11 +34,11 @@ class Echo:
     """The reply has nothing after it."""
 
 
-def echo_of(prompt: str | list[int], tokens: list[int], tokenizer: Tokenizer, *, is_all: bool) -> Echo:
+def echo_of(prompt: str | None, tokens: list[int], tokenizer: Tokenizer, *, is_all: bool) -> Echo:
     detokenizer = Detokenizer(tokenizer.decoder(None), ())
     pieces = list(map(detokenizer.add, tokens))
     decoded = "".join(pieces) + detokenizer.pending_text()
-    text = prompt if isinstance(prompt, str) else decoded
+    text = decoded if prompt is None else prompt
     added = len(decoded) - len(text)  # such as a BOS token, which the client did not write
     starts = accumulate(map(len, pieces[:-1]), initial=0)
     return Echo(text, [max(0, start - added) for start in starts], is_all)
@@ -45,6 +46,7 @@ def echo_of(prompt: str | list[int], tokens: list[int], tokenizer: Tokenizer, *,
 
 class CompletionChoice:
     num_reasoning_tokens = 0
+    shows_tokens = True
 
     def __init__(self, tokenizer: Tokenizer, echo: Echo | None) -> None:
         self.num_tokens = 0
@@ -57,23 +59,25 @@ class CompletionChoice:
         if echo and echo.is_all:
             deltas, finish_reason = [], "length"
         self.num_tokens += len(deltas)
-        is_scored = generation.request.params.logprobs is not None
+        count = generation.request.params.logprobs
         return {
             "text": (echo.text if echo else "") + "".join(delta.text for delta in deltas),
-            "logprobs": self._logprobs(echo, deltas, generation) if is_scored else None,
+            "logprobs": None if count is None else self._logprobs(echo, deltas, generation, count),
             "finish_reason": finish_reason,
         }
 
-    def _logprobs(self, echo: Echo | None, deltas: Sequence[Delta], generation: Generation) -> JsonObject:
+    def _logprobs(self, echo: Echo | None, deltas: Sequence[Delta], generation: Generation, count: int) -> JsonObject:
         prompt_scores = (None, *(generation.prompt_logprobs or ())) if echo else ()
         scored = list(map(_Scored, generation.request.prompt, prompt_scores, echo.offsets if echo else ()))
         start = len(self._echo.text) if self._echo else 0
         scored += (_Scored(delta.token, delta.logprobs, start + delta.offset) for delta in deltas)
-        return _completion_logprobs(self._tokenizer, scored)
+        return _completion_logprobs(self._tokenizer, scored, count)
 
 
 class ChatChoice:
-    def __init__(self, tokenizer: Tokenizer, *, is_streamed: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, *, is_streamed: bool, hides_thought: bool) -> None:
+        self.shows_tokens = not hides_thought  # logprobs and ids would spell it out
+        self._hides_thought = hides_thought
         self.num_tokens = 0
         self.num_reasoning_tokens = 0
         self._tokenizer = tokenizer
@@ -86,7 +90,7 @@ class ChatChoice:
         events = list(events_of(deltas, generation))
         return {
             "delta" if self._is_streamed else "message": role | self._message(events),
-            "logprobs": _chat_logprobs(self._tokenizer, deltas) if deltas[0].logprobs else None,
+            "logprobs": _chat_logprobs(self._tokenizer, deltas) if deltas[0].logprobs and self.shows_tokens else None,
             "finish_reason": next((event.reason for event in events if isinstance(event, End)), None),
         }
 
@@ -95,7 +99,7 @@ class ChatChoice:
         calls: dict[int, JsonObject] = {}
         for event in events:
             match event:
-                case Thought(text):  # clients look for one name or the other
+                case Thought(text) if not self._hides_thought:  # clients look for one name or the other
                     message |= {"reasoning_content": text, "reasoning": text}
                 case Text(text):
                     message["content"] = text
@@ -116,13 +120,14 @@ class _Scored(NamedTuple):
     offset: int
 
 
-def _completion_logprobs(tokenizer: Tokenizer, scored: Sequence[_Scored]) -> JsonObject:
+def _completion_logprobs(tokenizer: Tokenizer, scored: Sequence[_Scored], count: int) -> JsonObject:
     def top(token: int, logprobs: Logprobs) -> dict[str, float]:
-        return {spell(tokenizer, each): _finite(value) for each, value in (*logprobs.top, (token, logprobs.chosen))}
+        listed = (*logprobs.top[:count], (token, logprobs.chosen))
+        return {spell(tokenizer, each): finite(value) for each, value in listed}
 
     return {
         "tokens": [spell(tokenizer, each.token) for each in scored],
-        "token_logprobs": [each.logprobs and _finite(each.logprobs.chosen) for each in scored],
+        "token_logprobs": [each.logprobs and finite(each.logprobs.chosen) for each in scored],
         "top_logprobs": [each.logprobs and top(each.token, each.logprobs) for each in scored],
         "text_offset": [each.offset for each in scored],
     }
@@ -131,7 +136,7 @@ def _completion_logprobs(tokenizer: Tokenizer, scored: Sequence[_Scored]) -> Jso
 def _chat_logprobs(tokenizer: Tokenizer, deltas: Sequence[Delta]) -> JsonObject:
     def entry(token: int, logprob: float) -> JsonObject:
         raw = tokenizer.token_bytes(token)
-        return {"token": spell(tokenizer, token), "logprob": _finite(logprob), "bytes": list(raw)}
+        return {"token": spell(tokenizer, token), "logprob": finite(logprob), "bytes": list(raw)}
 
     def entry_with_top(token: int, logprobs: Logprobs) -> JsonObject:
         return entry(token, logprobs.chosen) | {"top_logprobs": [entry(*each) for each in logprobs.top]}
@@ -144,5 +149,5 @@ def spell(tokenizer: Tokenizer, token: int) -> str:
     return tokenizer.token_bytes(token).decode(errors="backslashreplace")
 
 
-def _finite(logprob: float) -> float:
+def finite(logprob: float) -> float:
     return max(LOWEST_LOGPROB, logprob)

@@ -49,7 +49,7 @@ class Completions:
             with closing(MergedStream(self._frontend)) as deltas:
                 for choices in jobs.by_prompt:
                     deltas.submit(choices, first_leads=choices[0].params.prompt_logprobs is not None)
-                reply = Reply(model, body, jobs, deltas.generations)
+                reply = Reply(model, body, jobs, deltas.generations, self._frontend.tokenizer)
                 if body.stream:
                     await _stream(deltas, reply, writer, body.stream_options.include_usage)
                 else:

@@ -5,17 +5,21 @@ import uuid
 from collections.abc import Mapping, Sequence
 
 from kvrelay.frontend.generation import Delta, Generation
+from kvrelay.frontend.text.tokenizer import Tokenizer
 from kvrelay.server.fields import JsonObject, handoff_params
 from kvrelay.server.openai.body import GenerationBody
 from kvrelay.server.openai.chat_body import ChatBody
 from kvrelay.server.openai.jobs import Jobs
+from kvrelay.server.openai.prompt_scores import prompt_scores
 from kvrelay.server.usage import Usage
 
 
 class Reply:
     """Formats one request's reply. Each job is one choice, and has the generation of the same index."""
 
-    def __init__(self, model: str, body: GenerationBody, jobs: Jobs, generations: Mapping[int, Generation]) -> None:
+    def __init__(
+        self, model: str, body: GenerationBody, jobs: Jobs, generations: Mapping[int, Generation], tokenizer: Tokenizer
+    ) -> None:
         is_chat = isinstance(body, ChatBody)
         chat_kind = "chat.completion.chunk" if body.stream else "chat.completion"
         self._header = {
@@ -24,14 +28,18 @@ class Reply:
             "created": int(time.time()),
             "model": model,
         }
-        self._body = body
+        self._body, self._tokenizer = body, tokenizer
         self._choices = jobs.choices
         self._generations = generations
         self._used = Usage(sum(len(first.prompt) for first, *_ in jobs.by_prompt))
 
     def whole(self, deltas: Mapping[int, Sequence[Delta]]) -> JsonObject:
         choices = [self._choice(index, deltas[index]) for index in sorted(deltas)]
-        return {**self._header, "choices": choices, "usage": self._usage()}
+        reply = {**self._header, "choices": choices, "usage": self._usage()}
+        if (count := self._body.num_prompt_logprobs) is not None:
+            for index, place in enumerate([reply] if isinstance(self._body, ChatBody) else choices):
+                place["prompt_logprobs"] = prompt_scores(self._generations[index], count, self._tokenizer)
+        return reply
 
     def chunk(self, index: int, delta: Delta) -> JsonObject:
         chunk: JsonObject = {**self._header, "choices": [self._choice(index, [delta])]}
@@ -45,7 +53,7 @@ class Reply:
     def _choice(self, index: int, deltas: Sequence[Delta]) -> JsonObject:
         generation, state = self._generations[index], self._choices[index]
         choice = {"index": index, **self._add(index, deltas)}
-        if self._body.return_token_ids:
+        if self._body.return_token_ids and state.shows_tokens:
             choice["token_ids"] = [delta.token for delta in deltas] if state.num_tokens else []
         if generation.ticket:
             choice["disaggregated_params"] = handoff_params(generation.ticket)
