@@ -74,7 +74,7 @@ class Frontend:
     """Starts the engine's process and waits until it is ready. Safe to use from any thread."""
 
     def __init__(self, settings: Settings, log_level: str = "INFO") -> None:
-        self.folder = folder = resolve_model(settings.model, weights=settings.load_format != "dummy")
+        self.folder = folder = resolve_model(settings.model, settings.revision, weights=settings.load_format != "dummy")
         self.defaults = SamplingDefaults.read(folder)
         self._requires_salt = settings.require_cache_salt
         self._request_ids = itertools.count()

@@ -112,7 +112,7 @@ def test_a_bad_completion_field_is_named(http, field, value):
         ({"messages": [{"role": "user", "text": "hi"}]}, "messages", "a user message needs content"),
         ({"messages": [{"role": "user", "content": None}]}, "messages", "no tokenizer"),
         ({"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "messages", "older form"),
-        ({"tools": [TOOL]}, "tool_choice", "set tool_choice to required"),
+        ({"tools": [TOOL]}, "messages", "no tokenizer"),
         ({"tools": [TOOL] * 1025}, "tools", "at most 1024"),
         ({"tools": [{"function": {"name": 'a"b'}}]}, "tools", "tools.0.function.name"),
         ({"tool_choice": "required"}, "tool_choice", "no tool to call"),
