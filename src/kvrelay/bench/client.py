@@ -1,9 +1,10 @@
 """Talks to an OpenAI-compatible server, and times its streams."""
 
 import os
+import re
 import time
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
@@ -29,6 +30,7 @@ PEER_SAVE_WAIT_S = 2
 PLAIN_SAMPLING = {"temperature": 0, "repetition_penalty": 1.0}
 """A checkpoint's own penalty would apply even to a greedy reply, and change both its tokens and the cost of a step."""
 _READ_BYTES = 64 * 1024
+_OUR_PREFIX = re.compile("^(vllm:)?kvrelay_")
 
 
 class RefusedError(KvRelayError):
@@ -116,14 +118,14 @@ class ServerClient:
             return False
 
     def metrics(self) -> dict[str, float]:
-        """By name, less the `kvrelay_` prefix."""
+        """By name, less the `kvrelay_` prefix, which in vLLM is `vllm:kvrelay_`."""
         with self._request("GET", "/metrics") as response:
             families = text_string_to_metric_families(response.read().decode())
-        return {each.name.removeprefix("kvrelay_"): each.value for family in families for each in family.samples}
+        return {_OUR_PREFIX.sub("", each.name): each.value for family in families for each in family.samples}
 
     def wait_for_saves(self) -> None:
         """Until all that the server has computed is in the pool, or given up."""
-        if not self.engine:
+        if not (self.engine or self._has_our_connector()):
             return time.sleep(PEER_SAVE_WAIT_S)
         deadline = time.monotonic() + SAVE_TIMEOUT_S
         while self.metrics().get("pool_saves_pending"):
@@ -162,6 +164,11 @@ class ServerClient:
             for chunk in self._chunks(response):
                 reply.record(chunk, time.perf_counter())
                 yield
+
+    def _has_our_connector(self) -> bool:
+        with suppress(KvRelayError):  # it may have no metrics at all
+            return "pool_saves_pending" in self.metrics()
+        return False
 
     def _chunks(self, response: HTTPResponse) -> Iterator[dict[str, Any]]:
         events = EventReader(MAX_EVENT_BYTES)

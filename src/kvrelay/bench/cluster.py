@@ -1,5 +1,6 @@
 """A pool and servers on this host, as real processes that are always cleaned up."""
 
+import json
 import os
 import shutil
 import signal
@@ -11,6 +12,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
 
@@ -28,17 +30,17 @@ _SHARED_MEMORY = Path("/dev/shm")
 
 
 class Process:
-    """One `kvrelay` command as a child process, with its output in a file."""
+    """One Python module as a child process, with its output in a file."""
 
     def __init__(self, name: str, arguments: Sequence[object], log_file: Path, variables: Mapping[str, str]) -> None:
-        """`variables` are added to this process's environment."""
+        """`arguments` begin with the module's name. `variables` are added to this process's environment."""
         self.name = name
         self.log_file = log_file
         # An inherited Mooncake config would win over the pool that the arguments name.
         environment = {key: value for key, value in os.environ.items() if key != "MOONCAKE_CONFIG_PATH"}
         with log_file.open("wb") as log:
             self.popen = subprocess.Popen(
-                [sys.executable, "-m", "kvrelay", *map(str, arguments)],
+                [sys.executable, "-m", *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=subprocess.STDOUT,
@@ -133,9 +135,16 @@ class Cluster:
         urls = [*(f"{option}={each.url}" for each in servers), *(f"--context-server={each.url}" for each in context)]
         return self._listen("the router", "router", *urls, *flags)
 
-    def _listen(self, name: str, *arguments: object) -> Server:
+    def start_vllm(self, name: str, model: str | os.PathLike[str], pool: Mapping[str, Any], *flags: object) -> Server:
+        """`vllm serve` with our connector. `pool` is what `start_pool` gave."""
+        if find_spec("vllm") is None:
+            raise KvRelayError("vLLM is not installed in this environment; install kvrelay into one that has it")
+        return self._listen(name, "serve", model, *vllm_flags(pool), *flags, module="vllm.entrypoints.cli.main")
+
+    def _listen(self, name: str, *arguments: object, module: str = "kvrelay") -> Server:
         port = free_port()
-        return Server(self._start(name, *arguments, "--port", port), ServerClient(f"http://127.0.0.1:{port}"))
+        process = self._start(name, *arguments, "--port", port, module=module)
+        return Server(process, ServerClient(f"http://127.0.0.1:{port}"))
 
     def _start_master(self) -> Path:
         manifest = self._run_dir / f"{len(self._processes)}-pool.json"
@@ -145,9 +154,10 @@ class Cluster:
         )
         return manifest
 
-    def _start(self, name: str, *arguments: object) -> Process:
+    def _start(self, name: str, *arguments: object, module: str = "kvrelay") -> Process:
         with signals_deferred():
-            process = Process(name, arguments, self._run_dir / f"{len(self._processes)}.log", self.environment)
+            log_file = self._run_dir / f"{len(self._processes)}.log"
+            process = Process(name, (module, *arguments), log_file, self.environment)
             self._cleanup.callback(process.stop)
         self._processes.append(process)
         return process
@@ -155,6 +165,15 @@ class Cluster:
     def _temporary_folder(self, parent: Path | None) -> Path:
         folder = tempfile.TemporaryDirectory(prefix="kvrelay-", dir=parent, ignore_cleanup_errors=True)
         return Path(self._cleanup.enter_context(folder))
+
+
+def vllm_flags(pool: Mapping[str, Any]) -> list[str]:
+    """For a vLLM server that only this host can reach, and that counts cached tokens. `pool` is as for `LLM`."""
+    options = dict(pool)
+    for section in options.pop("kv_connector_config", {}).values():
+        options |= section
+    connector = {"kv_connector": "KvRelayConnector", "kv_role": "kv_both", "kv_connector_extra_config": options}
+    return ["--host", "127.0.0.1", "--enable-prompt-tokens-details", "--kv-transfer-config", json.dumps(connector)]
 
 
 def free_port() -> int:

@@ -21,26 +21,40 @@ CACHE_TOKENS = 4096
 MAX_ANSWER_TOKENS = 48
 
 
-def run_demo(model: str, store: str, **settings: Any) -> None:
+def run_demo(model: str, store: str, engine: str, **settings: Any) -> None:
     with progress(6) as steps:
         steps.begin(f"fetching {model}")
         resolve_model(model)
         with Cluster() as cluster:
-            steps.begin(f"starting a {store} pool and two servers")
-            a, b = _start_servers(cluster, model, store, settings)
+            steps.begin(f"starting a {store} pool and two {engine} servers")
+            a, b = _start_servers(cluster, model, store, engine, settings)
             cold, replayed = _ask_both(a, b, steps)
             steps.begin("cleaning up")
     _show(cold, replayed)
 
 
-def _start_servers(cluster: Cluster, model: str, store: str, settings: dict[str, Any]) -> list[ServerClient]:
-    pool = cluster.start_pool(store, ModelShape.read(model, "float32").pool_bytes(CACHE_TOKENS))
-    settings = {"kv_cache_config": {"max_tokens": CACHE_TOKENS}, **pool, **settings}
-    servers = [cluster.start_server(f"server {name}", model, **settings) for name in "AB"]
+def _start_servers(
+    cluster: Cluster, model: str, store: str, engine: str, settings: dict[str, Any]
+) -> list[ServerClient]:
+    cache_bytes = ModelShape.read(model, "float32").pool_bytes(CACHE_TOKENS)
+    pool = cluster.start_pool(store, cache_bytes)
+    if engine == "vllm":
+        cluster.environment["VLLM_NO_USAGE_STATS"] = "1"
+        flags = _vllm_flags(cache_bytes, settings["dtype"])
+        servers = [cluster.start_vllm(f"server {name}", model, pool, *flags) for name in "AB"]
+    else:
+        settings = {"kv_cache_config": {"max_tokens": CACHE_TOKENS}, **pool, **settings}
+        servers = [cluster.start_server(f"server {name}", model, **settings) for name in "AB"]
     for server in servers:
         # A first request pays for one-time set-up. Its salt keeps it from sharing blocks with the timed ones.
         _ask(server.wait_ready().client, "Hello", max_tokens=2, cache_salt="warm-up")
     return [server.client for server in servers]
+
+
+def _vllm_flags(cache_bytes: int, dtype: str | None) -> list[str]:
+    """vLLM wants its share of a GPU to be free as it starts, even if the cache's size is given."""
+    sizes = f"--max-model-len {CACHE_TOKENS} --kv-cache-memory-bytes {cache_bytes} --gpu-memory-utilization 0.1"
+    return [*sizes.split(), "--block-size=32", "--enforce-eager", f"--dtype={dtype or 'auto'}"]
 
 
 def _ask_both(a: ServerClient, b: ServerClient, steps: Steps) -> tuple[TimedReply, TimedReply]:

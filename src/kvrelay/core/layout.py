@@ -10,6 +10,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+OPAQUE = "int16"
+"""The dtype of pages that do not hold plain floats, such as another engine's quantized KV."""
 CHECKSUM_BYTES = 8
 CHECKSUM_HEAD_STEP = 0x9E3779B97F4A7C15
 """Added to a checksum once for each head before its own in the page."""
@@ -72,12 +74,16 @@ class CacheSpec:
     dtype: str
 
     @cached_property
+    def item_bytes(self) -> int:
+        return 2 if self.dtype == OPAQUE else ITEM_BYTES[self.dtype]
+
+    @cached_property
     def layers_per_page(self) -> int:
         return max(len(group.layers) for group in self.groups)
 
     @cached_property
     def head_bytes(self) -> int:
-        return self.layers_per_page * 2 * self.tokens_per_block * self.head_dim * ITEM_BYTES[self.dtype]
+        return self.layers_per_page * 2 * self.tokens_per_block * self.head_dim * self.item_bytes
 
     @cached_property
     def kv_bytes(self) -> int:
@@ -90,7 +96,7 @@ class CacheSpec:
     @cached_property
     def page_stride_bytes(self) -> int:
         """Aligned for wide loads, and so that all pages together are whole rows of `head_dim`."""
-        alignment = math.lcm(_ALIGNMENT_BYTES, self.head_dim * ITEM_BYTES[self.dtype])
+        alignment = math.lcm(_ALIGNMENT_BYTES, self.head_dim * self.item_bytes)
         return ceil_div(self.page_bytes, alignment) * alignment
 
     @cached_property
