@@ -5,6 +5,7 @@ from array import array
 from dataclasses import dataclass
 from itertools import chain
 
+from kvrelay.connector import tenant_of
 from kvrelay.core.hashing import BlockHashes, digest
 from kvrelay.core.request import Request
 from kvrelay.core.step import NO_PAGE
@@ -32,6 +33,9 @@ class Content:
         unnamed = (image.start for image in request.images if image.digest is None)
         self.shareable_blocks = next(unnamed, traits.max_seq_len) // tokens_per_block
         """No other request can ever have the hashes of the rest."""
+        self.tenant = tenant_of(request.cache_salt)
+        self.begun_at: float | None = None
+        """When it was first considered for the batch."""
         self._size = tokens_per_block
         self.prefix = self.reusable_prefix()
 

@@ -116,6 +116,7 @@ class Loads:
 
     def reserve(self, seq: Sequence, start: int) -> Reservation | None:
         """What the connector can add to a local hit of `start` tokens, or None if it cannot say yet."""
+        seq.content.begun_at = seq.content.begun_at or self._clock()
         request, reservation_id = self._view(seq), next(self._ids)
         if not (self._connector or seq.ticket) or not seq.may_load or start >= request.max_tokens:
             return Reservation(reservation_id, request, start, start, False)
@@ -218,7 +219,10 @@ class Loads:
     def _view(self, seq: Sequence) -> ConnectorRequest:
         prefix, cache = seq.content.prefix, self._cache
         is_local, seconds = cache.has_page(seq.content), self._estimator.seconds_for(range(prefix.num_tokens))
-        return ConnectorRequest(seq.id, seq.attempt, prefix.hashes, prefix.num_tokens, seconds, cache.spec, is_local)
+        retention = seq.content.request.retention
+        return ConnectorRequest(
+            seq.id, seq.attempt, prefix.hashes, prefix.num_tokens, seconds, cache.spec, is_local, retention
+        )
 
 
 class Resumption:

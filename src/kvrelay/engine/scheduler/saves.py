@@ -37,7 +37,7 @@ class Saves:
         for ref in refs if self._when == "computed" else ():
             if ref.page not in self._pages and ref.block < content.shareable_blocks:
                 self._allocator.hold(ref.page)
-                self._add(ref, reused, expendable=self._cache.retention.is_passing(content, ref))
+                self._add(ref, reused, self._cache.retention.is_passing(content, ref), content)
 
     def spill(self, pages_wanted: int) -> None:
         """Send the oldest pages down ahead of need, so that no step waits for the copy."""
@@ -70,8 +70,9 @@ class Saves:
         now = self._clock()
         return any(now < hold.overdue_at for hold in self._holds.values())
 
-    def _add(self, ref: PageRef, reused: bool, expendable: bool) -> None:
-        save = PageSave(next(self._ids), ref, reused, expendable, self._allocator.priority(ref.page))
+    def _add(self, ref: PageRef, reused: bool, expendable: bool, content: Content | None = None) -> None:
+        begun_at, tenant = (content.begun_at, content.tenant) if content else (None, None)
+        save = PageSave(next(self._ids), ref, reused, expendable, self._allocator.priority(ref.page), begun_at, tenant)
         self._holds[save.save_id] = _Hold(ref, self._clock() + PATIENCE_SECONDS)
         self._pages.add(ref.page)
         self.undelivered.append(save)
