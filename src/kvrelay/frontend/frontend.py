@@ -82,7 +82,8 @@ class Frontend:
         self.metrics = RequestMetrics()
         with ExitStack() as on_failure:
             with signals_deferred():
-                self.engine = EngineClient(settings.model_copy(update={"model": str(folder)}), log_level)
+                resolved = settings.model_copy(update={"model": str(folder), "revision": None})
+                self.engine = EngineClient(resolved, log_level)
                 on_failure.callback(self.close)
             self.tokenizer = load_tokenizer(folder)  # while the engine loads the model
             images = load_image_prompter(folder, settings.allowed_media_hosts)

@@ -74,14 +74,15 @@ class Report(msgspec.Struct, frozen=True, array_like=True):
     arrived: dict[int, list[int]]
     sources: dict[int, Source]
     unsafe_pages: list[int]
+    was_skipped: bool
 
     @classmethod
     def of(cls, report: LoadReport) -> Self:
         arrived = {group: list(blocks) for group, blocks in report.arrived.items()}
-        return cls(report.reservation_id, arrived, dict(report.sources), list(report.unsafe_pages))
+        return cls(report.reservation_id, arrived, dict(report.sources), list(report.unsafe_pages), report.was_skipped)
 
     def as_load_report(self) -> LoadReport:
-        return LoadReport(self.reservation_id, self.arrived, self.sources, self.unsafe_pages)
+        return LoadReport(self.reservation_id, self.arrived, self.sources, self.unsafe_pages, self.was_skipped)
 
 
 class News(msgspec.Struct, frozen=True):

@@ -151,7 +151,7 @@ def _on_all_ranks(reports: Sequence[LoadReport]) -> LoadReport:
         for group, blocks in first.arrived.items()
     }
     unsafe = {page for report in reports for page in report.unsafe_pages}
-    return LoadReport(first.reservation_id, arrived, first.sources, unsafe)
+    return LoadReport(first.reservation_id, arrived, first.sources, unsafe, any(each.was_skipped for each in reports))
 
 
 class Follower:

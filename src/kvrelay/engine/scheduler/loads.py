@@ -270,7 +270,7 @@ class Resumption:
         else:
             self._match_afresh(seq, load.reservation.end)
         if seq.num_settled < load.reservation.end:
-            seq.note_miss("load_failed", seq.num_settled)
+            seq.note_miss("outrun" if report.was_skipped else "load_failed", seq.num_settled)
         seq.count_cached(load.cached_tokens(arrived, report, seq.num_settled), is_final=load.was_trimmed)
 
     def _match_afresh(self, seq: Sequence, loaded_tokens: int) -> None:
