@@ -11,6 +11,7 @@ from kvrelay.system.section import AnyCase, Section, Size, UserPath
 
 ReusePolicy = Annotated[Literal["all_reusable", "per_request", "per_conversation"], AnyCase]
 CapacityPolicy = Annotated[Literal["max_utilization", "guaranteed_no_evict"], AnyCase]
+RESPONSE_STORE_BYTES = 256 << 20
 SHUTDOWN_TIMEOUT_S = 120
 MAX_SHUTDOWN_TIMEOUT_S = 86400
 _DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
@@ -111,6 +112,7 @@ class Settings(Section):
     max_queued_requests: PositiveInt = 8192
     enable_chunked_prefill: bool = True
     require_cache_salt: bool = False
+    response_store_size: Size = RESPONSE_STORE_BYTES
     shutdown_timeout: Annotated[float, Field(ge=0, le=MAX_SHUTDOWN_TIMEOUT_S)] = SHUTDOWN_TIMEOUT_S
     tensor_parallel_size: Annotated[int, Field(ge=1, le=64)] = 1
     pipeline_parallel_size: Annotated[int, _only(1, "pipeline parallelism")] = 1

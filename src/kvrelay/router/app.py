@@ -28,6 +28,8 @@ def create_app(router: Router, api_key: str | None) -> FastAPI:
 def _add_relayed_routes(app: FastAPI, router: Router) -> None:
     @app.post("/v1/completions")
     @app.post("/v1/chat/completions")
+    @app.post("/v1/responses")
+    @app.post("/v1/messages")
     async def generate(request: Request) -> Response:
         return Responder(partial(router.generate, await Call.read(request)))
 
@@ -36,8 +38,16 @@ def _add_relayed_routes(app: FastAPI, router: Router) -> None:
     @app.get("/version")
     @app.post("/tokenize")
     @app.post("/detokenize")
+    @app.post("/v1/responses/input_tokens")
+    @app.post("/v1/messages/count_tokens")
     async def look_up(request: Request) -> Response:
         return Responder(partial(router.look_up, await Call.read(request)))
+
+    @app.get("/v1/responses/{response_id}")
+    @app.delete("/v1/responses/{response_id}")
+    @app.get("/v1/responses/{response_id}/input_items")
+    async def stored_response(request: Request, response_id: str) -> Response:
+        return Responder(partial(router.stored.relay, await Call.read(request), response_id))
 
 
 def _add_operator_routes(app: FastAPI, router: Router) -> None:

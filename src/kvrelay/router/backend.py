@@ -18,6 +18,7 @@ T = TypeVar("T")
 CHECK_INTERVAL_S = 1.0
 CHECK_TIMEOUT_S = 5.0
 MISSED_CHECKS_UNTIL_SILENT = 3
+_HEALTH = Call("/health", [], None, "GET")
 
 
 class ServerFault(HttpError):
@@ -43,10 +44,10 @@ class Backend:
 
     async def send(self, call: Call) -> aiohttp.ClientResponse:
         """Returns once the status has come. It has no deadline of its own."""
-        method, body = ("GET", None) if call.body is None else ("POST", call.encoded_body())
+        url = self.url + call.path + (call.query and f"?{call.query}")
         headers = [*call.headers, ("content-type", "application/json")]
         return await self._session.request(
-            method, self.url + call.path, data=body, headers=headers, allow_redirects=False
+            call.method, url, data=call.encoded_body(), headers=headers, allow_redirects=False
         )
 
     async def wait_for(self, step: Awaitable[T]) -> T:
@@ -71,7 +72,7 @@ class Backend:
 
     async def check(self) -> None:
         try:
-            async with asyncio.timeout(CHECK_TIMEOUT_S), await self.send(Call("/health", [], None)) as response:
+            async with asyncio.timeout(CHECK_TIMEOUT_S), await self.send(_HEALTH) as response:
                 fault = None if response.status == 200 else f"/health answered {response.status}"
         except TimeoutError:
             self._miss_check()

@@ -3,19 +3,21 @@
 import re
 from dataclasses import dataclass, replace
 from typing import Any, Self
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 from pydantic import RootModel
 from pydantic_core import to_json
 from starlette.requests import Request
 
 from kvrelay.errors import RequestError
+from kvrelay.web.apis import Api, api_of
 from kvrelay.web.request import CONVERSATION_HEADERS, as_utf8, body_limit, read_body
+from kvrelay.web.response_ids import ResponseId, item_type
 
 Json = dict[str, Any]
 
-_PASSED_HEADERS = ("authorization", "x-cache-salt", "x-request-id", *CONVERSATION_HEADERS)
-_TAKE_IMAGES = ("/v1/chat/completions", "/tokenize")
+_PASSED_HEADERS = ("authorization", "x-api-key", "x-cache-salt", "x-request-id", *CONVERSATION_HEADERS)
+_TAKE_IMAGES = ("/v1/chat/completions", "/v1/responses", "/v1/messages", "/tokenize")
 _UNFIT_FOR_A_HEADER = re.compile("[\x00-\x08\x0a-\x1f\x7f\udc80-\udcff]")
 
 
@@ -26,28 +28,44 @@ class Call:
     path: str
     headers: list[tuple[str, str]]
     body: Json | None
-    """None makes it a GET."""
+    method: str = "POST"
+    query: str = ""
 
     @classmethod
     async def read(cls, request: Request) -> Self:
         path = request.scope["path"]
         if ".." in path.split("/"):  # in a model's name, it would lead to any route of the server
             raise RequestError("model", "a model's name cannot have '..' between slashes")
-        max_bytes = body_limit(has_images=path in _TAKE_IMAGES)  # only a server knows whether its model reads them
+        max_bytes = body_limit(path.startswith(_TAKE_IMAGES))  # only a server knows whether its model reads images
         body = (await read_body(request, RootModel[Json], max_bytes)).root if request.method == "POST" else None
         headers = [(name, _as_text(name, value)) for name, value in request.headers.items() if name in _PASSED_HEADERS]
-        return cls(quote(path), headers, body)
+        return cls(quote(path), headers, body, request.method, urlencode(request.query_params.multi_items()))
 
     @property
     def fields(self) -> Json:
         return self.body or {}
 
     @property
+    def api(self) -> Api:
+        return api_of(self.path)
+
+    @property
     def conversation(self) -> str | None:
-        """By the servers' rule: the body's, else that of the first header that has one."""
+        """By the servers' rule: the body's, a header's, the `prompt_cache_key`, or else the chain of responses."""
         params, headers = self.fields.get("conversation_params"), dict(reversed(self.headers))
         in_body = params.get("conversation_id") if isinstance(params, dict) else None
-        return next((each for each in (in_body, *map(headers.get, CONVERSATION_HEADERS)) if _is_a_name(each)), None)
+        previous = ResponseId.within(self.fields.get("previous_response_id"))
+        in_headers = map(headers.get, CONVERSATION_HEADERS)
+        names = (in_body, *in_headers, self.fields.get("prompt_cache_key"), previous and previous.chain)
+        return next((each for each in names if _is_a_name(each)), None)
+
+    @property
+    def stored_ids(self) -> list[str]:
+        """Of the response that it continues, and of the items that it refers to."""
+        items = given if isinstance(given := self.fields.get("input"), list) else ()
+        references = (each for each in items if isinstance(each, dict) and item_type(each) == "item_reference")
+        ids = (self.fields.get("previous_response_id"), *(each.get("id") for each in references))
+        return [str(each) for each in ids if ResponseId.within(each)]
 
     @property
     def is_a_batch(self) -> bool:

@@ -14,6 +14,7 @@ from kvrelay.router.backend import Backend
 from kvrelay.router.call import Call, Json
 from kvrelay.router.fleet import Fleet
 from kvrelay.router.reply import object_at, parse
+from kvrelay.web.apis import Api
 from kvrelay.web.errors import HttpError
 from kvrelay.web.responder import Writer
 
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 RELEASE_TIMEOUT_S = 5
 MAX_RELEASES = 4096
 _PARAMS = "disaggregated_params"
+_USAGE_PATHS = (("usage",), ("response", "usage"), ("message", "usage"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,13 +32,17 @@ class _Context:
 
     backend: Backend
     params: Json
-    cached: Json
+    usage: Json
+    api: Api
 
     def amend(self, document: bytes) -> object:
         """To the generation server a hand-off is no hit, so only the context server knows what was reused."""
-        if b'"prompt_tokens"' not in document or not (usage := object_at(reply := parse(document), "usage")):
+        if b'"%b"' % self.api.prompt_count.encode() not in document:
             return Raw(document)
-        usage["prompt_tokens_details"] = self.cached
+        reply = parse(document)
+        if not (usage := next(filter(None, (object_at(reply, *path) for path in _USAGE_PATHS)), None)):
+            return Raw(document)
+        usage |= {name: self.usage[name] for name in self.api.cache_counts if name in self.usage}
         return reply
 
 
@@ -63,15 +69,15 @@ class Disaggregation:
         asked = call.changed("stream_options", stream=False, **{_PARAMS: {"request_type": "context_only"}})
         try:
             async with self._context.ask(asked) as reply:
-                document = parse(reply.first)
+                document = parse(reply.first.data)
         except HttpError as error:
             if error.param == _PARAMS:
                 self._warn(f"a context server said: {error}")
             return None
-        if not (params := object_at(document, "choices", 0, _PARAMS)):
+        if not (params := object_at(document, "choices", 0, _PARAMS) or object_at(document, _PARAMS)):
             self._warn(f"{reply.backend.url} gave no {_PARAMS}")
             return None
-        return _Context(reply.backend, params, object_at(document, "usage", "prompt_tokens_details"))
+        return _Context(reply.backend, params, object_at(document, "usage"), call.api)
 
     async def _hand_off(self, context: _Context, call: Call, writer: Writer) -> bool:
         """False, with nothing written, if the generation server will not take the ticket."""

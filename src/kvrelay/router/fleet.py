@@ -6,10 +6,12 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from msgspec import Raw
 
 from kvrelay.router.backend import Backend, ServerFault
-from kvrelay.router.call import Call
+from kvrelay.router.call import Call, Json
 from kvrelay.router.policies import RoundRobin
-from kvrelay.router.reply import Reply, read_reply
-from kvrelay.web.errors import HttpError, error_body
+from kvrelay.router.reply import Reply, parse, read_reply
+from kvrelay.web.apis import Api
+from kvrelay.web.errors import HttpError
+from kvrelay.web.event_stream import Event
 from kvrelay.web.responder import Writer
 
 MAX_ATTEMPTS = 3
@@ -28,22 +30,26 @@ class Fleet:
         on_first_token: Callable[[], None] = lambda: None,
         amend: Callable[[bytes], object] = Raw,
     ) -> None:
-        """Raises only before the first write. After it, a fault is the stream's last event."""
-        is_streaming = False
+        """Raises only before the first write. After it, a fault ends the stream as its API has it."""
+        stream = None
         try:
             async with self.ask(call) as reply:
                 on_first_token()
-                if is_streaming := reply.rest is not None:
+                if reply.rest is not None:
                     await writer.start_events()
-                    await writer.event(amend(reply.first))
+                    stream = _Stream(call.api, writer, amend)
+                    await stream.add(reply.first)
                     async for event in reply.rest:
-                        await writer.event(amend(event))
+                        await stream.add(event)
         except HttpError as error:
-            if not is_streaming:
+            if stream is None:
                 raise
-            await writer.event(error_body(error))
+            stream.fail(error, parse(reply.first.data))
         # Last, so that the request no longer counts as load when the client sends its next.
-        await (writer.end_events() if is_streaming else writer.json(amend(reply.first)))
+        await (stream.end() if stream else writer.json(amend(reply.first.data)))
+
+    def suggest(self, conversation: str, backend: Backend) -> None:
+        self._policy.suggest(conversation, backend)
 
     @asynccontextmanager
     async def ask(self, call: Call) -> AsyncIterator[Reply]:
@@ -58,7 +64,7 @@ class Fleet:
             tried.append(backend := self._policy.choose(candidates, call.conversation))
             was_up = backend.is_up
             try:
-                return await stack.enter_async_context(_exchange(backend, call))
+                return await stack.enter_async_context(exchange(backend, call))
             except ServerFault as error:
                 fault = error if was_up else fault
         raise fault
@@ -69,14 +75,40 @@ class Fleet:
         return [each for each in untried if each.is_up] or untried
 
 
+class _Stream:
+    """Passes events on at once, but for those that end the stream."""
+
+    def __init__(self, api: Api, writer: Writer, amend: Callable[[bytes], object]) -> None:
+        self._api, self._writer, self._amend = api, writer, amend
+        self._count = 0
+        self._ending: list[tuple[object, str | None]] = []
+
+    async def add(self, event: Event) -> None:
+        if event.name in self._api.last_events:
+            self._ending = [(self._amend(event.data), event.name)]
+        else:
+            self._count += 1
+            await self._writer.event(self._amend(event.data), event.name)
+
+    def fail(self, error: HttpError, first: Json) -> None:
+        """A fault after the last event has cost the client nothing."""
+        events = self._api.failure_events(error, first, self._count)
+        self._ending = self._ending or [(event, event.get("type")) for event in events]
+
+    async def end(self) -> None:
+        for document, name in self._ending:
+            await self._writer.event(document, name)
+        await self._writer.end_events(self._api)
+
+
 @asynccontextmanager
-async def _exchange(backend: Backend, call: Call) -> AsyncIterator[Reply]:
+async def exchange(backend: Backend, call: Call) -> AsyncIterator[Reply]:
     backend.load += 1
     outcome = "cancelled"
     try:
         # A response that is left unread takes its connection with it, which is how the server learns of it.
         async with await backend.wait_for(backend.send(call)) as response:
-            yield await read_reply(backend, response)
+            yield await read_reply(backend, response, call.api)
         outcome = "answered"
     except HttpError as error:
         outcome = "failed" if isinstance(error, ServerFault) else "refused"

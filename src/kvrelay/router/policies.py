@@ -23,6 +23,9 @@ class RoundRobin:
         self._last_turns[chosen] = next(self._turns)
         return chosen
 
+    def suggest(self, conversation: str, backend: Backend) -> None:
+        """This server had the conversation's last turn, which may have come with no name."""
+
 
 class LeastLoad(RoundRobin):
     """Turns among the servers with the fewest open requests."""
@@ -42,12 +45,19 @@ class ConversationAffinity(LeastLoad):
     def choose(self, candidates: Sequence[Backend], conversation: str | None) -> Backend:
         if conversation is None:
             return super().choose(candidates, None)
-        key = blake2b(conversation.encode(), digest_size=16).digest()  # an id may be as long as a body
+        key = _key(conversation)
         home, least = self._homes.get(key), min(each.load for each in candidates)
         if home is None or home not in candidates or not keeps_affinity(home.load, least):
             home = super().choose(candidates, conversation)
         remember(self._homes, key, home, MAX_CONVERSATIONS)
         return home
+
+    def suggest(self, conversation: str, backend: Backend) -> None:
+        remember(self._homes, _key(conversation), backend, MAX_CONVERSATIONS)
+
+
+def _key(conversation: str) -> bytes:
+    return blake2b(conversation.encode(), digest_size=16).digest()  # an id may be as long as a body
 
 
 POLICIES = {"round-robin": RoundRobin, "least-load": LeastLoad, "conversation": ConversationAffinity}

@@ -10,8 +10,9 @@ import msgspec
 from kvrelay.router.backend import Backend, ServerFault
 from kvrelay.router.call import Json
 from kvrelay.system.sizes import MIB
+from kvrelay.web.apis import Api
 from kvrelay.web.errors import HttpError
-from kvrelay.web.event_stream import EventReader, check_reply_size
+from kvrelay.web.event_stream import Event, EventReader, check_reply_size
 
 MAX_REPLY_BYTES = 256 * MIB
 """Of a whole reply, or of one event of a stream."""
@@ -22,24 +23,25 @@ class Reply:
     """A reply that has begun well. Its JSON is kept as the server wrote it."""
 
     backend: Backend
-    first: bytes
+    first: Event
     """The whole document, or a stream's first event."""
-    rest: AsyncIterator[bytes] | None
+    rest: AsyncIterator[Event] | None
     """A stream's other events, less `[DONE]`. It raises `ServerFault` if the stream breaks off."""
 
 
-async def read_reply(backend: Backend, response: aiohttp.ClientResponse) -> Reply:
+async def read_reply(backend: Backend, response: aiohttp.ClientResponse, api: Api) -> Reply:
     """Raises `ServerFault` if another server should be tried, and `HttpError` for a refusal that any would give."""
     if response.status != 200:
         raise _refusal(response.status, await _whole(backend, response))
-    events = _events(backend, response) if response.content_type == "text/event-stream" else None
-    first = await (anext(events, b"") if events else _whole(backend, response))
+    events = _events(backend, response, api) if response.content_type == "text/event-stream" else None
+    first = await anext(events, Event(b"")) if events else Event(await _whole(backend, response))
     try:
-        fields = msgspec.json.decode(first, type=dict[str, msgspec.Raw])
+        fields = msgspec.json.decode(first.data, type=dict[str, msgspec.Raw])
     except (ValueError, RecursionError):
         raise ServerFault(502, "the server's reply is not a JSON object") from None
-    if "error" in fields:  # some servers send the status before they have tried
-        raise _refusal(502, first)
+    # Some servers send the status before they have tried. A response that went well has an `error` of null.
+    if first.name == "error" or bytes(fields.get("error", b"null")) != b"null":
+        raise _refusal(502, first.data)
     return Reply(backend, first, events)
 
 
@@ -75,12 +77,12 @@ async def _whole(backend: Backend, response: aiohttp.ClientResponse) -> bytes:
     return bytes(body)
 
 
-async def _events(backend: Backend, response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
-    reader = EventReader(MAX_REPLY_BYTES)
-    # It reads past `[DONE]`, so that the connection can be used again.
+async def _events(backend: Backend, response: aiohttp.ClientResponse, api: Api) -> AsyncIterator[Event]:
+    reader = EventReader(MAX_REPLY_BYTES, api.last_events)
+    # It reads past the last event, so that the connection can be used again.
     while piece := await backend.wait_for(response.content.readany()):
-        for data in reader.feed(piece):
-            yield data
+        for event in reader.feed_named(piece):
+            yield event
             await asyncio.sleep(0)  # or a backlog would hold up other streams, and hide that its client has left
     if not reader.is_done:
         raise ServerFault(502, "the server's stream broke off")

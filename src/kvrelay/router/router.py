@@ -13,6 +13,7 @@ from kvrelay.router.call import Call
 from kvrelay.router.disaggregation import Disaggregation
 from kvrelay.router.fleet import Fleet
 from kvrelay.router.policies import POLICIES, LeastLoad
+from kvrelay.router.stored_responses import StoredResponses
 from kvrelay.web.responder import Writer
 
 CONNECT_TIMEOUT_S = 5
@@ -42,6 +43,7 @@ class Router:
         self._for_lookups = Fleet(self._servers.backends, LeastLoad())  # so that they take no completion's turn
         self._watches: list[asyncio.Task[None]] = []
         self.backends = list(backends.values())
+        self.stored = StoredResponses(self._servers)
         self.disaggregation = Disaggregation(context, self._servers) if context.backends else None
 
     @property
@@ -49,10 +51,11 @@ class Router:
         return any(backend.is_up for backend in self._servers.backends)
 
     async def generate(self, call: Call, writer: Writer) -> None:
+        call = await self.stored.with_items(call)
         await (self.disaggregation.respond(call, writer) if self.disaggregation else self._servers.relay(call, writer))
 
     async def look_up(self, call: Call, writer: Writer) -> None:
-        await self._for_lookups.relay(call, writer)
+        await self._for_lookups.relay(await self.stored.with_items(call), writer)
 
     async def watch_servers(self) -> None:
         """Returns once each has been checked."""

@@ -11,11 +11,14 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from kvrelay import __version__
+from kvrelay.config.settings import RESPONSE_STORE_BYTES
 from kvrelay.core.stats import METRICS
 from kvrelay.errors import RequestError
 from kvrelay.frontend.client import EngineClient
 from kvrelay.frontend.frontend import Frontend
 from kvrelay.server.fields import ReleaseBody
+from kvrelay.server.messages.body import CountBody, MessagesBody
+from kvrelay.server.messages.routes import Messages
 from kvrelay.server.models import ServedModel
 from kvrelay.server.openai.body import CompletionBody
 from kvrelay.server.openai.chat_body import ChatBody
@@ -23,23 +26,39 @@ from kvrelay.server.openai.completions import Completions
 from kvrelay.server.openai.tokenizing import DetokenizeBody, TokenizeBody, Tokenizing
 from kvrelay.server.openapi import describe
 from kvrelay.server.preparing import Preparer
+from kvrelay.server.responses.body import ResponsesBody, StoredItemsBody
+from kvrelay.server.responses.routes import Responses
+from kvrelay.server.responses.store import ResponseStore
+from kvrelay.server.responses.stored_routes import StoredRoutes
 from kvrelay.web.drain import is_stopping
 from kvrelay.web.guards import add_guards
-from kvrelay.web.request import read_body, read_field_names
+from kvrelay.web.request import body_limit, read_body, read_field_names
+from kvrelay.web.response_ids import STORED_ITEMS_ROUTE
 
 _BODIES: dict[str, type[BaseModel]] = {
     "/v1/completions": CompletionBody,
     "/v1/chat/completions": ChatBody,
+    "/v1/responses": ResponsesBody,
+    "/v1/responses/input_tokens": ResponsesBody,
+    STORED_ITEMS_ROUTE: StoredItemsBody,
+    "/v1/messages": MessagesBody,
+    "/v1/messages/count_tokens": CountBody,
     "/tokenize": TokenizeBody,
     "/detokenize": DetokenizeBody,
     "/release_handoff": ReleaseBody,
 }
 
 
-def create_app(frontend: Frontend, model_name: str, api_key: str | None) -> FastAPI:
+def create_app(
+    frontend: Frontend, model_name: str, api_key: str | None, store_bytes: int = RESPONSE_STORE_BYTES
+) -> FastAPI:
     app = FastAPI(title="kvrelay", version=__version__, openapi_url=None)
     model = ServedModel(model_name, frontend.info)
-    app.include_router(_model_routes(frontend, model))
+    preparer = Preparer(frontend, model)
+    app.include_router(_completion_routes(preparer))
+    app.include_router(_response_routes(preparer, ResponseStore(store_bytes)))
+    app.include_router(_message_routes(preparer))
+    app.include_router(_model_routes(model))
     app.include_router(_operator_routes(frontend))
 
     @app.get("/openapi.json", include_in_schema=False)
@@ -50,13 +69,37 @@ def create_app(frontend: Frontend, model_name: str, api_key: str | None) -> Fast
     return app
 
 
-def _model_routes(frontend: Frontend, model: ServedModel) -> APIRouter:
+def _completion_routes(preparer: Preparer) -> APIRouter:
     routes = APIRouter()
-    completions, tokenizing = Completions(Preparer(frontend, model)), Tokenizing(frontend, model)
+    completions, tokenizing = Completions(preparer), Tokenizing(preparer.frontend, preparer.model)
     routes.post("/v1/completions")(completions.complete)
     routes.post("/v1/chat/completions")(completions.chat)
     routes.post("/tokenize")(tokenizing.tokenize)
     routes.post("/detokenize")(tokenizing.detokenize)
+    return routes
+
+
+def _response_routes(preparer: Preparer, store: ResponseStore) -> APIRouter:
+    routes, responses = APIRouter(), Responses(preparer, store)
+    stored = StoredRoutes(store, body_limit(preparer.frontend.prompts.reads_images))
+    routes.post("/v1/responses")(responses.create)
+    routes.post("/v1/responses/input_tokens")(responses.count)
+    routes.get("/v1/responses/{response_id}")(stored.get)
+    routes.delete("/v1/responses/{response_id}")(stored.delete)
+    routes.get("/v1/responses/{response_id}/input_items")(stored.input_items)
+    routes.post(STORED_ITEMS_ROUTE)(stored.items)
+    return routes
+
+
+def _message_routes(preparer: Preparer) -> APIRouter:
+    routes, messages = APIRouter(), Messages(preparer)
+    routes.post("/v1/messages")(messages.create)
+    routes.post("/v1/messages/count_tokens")(messages.count)
+    return routes
+
+
+def _model_routes(model: ServedModel) -> APIRouter:
+    routes = APIRouter()
 
     @routes.get("/v1/models")
     async def list_models() -> Response:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from kvrelay.core.sampling import SamplingParams
 from kvrelay.errors import RequestError
@@ -31,6 +31,14 @@ class ToolChoice:
     parallel: bool = True
 
 
+class Breakpoint(NamedTuple):
+    """The KV up to here is to be kept for a time: that of the messages before this one, and of its first parts."""
+
+    message: int
+    parts: int
+    ttl_ms: int
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Conversation:
     """Errors about it name its parts as chat completions do, and each API renames them."""
@@ -38,8 +46,13 @@ class Conversation:
     messages: Sequence[ChatMessage]
     tools: Sequence[Mapping[str, Any]] = ()
     """Each has a `name`, and may have a `description`, `parameters` and `strict`."""
+    unlisted_tools: Sequence[Mapping[str, Any]] = ()
+    """These may be called too, but a message shows them, and not the template."""
     tool_choice: ToolChoice = ToolChoice()
     effort: Effort | None = None
+    insists_on_effort: bool = True
+    """Whether an effort that the model cannot make is an error. Some agents name one whatever the model."""
+    breakpoints: Sequence[Breakpoint] = ()
     answer: Callable[[], str | None] = lambda: None
     """Makes the Lark grammar of the reply's content, which can take long."""
     variables: Mapping[str, Any] = field(default_factory=dict)
@@ -52,7 +65,7 @@ class Conversation:
     def chat(self, dialect: Dialect) -> Chat:
         return Chat(
             self.messages,
-            {**dialect.effort_variables(self.effort), **self.variables},
+            {**self._effort_variables(dialect), **self.variables},
             [{"type": "function", "function": tool} for tool in self.tools],
             add_generation_prompt=self.add_generation_prompt and not self.continue_final_message,
             continue_final_message=self.continue_final_message,
@@ -63,11 +76,19 @@ class Conversation:
         allowed = self._allowed_names()
         return [
             Tool(each["name"], each.get("parameters"), each.get("strict", False), each["name"] in allowed)
-            for each in self.tools
+            for each in (*self.tools, *self.unlisted_tools)
         ]
 
+    def _effort_variables(self, dialect: Dialect) -> dict[str, Any]:
+        try:
+            return dialect.effort_variables(self.effort)
+        except RequestError:
+            if self.insists_on_effort:
+                raise
+            return {}
+
     def _allowed_names(self) -> frozenset[str]:
-        offered = frozenset(tool["name"] for tool in self.tools)
+        offered = frozenset(tool["name"] for tool in (*self.tools, *self.unlisted_tools))
         allowed = offered if self.tool_choice.allowed is None else self.tool_choice.allowed
         if unknown := allowed - offered:
             raise RequestError("tool_choice", f"tool_choice names {min(unknown)}, which is not among the tools")

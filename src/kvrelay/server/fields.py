@@ -1,9 +1,9 @@
 """What the bodies of every API are made of, and the fields about the cache that they all take."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, WrapValidator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WrapValidator, model_validator
 from starlette.datastructures import Headers
 
 from kvrelay.core.retention import DEFAULT_PRIORITY, MAX_RANGES, Retention, TokenRangeRetention
@@ -54,6 +54,11 @@ def or_else(field: str, expected: str, *, subject: str | None = None) -> WrapVal
             raise RequestError(field, f"{subject or field} must be {expected}") from None
 
     return WrapValidator(validate)
+
+
+def text_as(make_entry: Callable[[str], JsonObject]) -> BeforeValidator:
+    """For a list that may also be given as the text of its one entry."""
+    return BeforeValidator(lambda value: [make_entry(value)] if isinstance(value, str) else value)
 
 
 def refuse_unsupported(fields: Mapping[str, object], refusals: Refusals) -> None:

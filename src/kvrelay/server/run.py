@@ -59,7 +59,7 @@ def _import_grpc_server() -> "type[GrpcServer]":
 
 class HttpServer(WebServer):
     def __init__(self, frontend: Frontend, settings: Settings, model_name: str, api_key: str | None) -> None:
-        app = create_app(frontend, model_name, api_key)
+        app = create_app(frontend, model_name, api_key, settings.response_store_size)
         drain = Drain(settings.shutdown_timeout, partial(frontend.engine.end_requests, STOP_REASON))
         super().__init__(app, drain, connections=max_connections(settings), files_each=1)
         self._engine = frontend.engine

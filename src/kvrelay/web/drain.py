@@ -11,7 +11,9 @@ from contextlib import contextmanager, suppress
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from kvrelay.web.errors import StoppingError, error_response
+from kvrelay.web.apis import api_of
+from kvrelay.web.errors import StoppingError
+from kvrelay.web.response_ids import STORED_ITEMS_ROUTE
 
 log = logging.getLogger(__name__)
 
@@ -73,13 +75,13 @@ def is_stopping(request: Request) -> bool:
 
 
 class Admission:
-    """Puts HTTP requests through a `Drain`. Every POST is work, but for the release of a hand-off, which ends some."""
+    """Puts HTTP requests through a `Drain`. Every POST is work, but for two that end some or move it elsewhere."""
 
     def __init__(self, app: ASGIApp, drain: Drain) -> None:
         self._app, self._drain = app, drain
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["method"] != "POST" or scope["path"] == "/release_handoff":
+        if scope["method"] != "POST" or scope["path"] in ("/release_handoff", STORED_ITEMS_ROUTE):
             await self._app({**scope, _IS_STOPPING: self._drain.is_stopping}, receive, send)
             return
         try:
@@ -87,7 +89,7 @@ class Admission:
                 await self._app(scope, receive, send)
         except StoppingError as error:
             await _discard_body(receive)
-            response = error_response(error)
+            response = api_of(scope["path"]).error_response(error)
             response.headers["connection"] = "close"  # so that a balancer can give the retry to another server
             await response(scope, receive, send)
 

@@ -1,9 +1,6 @@
-"""Errors in the shape that OpenAI's clients expect."""
-
-from typing import Any
+"""The HTTP status of each error. `apis.py` gives it the shape that a client expects."""
 
 from starlette.exceptions import HTTPException
-from starlette.responses import JSONResponse
 
 from kvrelay.errors import ContextLengthError, KvRelayError, OverloadedError, RequestError
 
@@ -22,17 +19,7 @@ class StoppingError(KvRelayError):
     """Another server may take the request."""
 
 
-def error_response(error: Exception) -> JSONResponse:
-    return JSONResponse(error_body(error), _as_http_error(error).status, getattr(error, "headers", None))
-
-
-def error_body(error: Exception) -> dict[str, Any]:
-    http = _as_http_error(error)
-    kind = "invalid_request_error" if http.status < 500 else "server_error"
-    return {"error": {"message": str(http), "type": kind, "param": http.param, "code": http.code}}
-
-
-def _as_http_error(error: Exception) -> HttpError:
+def as_http_error(error: Exception) -> HttpError:
     match error:
         case HttpError():
             return error

@@ -12,12 +12,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvrelay.errors import KvRelayError, OverloadedError
 from kvrelay.system.sizes import GIB, format_size
-from kvrelay.web.errors import HttpError, error_response
+from kvrelay.web.apis import api_of
+from kvrelay.web.errors import HttpError
 
 MAX_OPEN_BODY_BYTES = GIB
 WRONG_KEY = "the API key is missing or wrong"
 
-_OPENAI_ROUTES = ("/chat/completions", "/completions", "/models")
+_OPENAI_ROUTES = ("/chat/completions", "/completions", "/models", "/responses")
+_ANTHROPIC_ROUTES = ("/messages", "/messages/count_tokens")
 
 
 def add_guards(app: FastAPI, api_key: str | None) -> None:
@@ -42,12 +44,17 @@ class RequireApiKey:
         self._app, self._api_key = app, api_key
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] == "/health" or bears_key(dict(scope["headers"]).get(b"authorization", b""), self._api_key):
+        if scope["path"] == "/health" or self._has_key(dict(scope["headers"])):
             await self._app(scope, receive, send)
             return
-        response = error_response(HttpError(401, WRONG_KEY, code="invalid_api_key"))
+        response = api_of(scope["path"]).error_response(HttpError(401, WRONG_KEY, code="invalid_api_key"))
         response.headers["www-authenticate"] = "Bearer"
         await response(scope, receive, send)
+
+    def _has_key(self, headers: dict[bytes, bytes]) -> bool:
+        """Anthropic's clients send it as `x-api-key`."""
+        offered = headers.get(b"authorization", b""), b"Bearer " + headers.get(b"x-api-key", b"")
+        return any(bears_key(each, self._api_key) for each in offered)
 
 
 class BodyBudget:
@@ -80,9 +87,14 @@ class BodyBudget:
 async def _handle_unknown_route(request: Request, error: Exception) -> Response:
     """Most often the client's base URL lacks its `/v1`, or has it twice."""
     path = request.scope["path"]
-    meant = next((route for route in _OPENAI_ROUTES if path.endswith(route)), None)
-    advice = f"; did you mean /v1{meant}? A client's base URL ends in /v1" if meant else ""
-    return error_response(HttpError(404, f"there is no route {path[:200]}{advice}"))
+    return api_of(path).error_response(HttpError(404, f"there is no route {path[:200]}{_advice(path)}"))
+
+
+def _advice(path: str) -> str:
+    for routes, rule in ((_OPENAI_ROUTES, "ends in /v1"), (_ANTHROPIC_ROUTES, "for this API has no /v1")):
+        if meant := next((route for route in routes if path.endswith(route)), None):
+            return f"; did you mean /v1{meant}? A client's base URL {rule}"
+    return ""
 
 
 async def _handle_error(request: Request, error: Exception) -> Response:
@@ -91,4 +103,4 @@ async def _handle_error(request: Request, error: Exception) -> Response:
     while cause:
         traceback.clear_frames(cause.__traceback__)
         cause = cause.__context__
-    return error_response(error)
+    return api_of(request.scope["path"]).error_response(error)

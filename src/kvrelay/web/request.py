@@ -23,7 +23,13 @@ BODY_TIMEOUT_S = 60
 
 Body = TypeVar("Body", bound=BaseModel)
 
-CONVERSATION_HEADERS = ("x-session-id", "x-correlation-id", "x-session-affinity", "x-multi-turn-session-id")
+CONVERSATION_HEADERS = (
+    "x-session-id",
+    "x-correlation-id",
+    "x-session-affinity",
+    "x-multi-turn-session-id",
+    "x-claude-code-session-id",
+)
 """The first of these names a request's conversation, unless its body does."""
 
 
@@ -34,6 +40,10 @@ def body_limit(has_images: bool) -> int:
 async def read_body(request: Request, schema: type[Body], max_bytes: int = MAX_BODY_BYTES) -> Body:
     raw = await _read_in_time(request, max_bytes)
     return _decode(raw, schema) if len(raw) <= QUICK_BYTES else await asyncio.to_thread(_decode, raw, schema)
+
+
+def read_query(request: Request, schema: type[Body]) -> Body:
+    return _validate(dict(request.query_params), schema)
 
 
 async def read_field_names(request: Request) -> list[str]:
@@ -106,7 +116,7 @@ def _validate(data: dict[str, Any], schema: type[Body]) -> Body:
     if isinstance(cause, RequestError):
         raise cause
     path = ".".join(str(step)[:100] for step in fault["loc"])
-    raise RequestError(str(fault["loc"][0]), f"{path}: {fault['msg']}")
+    raise RequestError(str(fault["loc"][0]), f"{path}: {fault['msg'][:500]}")  # it may quote the input
 
 
 def as_utf8(header: str) -> str:

@@ -8,6 +8,8 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from kvrelay.web.apis import COMPLETIONS, Api
+
 WRITE_TIMEOUT_S = 60
 """How long a client may read nothing, once its connection is full."""
 
@@ -26,11 +28,12 @@ class Writer:
     async def start_events(self) -> None:
         await self._start({b"content-type": b"text/event-stream; charset=utf-8", b"cache-control": b"no-cache"})
 
-    async def event(self, document: object) -> None:
-        await self._write(b"data: %b\n\n" % _on_one_line(msgspec.json.encode(document)))
+    async def event(self, document: object, name: str | None = None) -> None:
+        head = b"event: %b\n" % name.encode() if name else b""
+        await self._write(b"%bdata: %b\n\n" % (head, _on_one_line(msgspec.json.encode(document))))
 
-    async def end_events(self) -> None:
-        await self._write(b"data: [DONE]\n\n", is_last=True)
+    async def end_events(self, api: Api = COMPLETIONS) -> None:
+        await self._write(b"" if api.last_events else b"data: [DONE]\n\n", is_last=True)
 
     async def _start(self, headers: dict[bytes, bytes]) -> None:
         await self._send({"type": "http.response.start", "status": 200, "headers": list(headers.items())})

@@ -17,7 +17,7 @@ from kvrelay.server.openai.chat_body import ChatBody
 from kvrelay.server.openai.jobs import chat_jobs, completion_jobs
 from kvrelay.server.openai.replies import Reply
 from kvrelay.server.preparing import Preparer
-from kvrelay.web.errors import error_body
+from kvrelay.web.apis import COMPLETIONS
 from kvrelay.web.request import body_limit, read_body
 from kvrelay.web.responder import Responder, Writer
 
@@ -83,5 +83,5 @@ async def _stream(deltas: MergedStream, reply: Reply, writer: Writer, include_us
         if include_usage:
             await writer.event(reply.usage_chunk())
     except KvRelayError as error:
-        await writer.event(error_body(error))
+        await writer.event(COMPLETIONS.error_body(error))
     await writer.end_events()
