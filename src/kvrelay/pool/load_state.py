@@ -108,7 +108,9 @@ class LoadState:
         self.has_ended.set()
 
     def report(self) -> LoadReport:
-        return self.load.report(self.arrived, sources=self._sources, unsafe_pages=self.unsafe_pages)
+        return self.load.report(
+            self.arrived, sources=self._sources, unsafe_pages=self.unsafe_pages, was_skipped=self.is_skipped
+        )
 
     def _has_all(self, pages: tuple[PageRef, ...]) -> bool:
         """But for those that the model has taken."""
