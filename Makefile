@@ -3,8 +3,9 @@ BIN := .venv/bin
 SEEDS ?= 10000
 FIRST_SEED ?= 0
 MINUTES ?= 20
+ENGINES ?= vllm sglang
 
-.PHONY: install demo quick test lint mooncake-libraries simulate soak
+.PHONY: install demo quick test lint mooncake-libraries simulate soak test-engines
 
 install: .venv/.installed
 
@@ -36,3 +37,18 @@ simulate: install
 
 soak: mooncake-libraries
 	$(BIN)/python -m benchmarks soak --minutes $(MINUTES)
+
+test-engines: $(ENGINES:%=.engines/%/.built)
+	scripts/install-system-packages .engines/$(firstword $(ENGINES))/bin/python
+	set -e; for engine in $(ENGINES); do \
+		PATH="$(CURDIR)/.engines/$$engine/bin:$$PATH" python -m pytest tests/engines/$$engine; \
+	done
+
+.engines/%/.built: pyproject.toml scripts/engine-environment $(wildcard tests/engines/*.txt tests/engines/*/*.txt) | .engines/uv/bin/uv
+	rm -rf .engines/$*
+	PATH="$(CURDIR)/.engines/uv/bin:$$PATH" PYTHON=$(PYTHON) scripts/engine-environment $* .engines/$*
+	touch $@
+
+.engines/uv/bin/uv:
+	$(PYTHON) -m venv .engines/uv
+	.engines/uv/bin/pip install --quiet uv
