@@ -89,6 +89,15 @@ def serve(
             help="The share of free memory that the cache may take.",
         ),
     ] = None,
+    chat_template: Annotated[
+        str | None, Option(metavar="FILE", help="A Jinja chat template, in place of the model's own.")
+    ] = None,
+    tool_call_parser: Annotated[
+        str | None, Option(metavar="NAME", help="The format of tool calls. By default, the template tells.")
+    ] = None,
+    reasoning_parser: Annotated[
+        str | None, Option(metavar="NAME", help="The format of reasoning. By default, the template tells.")
+    ] = None,
     enforce_eager: Annotated[bool, Option("--enforce-eager", help="Neither compile nor use CUDA graphs.")] = False,
 ) -> None:
     """Serve a model over an OpenAI-compatible API."""
@@ -121,6 +130,9 @@ def serve(
             max_seq_len=max_seq_len,
             free_gpu_memory_fraction=free_gpu_memory_fraction,
             kv_cache_config={key: value for key, value in cache.items() if value is not None} or None,
+            chat_template=chat_template,
+            tool_call_parser=tool_call_parser,
+            reasoning_parser=reasoning_parser,
             enforce_eager=enforce_eager or None,
         )
         launch = launch_of_this_process()

@@ -124,4 +124,7 @@ class Settings(Section):
     speculative_config: SpeculativeConfig | None = None
     cache_transceiver_config: CacheTransceiverConfig | None = None
     lora_adapters: Annotated[dict[str, UserPath], AfterValidator(_named)] = Field(default_factory=dict)
+    chat_template: UserPath | None = None
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
     allowed_media_hosts: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()

@@ -6,12 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kvrelay.frontend.formats import families
 from kvrelay.frontend.formats.reply_format import Dialect, ReplyFormat, Tool
 from kvrelay.frontend.formats.reply_parser import ReplyParser
 
 TOOLS = (Tool("f"), Tool("g"))
-HERMES = ReplyFormat(tools=TOOLS, call_style="hermes", thinking="may_begin")
-LLAMA3 = ReplyFormat(tools=TOOLS, call_style="llama3")
+HERMES = ReplyFormat(dialect=Dialect("", families.THINK, families.HERMES), tools=TOOLS, thinking="may_begin")
+LLAMA3 = ReplyFormat(dialect=Dialect("", None, families.LLAMA_3), tools=TOOLS)
 BEGUN = ReplyFormat(thinking="begun")
 TRICKY = r'{"a": ["}", "\"]", "\\"], "b": {"c": "</tool_call>"}}'
 
@@ -114,13 +115,5 @@ def test_any_arguments_come_through(arguments):
     ],
 )
 def test_where_a_prompt_leaves_the_model(prompt, begun_reply, expected):
-    assert Dialect("</think>").thinking_after(prompt, begun_reply) == expected
+    assert Dialect("", families.THINK).thinking_after(prompt, begun_reply) == expected
     assert Dialect("").thinking_after(prompt, begun_reply) == "no"
-
-
-def test_tags_with_xml_between_them_are_not_hermes():
-    assert [Dialect(f"<tool_call>{rest}").call_style for rest in ("{", "<function=", "<arg_key>")] == [
-        "hermes",
-        None,
-        None,
-    ]

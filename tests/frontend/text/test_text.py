@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerFast
 
 from kvrelay.checkpoint.files import resolve_model
 from kvrelay.errors import ConfigError, RequestError
+from kvrelay.frontend.text.chat import Chat
 from kvrelay.frontend.text.detokenizer import MAX_PENDING_TOKENS, Detokenizer, StopStrings
 from kvrelay.frontend.text.tokenizer import load_tokenizer
 from tests.support.models import SMOL
@@ -87,7 +88,7 @@ def test_code_that_comes_with_a_tokenizer_is_never_run(tmp_path):
 
 def test_a_model_with_no_chat_template_says_so(sentencepiece):
     with pytest.raises(RequestError, match="no chat template"):
-        sentencepiece.render_chat([{"role": "user", "content": "hi"}], {})
+        sentencepiece.render_chat(Chat([{"role": "user", "content": "hi"}]))
 
 
 @given(st.lists(st.text("ab", max_size=3)), st.lists(st.text("ab", min_size=1, max_size=5), max_size=3))

@@ -4,22 +4,21 @@
 """
 
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 from kvrelay.errors import RequestError
+from kvrelay.frontend.formats.call_ids import CALL_ID_CHARS as CALL_ID_CHARS
+from kvrelay.frontend.formats.families import HARMONY, PLAIN_JSON, THINK
+from kvrelay.frontend.formats.spelling import MARKER, CallFormat, ThoughtFormat
 
-THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
-CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
-PYTHON_TAG = "<|python_tag|>"
-MARKERS = (THINK_OPEN, THINK_CLOSE, CALL_OPEN, CALL_CLOSE, PYTHON_TAG)
-"""A model writes these within its turn, and none of them begins or ends one."""
-CALL_ID_CHARS = 9
-"""Mistral's templates take ids of just so many letters and digits, and no other template minds."""
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+ALL = sys.maxsize
 
-CallStyle = Literal["hermes", "llama3"]
-"""Hermes (and Qwen) put `{"name", "arguments"}` between tags. Llama 3's whole reply is `{"name", "parameters"}`."""
+ThoughtPlace = Literal["reasoning_content", "reasoning", "thinking", "part", "content"]
+"""A field of the assistant's message, a part of its content, or the start of its content."""
 
 Thinking = Literal["no", "may_begin", "begun"]
 """Where a prompt leaves the model."""
@@ -29,10 +28,30 @@ Opening = Literal["continues", "new", "after_space"]
 
 
 @dataclass(frozen=True, slots=True)
+class Newlines:
+    """How many belong to the template at each place in a reply. Any more are the model's, and must come back."""
+
+    before_thought: int = ALL
+    after_thought: int = ALL
+    before_content: int = ALL
+    before_calls: int = ALL
+    before_reply: int = 0
+
+
+@dataclass(frozen=True, slots=True)
 class Dialect:
     """A model's way of writing, as told by its chat template."""
 
     template: str
+    thought: ThoughtFormat | None = None
+    calls: CallFormat | None = None
+    thought_place: ThoughtPlace = "reasoning_content"
+    """Where the template looks for the thought of an earlier reply."""
+    takes_text_arguments: bool = False
+    """Whether the template wants a call's arguments as JSON text, and not as an object."""
+    newlines: Newlines = Newlines()
+    efforts: tuple[str, ...] = ("none", *EFFORTS)
+    """The values of `reasoning_effort` that the template does not refuse."""
 
     def reads(self, name: str) -> bool:
         """Whether a variable, or a message's field, can change the prompt."""
@@ -40,7 +59,7 @@ class Dialect:
 
     @property
     def thinks(self) -> bool:
-        return THINK_CLOSE in self.template
+        return self.thought is not None
 
     @property
     def thinking_switch(self) -> str | None:
@@ -50,19 +69,20 @@ class Dialect:
         return "thinking" if re.search(r"\sthinking is (not )?defined", self.template) else None
 
     @property
-    def call_style(self) -> CallStyle | None:
-        # GLM and Qwen3-Coder use the same tags, with XML between them.
-        if CALL_OPEN in self.template and not any(tag in self.template for tag in ("<arg_key>", "<function=")):
-            return "hermes"
-        if "ipython" in self.template and "parameters" in self.template:
-            return "llama3"
-        return None
+    def markers_within_turn(self) -> frozenset[str]:
+        """What the model writes in a reply, and which neither begins nor ends a turn."""
+        thought = self.thought or THINK
+        if thought.channels or self.calls == HARMONY:
+            return frozenset()
+        return frozenset(MARKER.findall(thought.opening + thought.closing)) | (self.calls or PLAIN_JSON).markers
 
     def effort_variables(self, effort: str | None) -> dict[str, Any]:
         """The template's variables that ask for one of OpenAI's levels of reasoning effort."""
         if effort is None:
             return {}
-        variables: dict[str, Any] = {"reasoning_effort": effort} if self.reads("reasoning_effort") else {}
+        variables: dict[str, Any] = {}
+        if self.reads("reasoning_effort") and (effort in self.efforts or not self.thinking_switch or effort != "none"):
+            variables["reasoning_effort"] = self._nearest(effort)
         if switch := self.thinking_switch:
             variables[switch] = effort != "none"
         if variables or self.thinks == (effort != "none"):
@@ -73,12 +93,21 @@ class Dialect:
 
     def thinking_after(self, prompt: str, begun_reply: str = "") -> Thinking:
         """`begun_reply` is the end of `prompt`, if the model is to go on with a message."""
-        if not self.thinks:
+        if self.thought is None:
             return "no"
-        end = prompt.rstrip()
-        if end.endswith(THINK_OPEN) or begun_reply.rfind(THINK_OPEN) > begun_reply.rfind(THINK_CLOSE):
+        end, opening, closing = prompt.rstrip(), self.thought.opening, self.thought.closing
+        if self.thought.channels:
+            return "may_begin" if not begun_reply else "no"
+        if end.endswith(opening) or begun_reply.rfind(opening) > begun_reply.rfind(closing):
             return "begun"
-        return "no" if begun_reply or end.endswith(THINK_CLOSE) else "may_begin"
+        return "no" if begun_reply or end.endswith(closing) else "may_begin"
+
+    def _nearest(self, effort: str) -> str:
+        """Clients have a default level, and many a template knows only some. Of two as near, it is the higher."""
+        known = [each for each in reversed(EFFORTS) if each in self.efforts]
+        if effort not in EFFORTS or not known:
+            return effort
+        return min(known, key=lambda each: abs(EFFORTS.index(each) - EFFORTS.index(effort)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,7 +128,6 @@ class ReplyFormat:
     thinking: Thinking = "no"
     opening: Opening = "continues"
     tools: tuple[Tool, ...] = ()
-    call_style: CallStyle = "llama3"
     must_call: bool = False
     parallel_calls: bool = True
     answer: str | None = None
@@ -114,24 +142,31 @@ class ReplyFormat:
         answer: str | None = None,
     ) -> Self:
         """`tools` are all that the prompt shows, whether or not they are allowed."""
-        style, may_call = self.dialect.call_style, any(tool.allowed for tool in tools)
-        if may_call and not must_call and style is None:
-            message = "this model writes calls in neither Hermes's nor Llama 3's format; set tool_choice to required"
-            raise RequestError("tool_choice", message)
-        shown = tuple(tools) if may_call or style else ()
-        asked = replace(self, tools=shown, must_call=must_call, parallel_calls=parallel_calls, answer=answer)
-        return replace(asked, call_style=style or "llama3")
+        is_known, may_call = self.dialect.calls is not None, any(tool.allowed for tool in tools)
+        if may_call and not must_call and not is_known:
+            advice = "set tool_choice to required, or start the server with --tool-call-parser"
+            raise RequestError("tool_choice", f"this model's way of writing tool calls is not known; {advice}")
+        shown = tuple(tools) if may_call or is_known else ()
+        return replace(self, tools=shown, must_call=must_call, parallel_calls=parallel_calls, answer=answer)
 
     def under_own_grammar(self) -> Self:
         """For a caller's grammar that binds the whole reply: the first space, and any thought."""
         return replace(self, thinking="no" if self.thinking == "no" else "may_begin", opening="continues")
 
     @property
+    def thought(self) -> ThoughtFormat:
+        return self.dialect.thought or THINK
+
+    @property
+    def calls(self) -> CallFormat:
+        return self.dialect.calls or PLAIN_JSON
+
+    @property
     def allowed_tools(self) -> list[Tool]:
         return [tool for tool in self.tools if tool.allowed]
 
     @property
-    def markers(self) -> tuple[str, ...]:
+    def markers(self) -> frozenset[str]:
         """What the parser has to see, even if the tokenizer counts it as special."""
-        thought = () if self.thinking == "no" else (THINK_OPEN, THINK_CLOSE)
-        return thought + ((CALL_OPEN, CALL_CLOSE) if self.allowed_tools and self.call_style == "hermes" else ())
+        thought = "" if self.thinking == "no" else self.thought.opening + self.thought.closing
+        return frozenset(MARKER.findall(thought)).union(self.calls.markers if self.allowed_tools else ())

@@ -1,34 +1,28 @@
 """The grammar that holds a chat reply to its format: free thought, and then tool calls or an answer."""
 
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from llguidance import regex_to_lark
-
 from kvrelay.errors import RequestError
-from kvrelay.frontend.formats.grammars import json_rule, lark_grammar, text_rule
-from kvrelay.frontend.formats.reply_format import (
-    CALL_CLOSE,
-    CALL_OPEN,
-    PYTHON_TAG,
-    THINK_CLOSE,
-    THINK_OPEN,
-    ReplyFormat,
-    Tool,
+from kvrelay.frontend.formats.argument_grammar import arguments_rule
+from kvrelay.frontend.formats.grammars import lark_grammar
+from kvrelay.frontend.formats.lark_writer import (
+    ANY_TEXT,
+    ANYTHING,
+    AddedToken,
+    LarkWriter,
+    any_of,
+    escape,
+    regex_rule,
+    without,
 )
+from kvrelay.frontend.formats.loose_schemas import outline, without_hard_patterns
+from kvrelay.frontend.formats.reply_format import ReplyFormat, Tool
+from kvrelay.frontend.formats.spelling import CallFormat, Channels, fill
 
-AddedToken = Callable[[str], int | None]
-
-_ANYTHING = "(?s:.*)"
-_GAP = r"/\n{1,2}/?"
+_GAP = r'"\n"? "\n"?'
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
-
-_TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
-_UNENFORCEABLE = re.compile(r"\(\?(<?[=!]|>|P=)|\\[1-9bBkZ]")
-"""Lookaround, atomic groups, backreferences and word boundaries."""
-_MAPS_OF_SCHEMAS = ("properties", "$defs", "definitions")
 
 
 def reply_grammar(form: ReplyFormat, added_token: AddedToken) -> str | None:
@@ -37,11 +31,11 @@ def reply_grammar(form: ReplyFormat, added_token: AddedToken) -> str | None:
     if form.answer is None and not form.must_call and not restricts_calls:
         return None
     try:
-        return _grammar(_loosened(form, _without_hard_patterns), added_token)
+        return _grammar(_loosened(form, without_hard_patterns), added_token)
     except RequestError:
         if not form.must_call or all(tool.strict for tool in form.allowed_tools):
             raise
-    return _grammar(_loosened(form, _outline), added_token)
+    return _grammar(_loosened(form, outline), added_token)
 
 
 def _grammar(form: ReplyFormat, added_token: AddedToken) -> str:
@@ -52,67 +46,84 @@ def _grammar(form: ReplyFormat, added_token: AddedToken) -> str:
 class _Writer:
     def __init__(self, form: ReplyFormat, added_token: AddedToken) -> None:
         self._form = form
-        self._added_token = added_token
-        self._rules: list[str] = []
+        self._lark = LarkWriter(added_token)
+        self._arguments = {tool.name: self._arguments_of(tool) for tool in form.allowed_tools}
 
     def lark(self) -> str:
-        start = f"start: {self._thought()} ({self._reply()})"
-        return "\n".join([start, *self._rules])
-
-    def _thought(self) -> str:
-        if self._form.thinking == "no":
-            return ""
-        rest = f"{self._text_up_to(THINK_CLOSE, 'THOUGHT')} {_GAP}"
-        return rest if self._form.thinking == "begun" else f"({self._marker(THINK_OPEN)} {rest})?"
+        form, thought = self._form, self._form.thought
+        start = '"\\n"? ' * form.dialect.newlines.before_reply
+        if form.thinking == "no":
+            return self._lark.lark(start + self._reply())
+        gap, reply = ("", self._messages(thought.channels)) if thought.channels else (_GAP, self._reply())
+        rest = f"{self._lark.text_through(thought.closing)} {gap}"
+        if form.thinking == "begun":
+            return self._lark.lark(f"{rest} {reply}")
+        return self._lark.lark(f"{start}({self._lark.text(thought.opening)} {rest})? {reply}")
 
     def _reply(self) -> str:
         form = self._form
         if form.must_call:
             return self._calls(after_prose=False)
-        if form.answer is not None:
-            return f"@answer | {self._calls(after_prose=False)}" if form.allowed_tools else "@answer"
-        self._rules.append(f"PROSE: {_text_unlike(self._call_pattern())}")
-        return f"PROSE? | {self._calls(after_prose=True)}" if form.allowed_tools else "PROSE?"
+        content = "@answer" if form.answer is not None else f"{self._prose()}?"
+        return any_of([content, self._calls(after_prose=form.answer is None)]) if form.allowed_tools else content
 
-    def _call_pattern(self) -> str:
-        """Any text in which the parser could find a call."""
-        if self._form.call_style == "hermes":
-            return _ANYTHING + CALL_OPEN + _ANYTHING
-        names = "|".join(re.escape(tool.name) for tool in self._form.tools)
-        return rf'\s*\{{{_ANYTHING}"name"\s*:\s*"({names})"{_ANYTHING}'
+    def _messages(self, channels: Channels) -> str:
+        form, lark = self._form, self._lark
+        if form.must_call:
+            return self._calls(after_prose=False)
+        if form.answer is not None:
+            content, aside = "@answer", ""
+        else:
+            content = f"{lark.terminal(ANY_TEXT)}?"
+            aside = f"({lark.text(channels.aside)} {lark.text_through(form.thought.closing)})?"
+        answer = f"{lark.text(channels.answer)} {content}"
+        return any_of([answer, f"{aside} {self._calls(after_prose=False)}"]) if form.allowed_tools else answer
+
+    def _prose(self) -> str:
+        """Any text in which the parser would find no call."""
+        calls = self._form.calls
+        if calls.follows_prose:
+            return self._lark.terminal(f"{ANY_TEXT} & {without([calls.trigger])}")
+        names = "|".join(escape(tool.name) for tool in self._form.tools)
+        openings = "|".join(escape(each.opening.strip()) for each in calls.spellings)
+        head = rf'\{{{ANYTHING}"name"\s*:\s*"({names})"' if calls.is_object else rf"({names})\s*\("
+        return self._lark.terminal(f"{ANY_TEXT} & ~" + regex_rule(rf"\s*({openings})\s*{head}{ANYTHING}"))
 
     def _calls(self, *, after_prose: bool) -> str:
-        self._rules.append(f"call: {' | '.join(map(self._call, self._form.allowed_tools))}")
-        if self._form.call_style == "llama3":  # its template can show only one call in a turn
-            return "call" if self._added_token(PYTHON_TAG) is None else f"{self._marker(PYTHON_TAG)}? call"
-        opening, rest = self._marker(CALL_OPEN), rf'"\n" call "\n" {self._marker(CALL_CLOSE)}'
-        first = self._text_up_to(CALL_OPEN, "PREAMBLE") if after_prose else opening
-        return rf'{first} {rest} ("\n" {opening} {rest})*' if self._form.parallel_calls else f"{first} {rest}"
+        calls = self._form.calls
+        if not calls.follows_prose:
+            return any_of(self._section(each, each.opening, after_prose) for each in calls.spellings)
+        trigger = self._lark.text_through(calls.trigger) if after_prose else self._lark.text(calls.trigger)
+        return f"{trigger} {self._section(calls, calls.opening.removeprefix(calls.trigger))}"
 
-    def _call(self, tool: Tool) -> str:
-        key = "arguments" if self._form.call_style == "hermes" else "parameters"
-        head = text_rule(f'{{"name": "{tool.name}", "{key}": ')
+    def _section(self, calls: CallFormat, opening: str, rivals_prose: bool = False) -> str:
+        words, more = self._lark.words, ""
+        if calls.between is not None and self._form.parallel_calls:
+            more = f"({words(calls.between)} {self._call(calls)})*"
+        last_newline = r'"\n"?' if calls.closing else ""
+        return f"{self._call(calls, opening, rivals_prose)} {more} {words(calls.closing)} {last_newline}"
+
+    def _call(self, calls: CallFormat, opening: str = "", rivals_prose: bool = False) -> str:
+        """A head is one terminal with its opening, so that it outlasts prose that begins alike."""
+        layout = (opening + calls.head).lstrip("\n")
+        newlines = self._lark.words((opening + calls.head).removesuffix(layout))
+
+        def call(name: str) -> str:
+            head = self._with_id(calls, fill(layout, name=name), self._lark.text)
+            if rivals_prose and "<[" not in head:
+                head = self._lark.terminal(f"{_GAP} {head}")
+            return f"{head} {self._arguments[name]}"
+
+        tail = self._with_id(calls, calls.tail, self._lark.words)
+        return f"{newlines} {self._lark.rule(any_of(map(call, self._arguments)))} {tail}"
+
+    def _with_id(self, calls: CallFormat, layout: str, spell: Callable[[str], str]) -> str:
+        return f" /{calls.id_pattern}/ ".join(map(spell, layout.split("$id")))
+
+    def _arguments_of(self, tool: Tool) -> str:
         is_checked = tool.strict or self._form.must_call
         schema = {**(tool.parameters or _NO_PARAMETERS), "type": "object"} if is_checked else None
-        return f'{head} {json_rule(schema, lenient=not tool.strict)} "}}"'
-
-    def _text_up_to(self, marker: str, name: str) -> str:
-        text = _text_unlike(_ANYTHING + marker + _ANYTHING)
-        if self._added_token(marker) is not None:
-            self._rules.append(f"{name}: {text}")
-            return f"{name}? {self._marker(marker)}"
-        # One terminal for both, since the lexer is greedy and would take the marker's start for more text.
-        self._rules.append(f"{name}: ({text}) {text_rule(marker)}")
-        return name
-
-    def _marker(self, text: str) -> str:
-        token = self._added_token(text)
-        return text_rule(text) if token is None else f"<[{token}]>"
-
-
-def _text_unlike(pattern: str) -> str:
-    # The complement alone would also admit bytes that are not UTF-8.
-    return f"/{_ANYTHING}/ & ~/{regex_to_lark(pattern)}/"
+        return arguments_rule(self._lark, self._form.calls.arguments, schema, strict=tool.strict)
 
 
 def _loosened(form: ReplyFormat, loosen: Callable[[Any], Any]) -> ReplyFormat:
@@ -124,47 +135,3 @@ def _loosened(form: ReplyFormat, loosen: Callable[[Any], Any]) -> ReplyFormat:
         return replace(tool, parameters={**loosen(tool.parameters), "type": "object"})
 
     return replace(form, tools=tuple(map(loose, form.tools))) if form.must_call else form
-
-
-def _without_hard_patterns(schema: Any) -> Any:
-    """All else stays in force."""
-    if isinstance(schema, list):
-        return list(map(_without_hard_patterns, schema))
-    if not isinstance(schema, Mapping):
-        return schema
-    kept = {}
-    for key, value in schema.items():
-        if key in _MAPS_OF_SCHEMAS and isinstance(value, Mapping):
-            kept[key] = {name: _without_hard_patterns(each) for name, each in value.items()}
-        elif key in ("const", "enum"):
-            kept[key] = value
-        elif not (key == "pattern" and _is_unenforceable(value)):
-            kept[key] = _without_hard_patterns(value)
-    return kept
-
-
-def _is_unenforceable(pattern: object) -> bool:
-    """An escaped backslash or bracket is a letter like any other."""
-    return isinstance(pattern, str) and bool(_UNENFORCEABLE.search(re.sub(r"\\[\\(]", "_", pattern)))
-
-
-def _outline(schema: object) -> dict[str, Any]:
-    """Only names, types and choices, as far as they are well formed. For a schema that does not compile otherwise."""
-    if not isinstance(schema, Mapping):
-        return {}
-    kept: dict[str, Any] = {}
-    kinds = schema.get("type")
-    if kinds in _TYPES or (isinstance(kinds, list) and kinds and all(kind in _TYPES for kind in kinds)):
-        kept["type"] = kinds
-    if isinstance(choices := schema.get("enum"), list) and choices:
-        return {"enum": choices}  # without the type, which they may contradict
-    if isinstance(properties := schema.get("properties"), Mapping):
-        kept["properties"] = {name: _outline(each) for name, each in properties.items()}
-    if isinstance(required := schema.get("required"), list):
-        kept["required"] = [name for name in required if isinstance(name, str)]
-    if "items" in schema and "prefixItems" not in schema:  # or it is the schema of only the later items
-        kept["items"] = _outline(schema["items"])
-    if schema.get("additionalProperties") is False and "patternProperties" not in schema:
-        kept["properties"] = {name: {} for name in kept.get("required", ())} | kept.get("properties", {})
-        kept["additionalProperties"] = False
-    return kept

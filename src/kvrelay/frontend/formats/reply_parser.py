@@ -1,46 +1,18 @@
 """Takes a chat reply apart into reasoning, content and tool calls, as it arrives."""
 
-import json
-import re
-import secrets
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from string import ascii_letters, digits, whitespace
-from typing import Self, TypeVar
+from typing import Self
 
-from pydantic_core import from_json
+import regex
 
-from kvrelay.frontend.formats.reply_format import (
-    CALL_CLOSE,
-    CALL_ID_CHARS,
-    CALL_OPEN,
-    PYTHON_TAG,
-    THINK_CLOSE,
-    THINK_OPEN,
-    ReplyFormat,
-)
+from kvrelay.frontend.formats.call_parser import CallParser
+from kvrelay.frontend.formats.call_parser import CallPart as CallPart
+from kvrelay.frontend.formats.reply_format import ReplyFormat
+from kvrelay.frontend.formats.spelling import Channels
+from kvrelay.frontend.formats.text_reader import TextReader, Waiting, loosely
 
-_CALL_HEAD = re.compile(r'\s*\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
-"""The usual start of a call, after which its arguments can be passed on before they are complete."""
-
-T = TypeVar("T")
-Waiting = Generator[None, None, T]
-"""Yields whenever it needs more text, and returns a `T`."""
-
-_STRUCTURE = re.compile(r'[\\"{}\[\]<]')
-
-
-@dataclass(slots=True)
-class CallPart:
-    index: int
-    name: str | None
-    """Set on the first part of a call only."""
-    arguments: str = ""
-    """JSON text, which adds up to an object if the call is whole."""
-    id: str | None = None
-    """Set with the name. Some templates show it, so the client must get it unchanged."""
-    is_whole: bool = False
-    """Set on the last part of a call, unless it was cut short or broken."""
+_HEADER = regex.compile(r"(?: to=|<\|channel\|>)(?s:.){0,512}?<\|message\|>")
 
 
 @dataclass(slots=True)
@@ -66,19 +38,20 @@ class ReplyParser:
     def __init__(self, form: ReplyFormat) -> None:
         self.is_reasoning = form.thinking == "begun"
         self._form = form
-        self._num_calls = 0
-        self._num_whole_calls = 0
+        self._thought, self._newlines = form.thought, form.dialect.newlines
         self._parts = ParsedDelta()
         self._text = TextReader()
+        self._calls = CallParser(form, self._text, self._add_call_part, self._add_content)
         self._reading = self._read_reply()
 
     @property
     def made_calls(self) -> bool:
-        return 0 < self._num_calls == self._num_whole_calls
+        return 0 < self._calls.num_calls == self._calls.num_whole_calls
 
-    def feed(self, text: str, *, is_last: bool) -> None:
+    def feed(self, text: str, *, is_last: bool, was_cut: bool = False) -> None:
+        """`was_cut` says that the reply ends at a limit, and not where the model chose to stop."""
         self._text.unread += text
-        self._text.has_ended = is_last
+        self._text.has_ended, self._text.was_cut = is_last, was_cut
         next(self._reading, None)
 
     def take(self) -> ParsedDelta:
@@ -88,190 +61,57 @@ class ReplyParser:
 
     def _read_reply(self) -> Waiting[None]:
         if self._form.thinking != "no":
-            yield from self._read_thought()
+            channels = self._thought.channels
+            yield from self._read_messages(channels) if channels else self._read_thought()
         if self._form.allowed_tools:
-            yield from self._read_tagged_calls() if self._form.call_style == "hermes" else self._read_bare_calls()
+            yield from self._read_calls()
         yield from self._text.copy_rest(self._add_content)
 
     def _read_thought(self) -> Waiting[None]:
-        if (yield from self._text.accept(THINK_OPEN)) or self.is_reasoning:
+        if (yield from self._text.accept(loosely(self._thought.opening))) or self.is_reasoning:
             self.is_reasoning = True
-            yield from self._text.skip("\n")
-            yield from self._text.copy_until(THINK_CLOSE, self._add_reasoning)
+            yield from self._text.skip("\n", self._newlines.before_thought)
+            end = yield from self._text.copy_until(
+                self._thought.closing, self._add_reasoning, self._newlines.after_thought
+            )
+            self._text.take(end or 0)
             self.is_reasoning = False
-            yield from self._text.skip("\n")
+            yield from self._text.skip("\n", self._newlines.before_content)
 
-    def _read_tagged_calls(self) -> Waiting[None]:
-        while opening := (yield from self._text.copy_until(CALL_OPEN, self._add_content)):
-            if (yield from self._read_call()):
-                yield from self._text.accept(CALL_CLOSE)
-                yield from self._text.skip(whitespace)
-            else:
-                self._add_content(opening)
+    def _read_calls(self) -> Waiting[None]:
+        calls = self._form.calls
+        while not self._calls.is_lost:
+            end = 0
+            if calls.follows_prose:
+                end = (
+                    yield from self._text.copy_until(calls.trigger, self._add_content, self._newlines.before_calls)
+                ) or 0
+            if not (yield from self._calls.read_calls()):
+                self._add_content(self._text.take(end))
+                if not end:
+                    return
 
-    def _read_bare_calls(self) -> Waiting[None]:
-        yield from self._text.accept(PYTHON_TAG)
-        while (yield from self._read_call()):
-            yield from self._text.skip(whitespace + ";,")
+    def _read_messages(self, channels: Channels) -> Waiting[None]:
+        while header := (yield from self._text.accept(regex.compile(channels.header))):
+            recipient = regex.search(channels.recipient, header[0])
+            if recipient and (yield from self._calls.read_body(recipient[1], header[0])):
+                yield from self._text.accept(loosely(self._thought.closing))
+                continue
+            self.is_reasoning = channels.thought_sign in header[0]
+            write = self._add_reasoning if self.is_reasoning else self._add_content
+            self._text.take((yield from self._text.copy_until(self._thought.closing, write)) or 0)
+            self.is_reasoning = False
 
-    def _read_call(self) -> Waiting[bool]:
-        """Reads nothing unless a call comes next."""
-        if not (yield from self._text.sees("{")):
-            return False
-        ending, searched = JsonEnd(), 0
-        while not ((head := _CALL_HEAD.match(self._text.unread)) and self._may_call(head[1])):
-            if (end := ending.find(self._text.unread[searched:])) is not None:
-                return self._read_whole_call(searched + end)
-            searched = len(self._text.unread)
-            if not (yield from self._text.more()):
-                return False
-        self._text.take(head.end())
-        self._begin_call(head[1])
-        yield from self._read_arguments()
-        return True
-
-    def _read_arguments(self) -> Waiting[None]:
-        ending = JsonEnd()
-        if not (yield from self._text.copy_json(ending, self._add_arguments)):
-            return
-        if ending.is_closed:
-            self._end_call()
-        if not (yield from self._text.accept("}")) and (yield from self._text.sees(",")):
-            yield from self._text.copy_json(JsonEnd(depth=1), lambda other_fields: None)
-
-    def _read_whole_call(self, end: int) -> bool:
-        """For a call whose fields come in an unusual order or form."""
-        try:
-            call = from_json(self._text.unread[:end])
-        except ValueError:
-            return False
-        is_tagged = self._form.call_style == "hermes"
-        name, arguments = call.get("name"), call.get("arguments", call.get("parameters", {} if is_tagged else None))
-        if not (isinstance(name, str) and self._may_call(name) and isinstance(arguments, dict | str)):
-            return False
-        self._text.take(end)
-        self._begin_call(name)
-        self._add_arguments(arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False))
-        self._end_call()
-        return True
-
-    def _may_call(self, name: str) -> bool:
-        return any(tool.name == name for tool in self._form.allowed_tools)
-
-    def _begin_call(self, name: str) -> None:
-        call_id = "".join(secrets.choice(ascii_letters + digits) for _ in range(CALL_ID_CHARS))
-        self._parts.calls.append(CallPart(self._num_calls, name, id=call_id))
-        self._num_calls += 1
-
-    def _end_call(self) -> None:
-        self._parts.calls[-1].is_whole = True
-        self._num_whole_calls += 1
-
-    def _add_arguments(self, text: str) -> None:
-        if self._parts.calls:
-            self._parts.calls[-1].arguments += text
-        elif text:
-            self._parts.calls.append(CallPart(self._num_calls - 1, None, text))
+    def _add_call_part(self, part: CallPart) -> None:
+        calls = self._parts.calls
+        if calls and calls[-1].index == part.index:
+            calls[-1].arguments += part.arguments
+            calls[-1].is_whole = part.is_whole
+        else:
+            calls.append(part)
 
     def _add_reasoning(self, text: str) -> None:
         self._parts.reasoning += text
 
     def _add_content(self, text: str) -> None:
         self._parts.content += text
-
-
-class TextReader:
-    """Lets a parser be written from top to bottom, though its text arrives in pieces."""
-
-    def __init__(self) -> None:
-        self.unread = ""
-        self.has_ended = False
-
-    def take(self, count: int) -> str:
-        taken, self.unread = self.unread[:count], self.unread[count:]
-        return taken
-
-    def more(self) -> Waiting[bool]:
-        """False if no more text will come."""
-        if self.has_ended:
-            return False
-        yield
-        return True
-
-    def sees(self, word: str) -> Waiting[bool]:
-        """Whether `word` comes next, after any whitespace."""
-        while not (text := self.unread.lstrip()).startswith(word):
-            if not word.startswith(text) or not (yield from self.more()):
-                return False
-        return True
-
-    def accept(self, word: str) -> Waiting[bool]:
-        """The same, and if it does come, reads past it."""
-        if found := (yield from self.sees(word)):
-            self.unread = self.unread.lstrip().removeprefix(word)
-        return found
-
-    def skip(self, characters: str) -> Waiting[None]:
-        self.unread = self.unread.lstrip(characters)
-        while not self.unread and (yield from self.more()):
-            self.unread = self.unread.lstrip(characters)
-
-    def copy_until(self, marker: str, write: Callable[[str], None]) -> Waiting[str]:
-        """Returns the marker with the whitespace before it, neither of which is written, or "" if it never comes."""
-        while (start := self.unread.find(marker)) < 0:
-            begun = next(size for size in reversed(range(len(marker))) if self.unread.endswith(marker[:size]))
-            write(self.take(len(self.unread[: len(self.unread) - begun].rstrip())))
-            if not (yield from self.more()):
-                write(self.take(len(self.unread)))
-                return ""
-        end = len(text := self.unread[:start].rstrip())
-        write(text)
-        return self.take(start + len(marker))[end:]
-
-    def copy_json(self, ending: "JsonEnd", write: Callable[[str], None]) -> Waiting[bool]:
-        """False if the text ends before the object does."""
-        while (end := ending.find(self.unread)) is None:
-            write(self.take(len(self.unread)))
-            if not (yield from self.more()):
-                return False
-        write(self.take(end))
-        return True
-
-    def copy_rest(self, write: Callable[[str], None]) -> Waiting[None]:
-        write(self.take(len(self.unread)))
-        while (yield from self.more()):
-            write(self.take(len(self.unread)))
-
-
-class JsonEnd:
-    """Finds where an object ends by counting brackets. A tag outside a string ends it too, as models drop braces."""
-
-    def __init__(self, depth: int = 0) -> None:
-        self._depth = depth
-        self._in_string = False
-        self._position = 0
-        self._escaped_position = -1
-
-    @property
-    def is_closed(self) -> bool:
-        """Whether the object ended with its own bracket."""
-        return self._depth == 0
-
-    def find(self, piece: str) -> int | None:
-        """Takes the object's text piece by piece. Gives how much of the last piece belongs to it."""
-        for match in _STRUCTURE.finditer(piece):
-            character, position = match[0], self._position + match.start()
-            if position == self._escaped_position:
-                continue
-            if character == "\\":
-                self._escaped_position = position + 1
-            elif character == '"':
-                self._in_string = not self._in_string
-            elif not self._in_string:
-                if character == "<":
-                    return match.start()
-                self._depth += 1 if character in "{[" else -1
-                if self._depth == 0:
-                    return match.end()
-        self._position += len(piece)
-        return None

@@ -1,6 +1,6 @@
 """A conversation in OpenAI's format, and the same as chat templates expect it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +9,9 @@ from pydantic_core import from_json
 from kvrelay.errors import RequestError
 
 ChatMessage = Mapping[str, Any]
+
+ARGUMENTS_TEXT = "arguments_text"
+"""Under this key, a call keeps its arguments as the client spelt them. No template sees it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +22,9 @@ class Chat:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     documents: Sequence[Mapping[str, str]] = ()
+
+
+Render = Callable[[Chat], str]
 
 
 def require_content(message: ChatMessage) -> None:
@@ -85,8 +91,14 @@ def _part(part: object, reads_images: bool) -> dict[str, str]:
 def _call(call: Any) -> dict[str, Any]:
     match call:
         case {"function": {"name": str(name)} as function}:
-            arguments = _arguments(function.get("arguments"))
-            return {"type": "function", **call, "function": {"name": name, "arguments": arguments}}
+            given = function.get("arguments")
+            parsed = {"name": name, "arguments": _arguments(given)}
+            return {
+                "type": "function",
+                **call,
+                "function": parsed,
+                ARGUMENTS_TEXT: given if isinstance(given, str) else None,
+            }
     raise RequestError("messages", "each tool call needs a function with a name")
 
 

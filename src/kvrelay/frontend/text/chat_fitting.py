@@ -4,9 +4,8 @@ A template is a program, and what it drops can depend on the whole conversation.
 part has a label, and the labels are looked for in what it writes.
 """
 
-import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -15,28 +14,34 @@ from itertools import takewhile
 from typing import Any
 
 from kvrelay.errors import RequestError
-from kvrelay.frontend.formats.reply_format import CALL_CLOSE, CALL_ID_CHARS, CALL_OPEN, CallStyle, Dialect
-from kvrelay.frontend.text.chat import Chat, ChatMessage, for_template
+from kvrelay.frontend.formats.call_ids import CALL_ID_CHARS
+from kvrelay.frontend.formats.families import PLAIN_JSON
+from kvrelay.frontend.formats.reply_format import Dialect
+from kvrelay.frontend.formats.spelling import CallFormat, WrittenCall, to_json
+from kvrelay.frontend.text.chat import ARGUMENTS_TEXT, Chat, ChatMessage, Render, for_template
+from kvrelay.frontend.text.replay import calls_as_text
 
-Render = Callable[[Chat], str]
 Rewrite = Callable[[Chat], Chat]
 
 _LABEL = re.compile(r"kvrelaypart(\d+)x")
 _TOOLS, _CALLS, _RESULTS, _SYSTEM = "tools", "tool calls", "tool messages", "system messages"
+_DOCUMENTS = "documents"
 
 
 def fit_to_template(chat: Chat, dialect: Dialect, render: Render) -> Chat:
     """`chat` itself, if the template shows all of it. Its messages are as `for_template` gives them."""
-    calls_as_text = partial(_with_calls_as_text, style=dialect.call_style)
+    form = dialect.calls or PLAIN_JSON
+    as_text = partial(_with_calls_as_text, form=form)
     if any(_is_unknown(message, dialect) for message in chat.messages):
-        chat = calls_as_text(chat)
-    chat, dropped = _accepted(chat, render, calls_as_text)
+        chat = as_text(chat)
+    chat, dropped = _accepted(chat, render, as_text)
     remedies: list[tuple[str, Rewrite]] = [
         (_CALLS, _with_one_call_a_turn),
-        (_CALLS, calls_as_text),
-        (_RESULTS, calls_as_text),
+        (_CALLS, as_text),
+        (_RESULTS, as_text),
         (_TOOLS, _with_tools_in_system_field),
-        (_TOOLS, partial(_with_tools_as_text, style=dialect.call_style)),
+        (_TOOLS, partial(_with_tools_as_text, form=form)),
+        (_DOCUMENTS, _with_documents_as_text),
         (_SYSTEM, partial(_with_system_as_user, keeps_first=True)),
         (_SYSTEM, partial(_with_system_as_user, keeps_first=False)),
     ]
@@ -46,7 +51,7 @@ def fit_to_template(chat: Chat, dialect: Dialect, render: Render) -> Chat:
                 if kind not in (left := _dropped(rewritten := rewrite(chat), render)):
                     chat, dropped = rewritten, left
     if dropped:
-        field = "tools" if dropped == {_TOOLS} else "messages"
+        field = min(dropped) if dropped in ({_TOOLS}, {_DOCUMENTS}) else "messages"
         raise RequestError(field, f"this model's chat template would leave out {' and '.join(sorted(dropped))}")
     return chat
 
@@ -71,17 +76,25 @@ def _is_unknown(message: ChatMessage, dialect: Dialect) -> bool:
 
 
 def _accepted(chat: Chat, render: Render, last_resort: Rewrite) -> tuple[Chat, set[str]]:
-    """Calls are the model's and the server's own work, so the client is not to blame for their form."""
+    """Calls are the model's and the server's own work, and agents put system messages anywhere, for any model."""
     try:
         return chat, _dropped(chat, render)
     except RequestError:
-        mild = (_with_short_ids, _with_object_arguments, _with_one_call_a_turn)
-        for rewrite in (*mild, last_resort):
-            if (rewritten := rewrite(chat)).messages != chat.messages:
-                chat = rewritten
-                with suppress(RequestError):
-                    return chat, _dropped(chat, render)
+        for rewritten in _ever_plainer(chat, last_resort):
+            with suppress(RequestError):
+                return rewritten, _dropped(rewritten, render)
         raise
+
+
+def _ever_plainer(chat: Chat, last_resort: Rewrite) -> Iterator[Chat]:
+    """Other forms of `chat`. Each is also tried without its later system messages, and without any."""
+    tried = [chat.messages]
+    for rewrite in (replace, _with_short_ids, _with_object_arguments, _with_one_call_a_turn, last_resort):
+        chat = rewrite(chat)
+        for each in (chat, _with_system_as_user(chat, keeps_first=True), _with_system_as_user(chat, keeps_first=False)):
+            if each.messages not in tried:
+                tried.append(each.messages)
+                yield each
 
 
 def _dropped(chat: Chat, render: Render) -> set[str]:
@@ -89,8 +102,22 @@ def _dropped(chat: Chat, render: Render) -> set[str]:
     labels = _Labels()
     messages = list(map(labels.message, chat.messages))
     tools = [labels.named(tool, _TOOLS) for tool in chat.tools]
-    shown = set(_LABEL.findall(render(replace(chat, messages=messages, tools=tools))))
-    return {kind for number, kind in enumerate(labels.kinds) if str(number) not in shown}
+    documents = list(map(labels.document, chat.documents))
+    text = render(replace(chat, messages=messages, tools=tools, documents=documents))
+    places = {int(label[1]): label.start() for label in _LABEL.finditer(text)}
+    dropped = {kind for number, kind in enumerate(labels.kinds) if number not in places}
+    return dropped | {_SYSTEM} if _moves_system_up(labels.kinds, places) else dropped
+
+
+def _moves_system_up(kinds: list[str], places: Mapping[int, int]) -> bool:
+    """DeepSeek's templates gather all system messages at the top, so each new one would lose the whole hit."""
+    latest = -1
+    for number, kind in enumerate(kinds):
+        if kind not in (_SYSTEM, _TOOLS, _DOCUMENTS):
+            latest = max(latest, places.get(number, -1))
+        elif kind == _SYSTEM and places.get(number, latest) < latest:
+            return True
+    return False
 
 
 class _Labels:
@@ -114,6 +141,11 @@ class _Labels:
     def named(self, holder: Mapping[str, Any], kind: str) -> Mapping[str, Any]:
         function = holder["function"]
         return {**holder, "function": {**function, "name": self._text(function["name"], kind)}}
+
+    def document(self, document: Mapping[str, str]) -> Mapping[str, str]:
+        """Its longest field counts as the document, since templates differ in which others they show."""
+        key = max(document, key=lambda key: len(document[key]), default=None)
+        return document if key is None else {**document, key: self._text(document[key], _DOCUMENTS)}
 
     def _text(self, text: str, kind: str) -> str:
         if not text:
@@ -147,7 +179,7 @@ def _with_object_arguments(chat: Chat) -> Chat:
     def wrapped(call: Mapping[str, Any]) -> Mapping[str, Any]:
         if isinstance(arguments := call["function"]["arguments"], Mapping):
             return call
-        return {**call, "function": {**call["function"], "arguments": {"arguments": arguments}}}
+        return {**call, "function": {**call["function"], "arguments": {"arguments": arguments}}, ARGUMENTS_TEXT: None}
 
     messages = [
         {**each, "tool_calls": list(map(wrapped, each["tool_calls"]))} if "tool_calls" in each else each
@@ -176,7 +208,7 @@ def _with_one_call_a_turn(chat: Chat) -> Chat:
     return replace(chat, messages=messages)
 
 
-def _with_calls_as_text(chat: Chat, style: CallStyle | None) -> Chat:
+def _with_calls_as_text(chat: Chat, form: CallFormat) -> Chat:
     """Calls are spelt as the model wrote them, and results come from the user, in one turn."""
     messages: list[ChatMessage] = []
     follows_result = False
@@ -190,8 +222,7 @@ def _with_calls_as_text(chat: Chat, style: CallStyle | None) -> Chat:
             messages.append({"role": "user", "content": content})
         else:
             plain = dict(message)
-            calls = (call["function"] for call in plain.pop("tool_calls", ()))
-            spelt = "\n".join(_call_text(call["name"], _json(call["arguments"]), style) for call in calls)
+            spelt = calls_as_text(plain.pop("tool_calls", []), form)
             messages.append({**plain, "content": _joined(content, spelt, gap="\n")})
         follows_result = role == "tool"
     return replace(chat, messages=messages)
@@ -202,41 +233,42 @@ def _with_tools_in_system_field(chat: Chat) -> Chat:
     first, *rest = chat.messages
     if first["role"] != "system":
         first, rest = {"role": "system", "content": ""}, [first, *rest]
-    listed = _json([tool["function"] for tool in chat.tools])
+    listed = to_json([tool["function"] for tool in chat.tools])
     return replace(chat, messages=[{**first, "tools": listed}, *rest], tools=[])
 
 
-def _with_tools_as_text(chat: Chat, style: CallStyle | None) -> Chat:
+def _with_tools_as_text(chat: Chat, form: CallFormat) -> Chat:
+    listed = "\n".join(to_json(tool["function"]) for tool in chat.tools)
+    example = WrittenCall("NAME", form.arguments.write({"KEY": "VALUE"}) if form.arguments else "{...}", "0")
+    return _with_preface(
+        replace(chat, tools=[]), f"You have these tools:\n{listed}\nTo call one, write:\n{form.write([example])}"
+    )
+
+
+def _with_documents_as_text(chat: Chat) -> Chat:
+    listed = ("\n".join(f"{key}: {value}" for key, value in each.items()) for each in chat.documents)
+    return _with_preface(replace(chat, documents=()), "\n\n".join(["You have these documents:", *listed]))
+
+
+def _with_preface(chat: Chat, text: str) -> Chat:
     """At the start of the first message, since a new system message would displace the template's own."""
-    listed = "\n".join(_json(tool["function"]) for tool in chat.tools)
-    text = f"You have these tools:\n{listed}\nTo call one, write:\n{_call_text('NAME', '{...}', style)}"
     first, *rest = chat.messages
-    return replace(chat, messages=[{**first, "content": _joined(text, first["content"])}, *rest], tools=[])
+    return replace(chat, messages=[{**first, "content": _joined(text, first["content"])}, *rest])
 
 
 def _with_system_as_user(chat: Chat, *, keeps_first: bool) -> Chat:
-    """Its text joins a user's message that it stands beside, so that turns still alternate."""
+    """Its text joins a user's message beside it, or a result before it, so that turns still alternate."""
     messages: list[ChatMessage] = []
     follows_system = False
     for place, message in enumerate(chat.messages):
         moves = message["role"] == "system" and not (keeps_first and place == 0)
         joins = moves or (follows_system and message["role"] == "user")
-        if joins and messages and messages[-1]["role"] == "user":
+        if joins and messages and messages[-1]["role"] in (("user", "tool") if moves else ("user",)):
             messages[-1] = {**messages[-1], "content": _joined(messages[-1]["content"], message["content"])}
         else:
             messages.append({**message, "role": "user"} if moves else message)
         follows_system = moves
     return replace(chat, messages=messages)
-
-
-def _call_text(name: str, arguments: str, style: CallStyle | None) -> str:
-    if style == "hermes":
-        return f'{CALL_OPEN}\n{{"name": {_json(name)}, "arguments": {arguments}}}\n{CALL_CLOSE}'
-    return f'{{"name": {_json(name)}, "parameters": {arguments}}}'
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _joined(first: Any, second: Any, gap: str = "\n\n") -> Any:

@@ -14,8 +14,6 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, normalizers
 
-from kvrelay.frontend.formats.reply_format import MARKERS
-
 MARK = "\ufdd0\ufdef"
 """Unicode sets these aside for a program's own use."""
 _ESCAPED_MARK = ascii(MARK).strip("'")
@@ -58,12 +56,12 @@ class Spellings:
 class PlainText:
     """Safe to use from several threads."""
 
-    def __init__(self, backend: Tokenizer) -> None:
+    def __init__(self, backend: Tokenizer, reply_markers: Iterable[str] = ()) -> None:
         added = [token for _, token in sorted(backend.get_added_tokens_decoder().items())]
         spellings = {token.content for token in added if token.special}
         self.mark = Spellings(spellings)
         # A reply that is sent back must give the tokens that were generated, or the next turn would miss its KV.
-        self._mark_reply = Spellings(spellings.difference(MARKERS))
+        self._mark_reply = Spellings(spellings.difference(reply_markers))
         self._tokenizer = _dropping_marks(backend, added)
 
     def mark_messages(self, messages: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:

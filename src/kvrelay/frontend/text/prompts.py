@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 from kvrelay.core.messages import Ready
 from kvrelay.core.request import Image, check_ids
 from kvrelay.errors import ContextLengthError, RequestError
-from kvrelay.frontend.formats.reply_format import THINK_CLOSE, THINK_OPEN, Opening, ReplyFormat, Thinking
+from kvrelay.frontend.formats.reply_format import Opening, ReplyFormat
+from kvrelay.frontend.formats.spelling import MARKER
 from kvrelay.frontend.images.prompter import ImagePrompter
 from kvrelay.frontend.text.chat import Chat, for_template, image_sources, text_of
 from kvrelay.frontend.text.chat_fitting import fit_to_template, spaces_replies
+from kvrelay.frontend.text.replay import render_as_written
 from kvrelay.frontend.text.tokenizer import Tokenizer
 
 MAX_CHARS_PER_TOKEN = 32
@@ -24,8 +26,6 @@ SLICE_CHARS = 16 * 1024
 class ChatPrompt:
     token_ids: list[int]
     images: tuple[Image, ...]
-    thinking: Thinking
-    opening: Opening
     form: ReplyFormat
     """Of the reply that follows it."""
 
@@ -63,13 +63,16 @@ class PromptEncoder:
         thinking = dialect.thinking_after(text, text_of(messages[-1]) if chat.continue_final_message else "")
         begins_reply = chat.add_generation_prompt and not chat.continue_final_message
         form = ReplyFormat(dialect=dialect, thinking=thinking, opening=self._opening if begins_reply else "continues")
-        return ChatPrompt(tokens, images, thinking, form.opening, form)
+        return ChatPrompt(tokens, images, form)
 
     def thought_tokens(self) -> tuple[list[int], list[int]] | None:
-        """Those that open a thought and those that close it, or None if the model does not think."""
-        if not self._tokenizer.dialect.thinks:
+        """Those that open a thought and those that close it. None unless a token of its own begins the closing."""
+        if (thought := self._tokenizer.dialect.thought) is None:
             return None
-        return self.encode(THINK_OPEN, add_special_tokens=False), self.encode(THINK_CLOSE, add_special_tokens=False)
+        if self._tokenizer.added_token(MARKER.findall(thought.closing)[0]) is None:
+            return None
+        opening, closing = (self.encode(text, add_special_tokens=False) for text in (thought.opening, thought.closing))
+        return opening, closing
 
     def check_length(self, prompt: Sequence[int]) -> None:
         """Spares the engine a prompt that would hold up a step just to be read."""
@@ -85,22 +88,16 @@ class PromptEncoder:
         check_ids(field, tokens, self._vocab_size)
 
     def _render(self, chat: Chat) -> str:
-        return self._tokenizer.render_chat(
-            chat.messages,
-            chat.variables,
-            tools=chat.tools or None,
-            add_generation_prompt=chat.add_generation_prompt,
-            continue_final_message=chat.continue_final_message,
-        )
+        return render_as_written(chat, self._tokenizer.dialect, self._tokenizer.render_chat)
 
     def _encode_if_users_spell_tokens(self, chat: Chat) -> list[int] | None:
         """Their spellings of special tokens stay text, or a user or a tool could write a turn for the system."""
         if (plain_text := self._tokenizer.plain_text) is None:
             return None
-        marked = replace(
-            chat, messages=plain_text.mark_messages(chat.messages), tools=plain_text.mark.value(chat.tools)
-        )
-        return None if marked == chat else plain_text.encode(self._render(marked))
+        tools, documents = plain_text.mark.value([chat.tools, chat.documents])
+        marked = replace(chat, messages=plain_text.mark_messages(chat.messages), tools=tools, documents=documents)
+        is_same = (marked.messages, tools, documents) == (chat.messages, list(chat.tools), list(chat.documents))
+        return None if is_same else plain_text.encode(self._render(marked))
 
     def _check_text(self, field: str, text: str, must_fit: bool) -> None:
         if len(text) > self._context * MAX_CHARS_PER_TOKEN:

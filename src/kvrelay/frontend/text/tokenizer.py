@@ -3,15 +3,17 @@
 import inspect
 import json
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+
+from jinja2 import TemplateSyntaxError
 
 from kvrelay.errors import ConfigError, RequestError
 from kvrelay.frontend.formats.reply_format import Dialect
-from kvrelay.frontend.text.chat import ChatMessage
+from kvrelay.frontend.text.chat import Chat
 from kvrelay.frontend.text.plain_text import PlainText
+from kvrelay.frontend.text.recognition import Overrides, recognise
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 """A model with none of these has no tokenizer."""
@@ -24,7 +26,7 @@ _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 class PretrainedTokenizer:
     """Safe to use from several threads."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, overrides: Overrides) -> None:
         import transformers  # here, so that the engine starts loading first
         from transformers.convert_slow_tokenizer import bytes_to_unicode
 
@@ -39,9 +41,13 @@ class PretrainedTokenizer:
         added = self._backend.get_added_tokens_decoder()
         self._added: dict[str, int] = {token.content: index for index, token in added.items()}
         self._special: dict[int, str] = {index: token.content for index, token in added.items() if token.special}
-        template = self._pretrained.chat_template = _processors_template(folder) or self._pretrained.chat_template
-        self.dialect = Dialect(" ".join(template.values()) if isinstance(template, dict) else template or "")
-        self.plain_text = PlainText(self._backend)
+        template = overrides.template or _processors_template(folder) or self._pretrained.chat_template
+        self._pretrained.chat_template = template
+        if overrides.template:
+            self._check_syntax()
+        source = " ".join(template.values()) if isinstance(template, dict) else template or ""
+        self.dialect = recognise(source, self.render_chat, overrides)
+        self.plain_text = PlainText(self._backend, self.dialect.markers_within_turn)
         is_byte_level = "ByteLevel" in repr(self._backend.decoder)  # alone, or as one step of a sequence
         self._byte_of_letter = {letter: byte for byte, letter in bytes_to_unicode().items()} if is_byte_level else {}
         self.token_bytes = lru_cache(maxsize=1 << 16)(self._token_bytes)
@@ -51,17 +57,25 @@ class PretrainedTokenizer:
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
-    def render_chat(self, messages: Sequence[ChatMessage], variables: Mapping[str, Any], **options: Any) -> str:
-        """The prompt, with its special tokens. `options` are those of transformers' `apply_chat_template`."""
+    def render_chat(self, chat: Chat) -> str:
+        """The prompt, with its special tokens."""
         if not self._pretrained.chat_template:
             raise RequestError("messages", "this model has no chat template; send a prompt instead of messages")
         # Otherwise a request could bring a template of its own to run.
-        if reserved := self._reserved_names.intersection(variables):
+        if reserved := self._reserved_names.intersection(chat.variables):
             raise RequestError("chat_template_kwargs", f"chat_template_kwargs may not set {min(reserved)}")
         try:
-            text = self._pretrained.apply_chat_template(list(messages), tokenize=False, **options, **variables)
+            text = self._pretrained.apply_chat_template(
+                list(chat.messages),
+                tools=list(chat.tools) or None,
+                documents=list(chat.documents) or None,
+                add_generation_prompt=chat.add_generation_prompt,
+                continue_final_message=chat.continue_final_message,
+                tokenize=False,
+                **chat.variables,
+            )
         except Exception as error:  # a template is a program, and can raise anything
-            raise RequestError("messages", f"the chat template refused the messages: {str(error)[:400]}") from None
+            raise RequestError("messages", f"the chat template refused the messages: {str(error)[:400]}") from error
         return str(text)
 
     def decode(self, tokens: list[int]) -> str:
@@ -81,6 +95,13 @@ class PretrainedTokenizer:
     def added_token(self, text: str) -> int | None:
         """The id of a marker that the tokenizer keeps in one piece."""
         return self._added.get(text)
+
+    def _check_syntax(self) -> None:
+        try:
+            self.render_chat(Chat([{"role": "user", "content": "Hello"}]))
+        except RequestError as error:
+            if isinstance(cause := error.__cause__, TemplateSyntaxError):
+                raise ConfigError(f"the chat_template is not valid Jinja: line {cause.lineno}: {cause}") from None
 
     def _token_bytes(self, token: int) -> bytes:
         """One token's own bytes, which may be only part of a character, and so cannot be had from `decode`."""
@@ -111,7 +132,7 @@ class NoTokenizer:
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         raise RequestError("prompt", "this model has no tokenizer; send the prompt as token ids")
 
-    def render_chat(self, messages: Sequence[ChatMessage], variables: Mapping[str, Any], **options: Any) -> str:
+    def render_chat(self, chat: Chat) -> str:
         raise RequestError("messages", "this model has no tokenizer; send a prompt of token ids instead of messages")
 
     def decode(self, tokens: list[int]) -> str:
@@ -134,10 +155,15 @@ def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in VOCABULARY_FILES)
 
 
-def load_tokenizer(folder: Path) -> Tokenizer:
+def load_tokenizer(folder: Path, overrides: Overrides | None = None) -> Tokenizer:
+    overrides = overrides or Overrides()
     if not has_tokenizer(folder):
+        if overrides.template:
+            raise ConfigError(f"a chat_template needs a tokenizer, and {folder} has none")
         return NoTokenizer()
     try:
-        return PretrainedTokenizer(folder)
+        return PretrainedTokenizer(folder, overrides)
+    except ConfigError:
+        raise
     except Exception as error:  # the libraries raise anything, down to a bare Exception
         raise ConfigError(f"cannot load the tokenizer in {folder}: {error}") from error
