@@ -30,7 +30,7 @@ def _batches(pages: tuple[PageRef, ...], size: int) -> list[tuple[PageRef, ...]]
 
 
 class LoadState:
-    def __init__(self, load: PrefixLoad, race: Race, batch_size: int, lanes: int, deadline: float) -> None:
+    def __init__(self, load: PrefixLoad, race: Race, batch_size: int, deadline: float) -> None:
         self.load, self.race, self.deadline = load, race, deadline
         # From the head, so that a failure leaves a prefix; or from the end, if the model may take the head.
         self._direction = -1 if load.may_trim else 1
@@ -44,7 +44,6 @@ class LoadState:
         self.is_store_at_fault = False
         self.is_skipped = False
         self.checks: list[asyncio.Task[None]] = []
-        self.direct_copies = asyncio.Semaphore(2 * lanes)
         self.has_ended = asyncio.Event()
 
     @property

@@ -2,8 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import lru_cache
 
 from kvrelay.connector import PATIENCE_SECONDS, LoadReport, PageRef, PrefixLoad
@@ -19,18 +18,6 @@ log = logging.getLogger(__name__)
 
 _MAX_PEERS = 1024
 _FIRST_READ_BYTES = MIB
-
-
-@contextmanager
-def _stopping_on_error(state: LoadState) -> Iterator[None]:
-    """The load must still be reported, or it would hold its pages for ever."""
-    try:
-        yield
-    except (StoreError, TimeoutError):
-        state.stop()
-    except Exception:
-        log.exception("a load failed")
-        state.stop()
 
 
 class Loader:
@@ -50,7 +37,7 @@ class Loader:
     def prepare(self, load: PrefixLoad) -> LoadState:
         race = Race(load, self._context.spec, self._client.now)
         seconds = min(self._client.timeout, PATIENCE_SECONDS / 2) + load.recompute_seconds
-        return LoadState(load, race, self._batch_size, self._lanes, self._client.now() + seconds)
+        return LoadState(load, race, self._batch_size, self._client.now() + seconds)
 
     async def load(self, state: LoadState) -> LoadReport:
         self._context.background.start(self._run_lanes(state))
@@ -67,7 +54,7 @@ class Loader:
 
     async def _lane(self, state: LoadState) -> None:
         """Lanes overlap one batch's lookup and check with another's copy."""
-        with _stopping_on_error(state):
+        try:
             while True:
                 state.skip_if_lost()
                 if pages := state.next_to_read(
@@ -78,23 +65,20 @@ class Loader:
                     await self._fetch(refs, state)
                 else:
                     return
+        except (StoreError, TimeoutError):
+            state.stop()
+        except Exception:  # the load must still be reported, or it would hold its pages for ever
+            log.exception("a load failed")
+            state.stop()
 
     async def _fetch(self, refs: list[PageRef], state: LoadState) -> None:
-        """Begin to copy the pages that are on this host, and queue the others for reading."""
-        pages = await self._locate(refs, state)
-        if far := [page for page in pages if page.location.address is None and state.is_useful(page.ref)]:
+        """Copy the pages that are on this host, and queue the others for reading."""
+        pages = [page for page in await self._locate(refs, state) if state.is_useful(page.ref)]
+        if far := [page for page in pages if page.location.address is None]:
             state.race.begin_reading(self._link_to(far[0].location.peer))
             state.queue_reads(far)
-        if near := {page: page.location.address for page in pages if page.location.address}:
-            # The lane goes on meanwhile, and may be a batch ahead, so that the link never waits for Python.
-            await state.direct_copies.acquire()
-            state.checks.append(asyncio.create_task(self._copy_directly(near, state)))
-
-    async def _copy_directly(self, sources: dict[StoredPage, int], state: LoadState) -> None:
-        with _stopping_on_error(state):
-            wanted = {page: address for page, address in sources.items() if state.is_useful(page.ref)}
-            self._client.counters.add("pages_read_directly", await self._verify(wanted, state))
-        state.direct_copies.release()
+        good = await self._verify({page: page.location.address for page in pages if page.location.address}, state)
+        self._client.counters.add("pages_read_directly", good)
 
     async def _locate(self, refs: list[PageRef], state: LoadState) -> list[StoredPage]:
         keys = [self._context.keys.key(ref.group, ref.block_hash) for ref in refs]
@@ -136,9 +120,13 @@ class Loader:
             self._context.staging.give_back(cells.values())
 
     async def _check(self, cells: dict[StoredPage, int], state: LoadState) -> None:
-        with _stopping_on_error(state):
+        try:
             await self._verify(cells, state)
-        self._context.staging.give_back(cells.values())
+        except Exception:
+            log.exception("checking pages failed")
+            state.stop()
+        finally:
+            self._context.staging.give_back(cells.values())
 
     async def _read_in_place(self, pages: list[StoredPage], state: LoadState) -> None:
         claimed = state.race.claim(page.ref for page in pages)
