@@ -1,8 +1,9 @@
 """Load a long prefix from a real pool into tensors that are laid out as vLLM's CUDA backends lay them out.
 
-It needs no vLLM. The time runs from the order to the report, so it includes finding the pages and verifying them. Each
-layout must end up with the very values that another one saved. A layout's name is its order in memory: layer, block,
-token (N), head, and content, which is one token's key and then its value.
+It needs no vLLM. "The copy" brings pages whose places are known into the tensors, and verifies them there. "The whole
+load" runs from the order to the report, so it also finds the pages, batch by batch. Each layout must end up with the
+very values that another one saved. A layout's name is its order in memory: layer, block, token (N), head, and content,
+which is one token's key and then its value.
 """
 
 import statistics
@@ -17,6 +18,7 @@ from kvrelay.bench.hardware import copy_floor_s, describe, pick_device
 from kvrelay.connector import CacheSpec, ConnectorContext, LayerGroup, PageRef, PageSave, PrefixLoad
 from kvrelay.pool.config import FolderStoreConfig, MooncakeStoreConfig
 from kvrelay.pool.connection import connect
+from kvrelay.pool.keys import checksum_seed
 from kvrelay.pool.memory import StridedLayout
 from kvrelay.pool.orders import PoolOrders
 from kvrelay.pool.transfer.devices import pool_device
@@ -50,12 +52,28 @@ class Cache:
         self.pages = Random(order).sample(range(blocks * 9 // 8), blocks)
         self.refs = tuple(PageRef(0, block, block.to_bytes(32), page) for block, page in enumerate(self.pages))
         self.worker = PoolWorker(connection, pool_device(device))
-        self.worker.register_kv_cache_layout(StridedLayout(spec, dict(enumerate(x.chunk(2, 3) for x in self.layers))))
+        layout = StridedLayout(spec, dict(enumerate(layer.chunk(2, 3) for layer in self.layers)))
+        self.worker.register_kv_cache_layout(layout)
+        self._connection, self._mover = connection, pool_device(device).mover(layout)
 
     def save(self):
         synchronize(self.layers.normal_())
         self.worker.start_load_kv(PoolOrders(saves=tuple(map(PageSave, range(len(self.refs)), self.refs))))
         wait_for(lambda: not self.worker.num_pending_saves())
+
+    def locate(self):
+        """The pages' keys and locations, once all can be read in place."""
+        keys = [self._connection.keys.key(ref.group, ref.block_hash) for ref in self.refs]
+        wait_for(lambda: all(place and place.address for place in self._connection.store.locate(keys)))
+        return keys, self._connection.store.locate(keys)
+
+    def copy_seconds(self):
+        keys, places = self.locate()
+        synchronize(self.layers.zero_())
+        began = time.perf_counter()
+        if not all(self._mover.load(self.refs, [*map(checksum_seed, keys)], [place.address for place in places])):
+            raise SystemExit("a page failed its check")
+        return time.perf_counter() - began
 
     def load_seconds(self):
         synchronize(self.layers.zero_())
@@ -109,11 +127,11 @@ def main(options, stack):
     floor = copy_floor_s(size, device)
     print(f"{describe(device)}, {connection.description}, blocks of {options.block_size}")
     print(f"floor for {size / GIB:.2f} GiB: {floor * 1000:.1f} ms, at {size / floor / 1e9:.1f} GB/s")
-    readers = {order: Cache(connection, device, order, blocks) for order in options.layouts}
-    for order, reader in readers.items():
-        first, *later = (reader.load_seconds() for _ in range(1 + options.repeats))
-        if not reader.equals(writer):
-            raise SystemExit(f"{order}: what was loaded is not what was saved")
-        median = statistics.median(later)
-        times = f"the first load took {first * 1000:.1f} ms, and the slowest later one {max(later) * 1000:.1f}"
-        print(f"{order}: {median * 1000:.1f} ms, {median / floor:.2f}x the floor; {times}", flush=True)
+    for order in options.layouts:
+        reader = Cache(connection, device, order, blocks)
+        for name, run in (("the copy", reader.copy_seconds), ("the whole load", reader.load_seconds)):
+            _warm_up, *seconds = (run() for _ in range(1 + options.repeats))
+            if not reader.equals(writer):
+                raise SystemExit(f"{order}: what was loaded is not what was saved")
+            median = statistics.median(seconds)
+            print(f"{order}, {name}: {median * 1000:.1f} ms, {median / floor:.2f}x the floor", flush=True)
