@@ -23,6 +23,8 @@ MODULES = (
     "slow_link",
     "hit_profile",
     "start_cost",
+    "large_folder",
+    "disk_read",
     "refusal_cost",
     "scheduler_cost",
     "engine_layouts",

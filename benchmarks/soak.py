@@ -1,4 +1,4 @@
-"""Check every answer of three servers while their Mooncake pool keeps failing."""
+"""Check every answer of three servers while their pool keeps failing."""
 
 import os
 import random
@@ -10,7 +10,7 @@ from statistics import median
 import torch
 
 from benchmarks.servers import complete, pool_health
-from benchmarks.soak_faults import Chaos, MasterMember, OwnerMember, ServerMember
+from benchmarks.soak_faults import Chaos, FolderMember, MasterMember, OwnerMember, ServerMember
 from benchmarks.soak_traffic import ANSWER_TOKENS, Traffic, make_corpus
 from kvrelay.bench.cluster import Cluster
 from kvrelay.system.sizes import MIB
@@ -25,12 +25,14 @@ _SERVERS = {
 }
 """The faults and the settings of each. Two are never killed, so that a leak has the whole run in which to show.
 They lend little, so that most pages are with the owners, which fail more often."""
+_FOLDER_FAULTS = {"a": ("freeze",), "b": ("freeze", "kill"), "c": ("kill",)}
 _METRICS = ("pool_pages_saved_total", "pool_pages_loaded_total", "pool_pages_rejected_total")
 _METRICS += ("pool_load_failures_total", "pool_breaker_trips_total", "quarantined_bytes", "pages_in_use")
 MAX_GROWTH_MIB = 24
 
 
 def add_options(parser):
+    parser.add_argument("--store", choices=("mooncake", "folder"), default="mooncake")
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="Fixes the choices, not the timing.")
     parser.add_argument("--architecture", choices=ARCHITECTURES, default="gemma3_text")
@@ -39,7 +41,7 @@ def add_options(parser):
 def main(options, stack):
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     torch.set_num_threads(1)
-    print(f"seed {options.seed}, {options.architecture}, {options.minutes:g} minutes", flush=True)
+    print(f"seed {options.seed}, {options.architecture}, {options.store}, {options.minutes:g} minutes", flush=True)
     if problems := _soak(options, Path(stack.enter_context(tempfile.TemporaryDirectory())), stack):
         raise AssertionError("\n".join(problems))  # on its way out it gains the servers' logs
     print("passed")
@@ -47,11 +49,11 @@ def main(options, stack):
 
 def _soak(options, folder, stack):
     rng, model = random.Random(options.seed), save_tiny_model(folder / "model", options.architecture)
-    master, owners, servers = _start_pool(model, folder, stack)
+    others, servers = (_start_folder if options.store == "folder" else _start_mooncake)(model, folder, stack)
     corpus = make_corpus(model, rng)
     for server in servers:
         server.wait_ready()
-    chaos = Chaos([master, *owners, *servers], rng)
+    chaos = Chaos([*others, *servers], rng)
     memory = MemoryWatch([server for server in servers if "kill" not in server.faults])
     began = time.monotonic()
     with Traffic(servers, corpus, rng) as traffic:
@@ -65,7 +67,16 @@ def _soak(options, folder, stack):
     return problems
 
 
-def _start_pool(model, folder, stack):
+def _start_folder(model, folder, stack):
+    """In memory, and over a disk. Both are small, so that slots are reused under their readers."""
+    memory, disk = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")), "pool"), folder / "disk"
+    store = {"path": memory, "max_size": "2MiB", "disk_path": disk, "disk_max_size": "6MiB", "load_timeout_ms": 1000}
+    cluster = stack.enter_context(Cluster())
+    servers = [ServerMember(cluster, model, name, faults, **store) for name, faults in _FOLDER_FAULTS.items()]
+    return [FolderMember(memory), FolderMember(disk)], servers
+
+
+def _start_mooncake(model, folder, stack):
     master = Master(folder)
     stack.callback(master.stop)
     master.start()
@@ -78,7 +89,7 @@ def _start_pool(model, folder, stack):
         ServerMember(cluster, model, name, faults, pool=str(master.pool), load_timeout_ms=1000, **store)
         for name, (faults, store) in _SERVERS.items()
     ]
-    return MasterMember(master), owners, servers
+    return [MasterMember(master), *owners], servers
 
 
 def _final_problems(servers, turn, rng):

@@ -1,5 +1,6 @@
 """The processes of the soak's pool, each of which can be made to fail and then be brought back."""
 
+import shutil
 import time
 from collections import Counter
 
@@ -13,7 +14,7 @@ from tests.support.servers import engine_process
 _OUTAGE_SECONDS = (0.3, 1, 2, 4, 13)
 """The longest is enough for the master to give up on a member."""
 _CALM_SECONDS = (2, 8)
-_CHANCE = {"master": 0.25, "owner": 0.3, "server": 0.08}
+_CHANCE = {"master": 0.25, "owner": 0.3, "server": 0.08, "folder": 0.03}
 """That a member is among the victims of an episode."""
 
 
@@ -75,6 +76,19 @@ class OwnerMember:
         self._owner.kill()
 
 
+class FolderMember:
+    kind, faults = "folder", ("delete",)
+
+    def __init__(self, path):
+        self._path = path
+
+    def fail(self, fault):
+        shutil.rmtree(self._path, ignore_errors=True)
+
+    def recover(self, fault):
+        """The servers make it again."""
+
+
 class ServerMember:
     kind = "server"
 
@@ -109,11 +123,12 @@ class ServerMember:
     def _start(self):
         # The cache is small, so that most prefixes have to come from the pool. Staging is small, so that its first
         # use does not look like a leak.
+        section = "folder_store" if "path" in self._store else "mooncake_store"
         self._server = start_server(
             self._cluster,
             self._model,
             self.name,
             kv_cache_config={"tokens_per_block": BLOCK, "max_tokens": 1536},
-            kv_connector_config={"mooncake_store": {"staging_buffer_bytes": "4MiB", **self._store}},
+            kv_connector_config={section: {"staging_buffer_bytes": "4MiB", **self._store}},
         )
         self.logs.append(self._server.process.log_file)

@@ -2,13 +2,24 @@
 
 import ctypes
 import json
+import os
+import sqlite3
+from contextlib import closing
 from hashlib import shake_128
 from itertools import pairwise
+from pathlib import Path
 
 from kvrelay.pool.stores.base import PageWrite, Read
-from tests.support.pages import query
 
 SIZE = 1024
+
+
+def query(folder, statement, *values):
+    index = Path(folder, "kvrelay-v2/index.db")
+    if not index.exists():
+        return []
+    with closing(sqlite3.connect(index, timeout=30, isolation_level=None)) as connection:
+        return connection.execute(statement, values).fetchall()
 
 
 def content(key, size=SIZE):
@@ -33,6 +44,20 @@ def held(store, keys, size=SIZE):
 
 def names(prefix, count):
     return [f"{prefix}-{number}" for number in range(count)]
+
+
+def make_version_1(folder, sizes, limit=None):
+    """As release 7de3558 left it, with a killed writer's file. `sizes` is by key, from the least recently used on."""
+    root = folder / "kvrelay-v1"
+    for each in (root, root / "pages", root / "incoming"):
+        each.mkdir(mode=0o700, parents=True)
+    for age, (key, size) in enumerate(sizes.items()):
+        (root / "pages" / key).write_bytes(content(key, size))
+        os.utime(root / "pages" / key, (1000 + age,) * 2)
+    (root / "incoming/0123").write_bytes(bytes(SIZE))
+    (root / "size").write_text(f"{sum(sizes.values()):020}")
+    if limit:
+        (root / "limit").write_text(str(limit))
 
 
 def data_bytes(folder):

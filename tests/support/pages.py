@@ -1,23 +1,14 @@
 """Finds the pages of a folder pool by docs/format.md alone, so that tests can read and damage them."""
 
 import os
-import sqlite3
 from array import array
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
 from kvrelay.core.hashing import BlockHashes
 from kvrelay.pool.stores.folder import FolderStore
 from tests.support.engines import BLOCK
-
-
-def query(folder, statement, *values):
-    index = Path(folder, "kvrelay-v2/index.db")
-    if not index.exists():
-        return []
-    with closing(sqlite3.connect(index, timeout=30, isolation_level=None)) as connection:
-        return connection.execute(statement, values).fetchall()
+from tests.support.folders import query
 
 
 @dataclass(frozen=True)

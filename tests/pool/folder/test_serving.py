@@ -7,14 +7,15 @@ from pathlib import Path
 
 import pytest
 
+from kvrelay.connector import tenant_of
 from kvrelay.core.request import CachedTokens
 from kvrelay.errors import ConfigError
 from kvrelay.pool.stores.folder import FolderStore, session
 from kvrelay.pool.stores.folder.files import slot_bytes
 from tests.support.engines import BLOCK
-from tests.support.folders import data_bytes
+from tests.support.folders import data_bytes, query
 from tests.support.models import random_prompt, reference_tokens
-from tests.support.pages import query, stored_page, stored_pages
+from tests.support.pages import stored_page, stored_pages
 from tests.support.waiting import eventually
 
 PROMPT = random_prompt(10 * BLOCK + 1)
@@ -103,6 +104,23 @@ def test_a_frozen_holder_of_the_lock_costs_only_saves(llama, start_engine, tmp_p
     eventually(lambda: late.engine.stats().pool == "ok")
     late.generate(PROMPT)
     assert len(pages(tmp_path)) == 10
+
+
+def test_a_prompt_that_is_longer_than_the_pool_keeps_its_head(llama, start_engine, tmp_path):
+    engine, prompt = start_engine(llama, max_num_tokens=4 * BLOCK, **limited(tmp_path, 22)), random_prompt(30 * BLOCK)
+    hits = []
+    for _ in range(3):
+        engine.engine.reset_cache()
+        hits.append(engine.generate(prompt, max_tokens=1).cached.pool)
+    assert hits == [0, 22 * BLOCK, 22 * BLOCK]
+    assert f"({22 * BLOCK} tokens)" in engine.worker._connection.description
+
+
+def test_pages_are_recorded_under_a_digest_of_their_salt(llama, start_engine, tmp_path):
+    engine = start_engine(llama, pool=tmp_path)
+    for salt in (None, "t1"):
+        engine.generate(PROMPT, max_tokens=1, cache_salt=salt)
+    assert query(tmp_path, "SELECT tenant, count(*) FROM pages GROUP BY tenant") == [(None, 10), (tenant_of("t1"), 10)]
 
 
 def test_a_folder_in_memory_is_read_in_place(llama, start_engine, in_memory):

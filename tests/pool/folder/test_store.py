@@ -14,8 +14,8 @@ from kvrelay.pool.memory import no_pinning
 from kvrelay.pool.stores.base import Write
 from kvrelay.pool.stores.folder import database
 from kvrelay.system.sizes import GIB, MIB
-from tests.support.folders import SIZE, check_accounts, content, data_bytes, held, names, write
-from tests.support.pages import query, stored_pages
+from tests.support.folders import SIZE, check_accounts, content, data_bytes, held, names, query, write
+from tests.support.pages import stored_pages
 from tests.support.waiting import eventually
 
 KEPT = Priority(100)

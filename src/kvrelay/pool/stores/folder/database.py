@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from kvrelay.pool.stores.folder.access import Access
-from kvrelay.system.sizes import GIB, MIB
+from kvrelay.system.sizes import MIB
 
 LOCK_SECONDS = 2.0
 _MAX_LOG_BYTES = 256 * MIB
@@ -96,7 +96,6 @@ class Database:
 
     def _open_reader(self) -> Sql:
         sql = Sql(self._path, "ro")
-        sql.value(f"PRAGMA mmap_size = {GIB}")
         sql.value("SELECT count(*) FROM pool")
         return sql
 
@@ -104,7 +103,6 @@ class Database:
         sql = Sql(self._path, "rw")
         sql.run("PRAGMA synchronous = NORMAL")  # a power cut may lose the last pages, but leaves the index sound
         sql.run("PRAGMA temp_store = MEMORY")
-        sql.value(f"PRAGMA mmap_size = {GIB}")
         sql.value(f"PRAGMA journal_size_limit = {16 * MIB}")
         return sql
 

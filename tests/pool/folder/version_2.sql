@@ -1,0 +1,61 @@
+PRAGMA journal_mode = WAL;
+PRAGMA user_version = 2;
+
+CREATE TABLE pool (
+    max_bytes INTEGER,
+    kept_bytes INTEGER NOT NULL
+);
+
+CREATE TABLE files (
+    id INTEGER PRIMARY KEY,
+    size INTEGER NOT NULL
+);
+
+CREATE TABLE pages (
+    key TEXT NOT NULL UNIQUE,
+    file INTEGER NOT NULL,
+    start INTEGER NOT NULL,
+    size INTEGER NOT NULL,
+    saved_at INTEGER NOT NULL,
+    used_at INTEGER NOT NULL,
+    tenant TEXT,
+    priority REAL,
+    kept_until INTEGER
+);
+CREATE INDEX pages_by_use ON pages (used_at) WHERE priority IS NULL;
+CREATE INDEX pages_by_priority ON pages (priority, used_at) WHERE priority IS NOT NULL;
+CREATE INDEX pages_by_expiry ON pages (kept_until) WHERE kept_until IS NOT NULL;
+CREATE INDEX pages_by_tenant ON pages (tenant) WHERE tenant IS NOT NULL;
+
+CREATE TABLE holes (
+    file INTEGER NOT NULL,
+    start INTEGER NOT NULL,
+    size INTEGER NOT NULL,
+    PRIMARY KEY (file, start)
+) WITHOUT ROWID;
+CREATE INDEX holes_by_size ON holes (size);
+
+CREATE TABLE claims (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    member TEXT NOT NULL,
+    slots TEXT NOT NULL
+);
+
+CREATE TRIGGER count_kept AFTER UPDATE OF priority ON pages WHEN (old.priority IS NULL) != (new.priority IS NULL)
+BEGIN
+    UPDATE pool SET kept_bytes = kept_bytes + iif(new.priority IS NULL, -new.size, new.size);
+END;
+
+CREATE TRIGGER uncount_kept AFTER DELETE ON pages WHEN old.priority IS NOT NULL
+BEGIN
+    UPDATE pool SET kept_bytes = kept_bytes - old.size;
+END;
+
+INSERT INTO pool VALUES (5120, 1000);
+INSERT INTO files VALUES (1700000000000000000, 5120);
+INSERT INTO pages VALUES
+    ('kept', 1700000000000000000, 0, 1000, 1700000001000000000, 1700000001000000000, 'd1126a4eea0c0a90edc2f80eaf2ecb90', 80.0, 9223372036854775807),
+    ('old', 1700000000000000000, 1024, 1000, 1700000003000000000, 1700000003000000000, NULL, NULL, NULL),
+    ('young', 1700000000000000000, 2048, 1000, 1700000002000000000, 1700000004000000000, NULL, NULL, NULL);
+INSERT INTO holes VALUES (1700000000000000000, 3072, 1024);
+INSERT INTO claims VALUES (7, '00112233aabbccdd', '[[1700000000000000000, 4096, 1024]]');
