@@ -73,10 +73,11 @@ class MessagesApi(Api):
     )
 
     def error_body(self, error: Exception) -> Json:
-        """Anthropic's has no `param` or `code`. They are added, since the router and agents act on them."""
-        status = self._status(error)
+        """It keeps OpenAI's `param` and `code` beside its own fields, since the router acts on them."""
+        status, fault = self._status(error), super().error_body(error)["error"]
         kind = _ANTHROPIC_KINDS.get(status, "invalid_request_error" if status < 500 else "api_error")
-        return {"type": "error", "error": {**super().error_body(error)["error"], "type": kind}}
+        details = {"details": {"error_code": fault["code"]}} if fault["code"] else {}
+        return {"type": "error", "error": {**fault, "type": kind, **details}}
 
     def _status(self, error: Exception) -> int:
         http = as_http_error(error)

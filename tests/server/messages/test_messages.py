@@ -218,6 +218,7 @@ def test_cache_control_keeps_just_its_prefix_for_its_time(server):
         ({"messages": [user({"type": "document", "source": {"type": "base64", "data": ""}})]}, "base64"),
         ({"messages": [user({"type": "tool_use", "id": "a", "name": "b", "input": {}})]}, "tool_use"),
         ({"extra_body": {"context_management": {"edits": [{"type": "compact_20260112"}]}}}, "context_management"),
+        ({"extra_body": {"thread": {"type": "continue", "previous_message_id": "a"}}}, "thread"),
         ({"extra_body": {"mcp_servers": [{}]}}, "mcp_servers"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

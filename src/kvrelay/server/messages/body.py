@@ -13,9 +13,12 @@ from kvrelay.server.messages.blocks import PARTS, TEXT_AS_BLOCK, CacheControl, M
 from kvrelay.server.messages.reader import BlockReader
 from kvrelay.server.transcript import count_first
 from kvrelay.server.turns import TurnFields
+from kvrelay.web.errors import HttpError
 
 UNSUPPORTED: Refusals = {
     "container": ("running code on the server", []),
+    "compaction": ("compacting the context on the server", []),
+    "resumption.type": ("resuming a reply by a token", ["disabled"]),
     "mcp_servers": ("calling MCP servers from the server", [[]]),
 }
 
@@ -82,6 +85,9 @@ class CountBody(TurnFields):
     @classmethod
     def _refuse_early(cls, data: dict[str, Any]) -> dict[str, Any]:
         refuse_unsupported(data, UNSUPPORTED)
+        if data.get("thread") is not None:  # at this code, Anthropic's clients go back to sending every message
+            message = "thread: keeping a conversation on the server is not supported; send all of its messages"
+            raise HttpError(400, message, param="thread", code="thread_unsupported_request")
         count_first("messages", data.get("messages"))
         return data
 
