@@ -8,13 +8,15 @@ from typing import NamedTuple
 
 import agents
 import anthropic
+import httpx
 import openai
 import pydantic_ai
 import pytest
 
 from kvrelay.bench.cluster import Cluster
 from kvrelay.system.sizes import MIB
-from tests.support.servers import MODEL_NAME, start_server
+from tests.support.models import random_prompt
+from tests.support.servers import MODEL_NAME, QUESTION, complete, sdk, start_server
 from tests.support.tool_user import ANSWER, NUM_CALLS, save_tool_user
 
 BLOCK = 32
@@ -33,7 +35,7 @@ class Used(NamedTuple):
 def fleet(tmp_path_factory):
     model = save_tool_user(tmp_path_factory.mktemp("tool_user"), "weather", {"city": "Bern"})
     with Cluster(environment={"OMP_NUM_THREADS": "1"}) as cluster:
-        pool = cluster.start_pool("folder", 256 * MIB)
+        pool = cluster.start_pool("folder", 8 * MIB)
         servers = [start_server(cluster, model, name=name, **pool) for name in "AB"]
         ready = [server.wait_ready() for server in servers]
         yield cluster.start_router(ready, "--policy", "round-robin").wait_ready(), servers
@@ -169,3 +171,49 @@ def test_every_turn_hits_all_whole_blocks_of_the_one_before(fleet, weather, loop
     # A reply's last token is never computed.
     assert [turn.cached for turn in used[1:]] == [(t.prompt + t.reply - 1) // BLOCK * BLOCK for t in used[:-1]]
     assert all(now > then for now, then in zip(counts("generation_tokens_total"), before, strict=True))
+
+
+def ask(server, path, words, **fields):
+    """The details of the usage."""
+    turn = [{"role": "user", "content": words}]
+    body = {
+        "/v1/messages": {"messages": turn, "max_tokens": 1},
+        "/v1/responses": {"input": turn, "max_output_tokens": 1},
+    }
+    reply = httpx.post(server.url + path, json=body[path] | fields, timeout=120).raise_for_status().json()
+    server.client.wait_for_saves()
+    return reply["usage"]["input_tokens_details"]
+
+
+def test_a_prefix_that_is_to_be_kept_outlasts_a_flood_of_the_pool(fleet):
+    (a, b), story = fleet[1], " and so on" * 45
+    requests = [
+        ("/v1/messages", f"One{story}", {"cache_control": {"type": "ephemeral"}}),
+        ("/v1/responses", f"Two{story}", {"prompt_cache_retention": "24h"}),
+        ("/v1/messages", f"Three{story}", {}),
+    ]
+    for path, words, fields in requests:
+        ask(a, path, words, **fields)
+    for seed in range(5):
+        complete(a, random_prompt(4000, seed), 1)
+        a.client.wait_for_saves()
+
+    assert [ask(b, path, words)["cached_tokens_by_source"]["pool"] for path, words, _ in requests] == [128, 128, 0]
+
+
+@pytest.mark.parametrize("path", ["/v1/messages", "/v1/responses"])
+def test_a_short_hit_is_explained(fleet, path):
+    server, fields = fleet[1][0], {"explain_cache": True, "prompt_cache_key": path, "cache_salt": path}
+    ask(server, path, " a" * 100, **fields)
+    details = ask(server, path, " a" * 70 + " b" * 30, **fields)
+    assert (details["cached_tokens"], details["cache_miss"]["at_token"]) == (64, 3 + 70)
+
+
+def test_a_responses_logprobs_are_those_of_the_chat(smol):
+    client, asked = sdk(smol), {"model": MODEL_NAME, "temperature": 0, "top_logprobs": 2}
+    chat = client.chat.completions.create(messages=QUESTION, max_tokens=5, logprobs=True, **asked).choices[0]
+    [part] = client.responses.create(input=QUESTION, max_output_tokens=5, **asked).output[0].content
+    assert (part.text, len(part.logprobs)) == (chat.message.content, 5)
+    for ours, theirs in zip(part.logprobs, chat.logprobs.content, strict=True):
+        assert [each.token for each in ours.top_logprobs] == [each.token for each in theirs.top_logprobs]
+        assert ours.logprob == pytest.approx(theirs.logprob, abs=1e-3)

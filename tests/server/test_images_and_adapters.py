@@ -1,5 +1,6 @@
 """Images and adapters as users reach them: a real server and an `LLM` on one pool."""
 
+import anthropic
 import openai
 import pytest
 from transformers import AutoModelForImageTextToText
@@ -64,6 +65,27 @@ def test_a_picture_from_python_is_a_pool_hit_for_its_data_url(vlm, both):
     assert list(cold.token_ids) == token_ids(hit) == reference_reply(vlm, turn)
     assert hit.usage.prompt_tokens == len(prompt)
     assert (cold.cached_tokens, cached(hit)) == (0, {"pool": whole_blocks(prompt, BLOCK)})
+
+
+def test_a_picture_is_the_same_prompt_in_every_api(vlm, both):
+    (server, _), image = both, picture(seed=20)
+    url, asked = data_url(image), {"model": MODEL_NAME, "temperature": 0}
+    prompt = reference_inputs(vlm, [image, QUESTION])["input_ids"][0]
+    chat = sdk(server).chat.completions.create(messages=messages(url_part(url), QUESTION), max_tokens=8, **asked)
+
+    parts = [{"type": "input_image", "image_url": url}, {"type": "input_text", "text": QUESTION}]
+    response = sdk(server).responses.create(input=messages(*parts), max_output_tokens=8, **asked)
+    source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
+    message = anthropic.Anthropic(base_url=server.url, api_key="none").messages.create(
+        model=MODEL_NAME,
+        messages=messages({"type": "image", "source": source}, QUESTION),
+        max_tokens=8,
+        extra_body=asked,
+    )
+
+    assert response.output_text == message.content[0].text == chat.choices[0].message.content
+    hits = response.usage.input_tokens_details.cached_tokens, message.usage.cache_read_input_tokens
+    assert hits == (whole_blocks(prompt, BLOCK),) * 2
 
 
 def test_a_requests_model_picks_the_adapter(vlm, vlm_adapter, both):
