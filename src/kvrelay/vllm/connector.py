@@ -55,9 +55,12 @@ class KvRelayConnector(KVConnectorBase_V1, SupportsHMA):
     # In a worker
 
     def register_kv_caches(self, kv_caches: dict[str, Tensor]) -> None:
-        self._worker = Worker(self._vllm_config, self._kv_cache_config, self._groups, kv_caches)
+        self._views = dict(kv_caches)
 
     def get_handshake_metadata(self) -> Identity:
+        """The pool is joined only now, since its threads use the device, which no CUDA graph's capture allows."""
+        if "_worker" not in vars(self):  # vLLM shakes hands again when it wakes from sleep
+            self._worker = Worker(self._vllm_config, self._kv_cache_config, self._groups, self._views)
         return self._worker.identity
 
     def bind_connector_metadata(self, connector_metadata: Step) -> None:
@@ -90,7 +93,7 @@ class KvRelayConnector(KVConnectorBase_V1, SupportsHMA):
     # In the scheduler
 
     def set_xfer_handshake_metadata(self, metadata: dict[int, Identity]) -> None:
-        if "_scheduler" not in vars(self):  # vLLM shakes hands again when it wakes from sleep
+        if "_scheduler" not in vars(self):
             self._scheduler = Scheduler(self._vllm_config, metadata[0], self._kv_cache_manager)
 
     def on_new_request(self, request: Request) -> None:

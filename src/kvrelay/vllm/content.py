@@ -31,6 +31,9 @@ class Names(NamedTuple):
     """If set, what follows these tokens has no name, and stays out of the pool."""
 
 
+_NAMELESS = Names(num_tokens=0)
+
+
 class Content:
     def __init__(self, request: Request, identity: Identity, names: Names) -> None:
         self.adapter = names.adapter
@@ -57,24 +60,26 @@ class Namer:
         # Embeddings have no token ids, a resumable request rewrites its tokens, and pooling has inputs of its own.
         is_nameless = request.prompt_embeds is not None or request.resumable or request.pooling_params is not None
         media = [(item.mm_position.offset, item.identifier, item.data) for item in request.mm_features]
-        if not is_nameless and (request.lora_request or media):
-            return self._thread.submit(self._name, request.lora_request, media)
+        if request.lora_request or media:
+            return self._thread.submit(self._name, request.lora_request, media, is_nameless)
         names: Future[Names] = Future()
-        names.set_result(Names(num_tokens=0 if is_nameless else None))
+        names.set_result(_NAMELESS if is_nameless else Names())
         return names
 
     def shutdown(self) -> None:
         self._thread.shutdown(cancel_futures=True)
 
-    def _name(self, lora: Any, media: list[tuple[int, str, Any]]) -> Names:
+    def _name(self, lora: Any, media: list[tuple[int, str, Any]], is_nameless: bool) -> Names:
         try:
             adapter = lora and look_at(lora)
             content = adapter and adapter_digest(adapter.files, lora, self._lora_config)
             digests = [(start, self._media_digest(identifier, data)) for start, identifier, data in media]
         except Exception:  # it must cost this request its hit, and not the engine its life
             log.exception("a request could not be named, and does not use the pool")
-            return Names(num_tokens=0)
-        limit = 0 if adapter and not content else min((start for start, each in digests if not each), default=None)
+            return _NAMELESS
+        if is_nameless or (adapter and not content):
+            return _NAMELESS
+        limit = min((start for start, each in digests if not each), default=None)
         return Names(adapter, content, tuple((start, each) for start, each in digests if each), limit)
 
     def _media_digest(self, identifier: str, data: Any) -> bytes | None:

@@ -7,6 +7,7 @@ import vllm
 from vllm.config import ModelConfig, VllmConfig
 
 from kvrelay.core.hashing import digest
+from kvrelay.core.layout import LayerSpec, group_layers
 from kvrelay.model.file_fingerprint import Fingerprint, fingerprint_checkpoint
 from kvrelay.vllm.layout import Cache
 from kvrelay.vllm.messages import Identity
@@ -59,16 +60,14 @@ def _draft(config: VllmConfig) -> ModelConfig | None:
 
 def _why_private(config: VllmConfig, cache: Cache) -> str | None:
     model, spec = config.model_config, cache.layout.spec
-    windows = {layer: group.window for group in spec.groups for layer in group.layers}
+    our_groups = group_layers([LayerSpec(getattr(layer, "sliding_window", None)) for layer in cache.layers])
     reasons = {
         "vLLM does not run it with its own class": model.using_transformers_backend() or model.model_class_overrides,
         "it does not generate text": model.runner_type != "generate",
         "its KV is quantized, or in an order of the attention backend's own": cache.private_format,
         "its KV has another dtype than its weights": f"torch.{spec.dtype}" != str(model.dtype),
         "its pages hold a draft head's KV": _draft(config),
-        "vLLM keeps more of its windows than it reads": any(
-            getattr(layer, "sliding_window", None) != windows[number] for number, layer in enumerate(cache.layers)
-        ),
+        "vLLM puts other layers together in a page": set(spec.groups) != set(our_groups),
     }
     return next((reason for reason, applies in reasons.items() if applies), None)
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-SHARED_ARCHITECTURES = ("llama", "qwen2", "qwen3", "mistral", "phi3", "gemma2", "gemma3_text")
+SHARED_ARCHITECTURES = ("llama", "qwen2", "qwen3", "mistral", "phi3", "gemma2")
 SHARED_ROPE_TYPES = ("default", "linear", "llama3")
 
 

@@ -178,7 +178,7 @@ class Scheduler:
 
     def _load(self, seq: _Sequence, tokens: range) -> None:
         size, request_id = self._spec.tokens_per_block, seq.request.request_id
-        pages = tuple(self._pages(seq, range(tokens.start // size, tokens.stop // size)))
+        pages = tuple(self._pages(seq, range(tokens.start // size, self._spec.blocks_for(tokens.stop))))
         is_async, seconds = self.connection.config.async_load, self._estimator.seconds_for(tokens)
         load = PrefixLoad(
             next(self._ids), seq.id, tokens.start, tokens.stop, is_async, pages, seconds, self._estimator.is_known

@@ -99,9 +99,9 @@ class Worker:
             arrived = {} if self._weights.are_replaced else report.arrived
             lacking = {ref.page for ref in load.pages if ref.block not in arrived.get(ref.group, ())}
             results.finished_recving.add(request_id)
-            if len(self.identity.spec.groups) == 1:
+            if self._keeps_part_of_a_load:
                 self._bad_pages |= lacking
-            elif lacking:  # with several groups vLLM cannot keep a part of a load
+            elif lacking:
                 results.failed_recving.add(request_id)
         return results
 
@@ -112,6 +112,11 @@ class Worker:
     def report(self, step: Step) -> Report:
         let_go, self._refused_saves = Counter(self._refused_saves + self.pool.get_finished()), []
         return Report(let_go, self.pool.num_pending_saves() > 0, self._weights.are_replaced, step.timing)
+
+    @property
+    def _keeps_part_of_a_load(self) -> bool:
+        """vLLM cannot with several groups. With a window it would resume on earlier blocks that were never loaded."""
+        return len(self.identity.spec.groups) == 1 and not self.identity.spec.sliding_groups
 
     def _is_rightly_named(self, step: Step, transfer_id: int) -> bool:
         adapter = step.adapters.get(transfer_id)

@@ -15,10 +15,13 @@ SHARED = {
     "qwen2": ("qwen2", {}),
     "qwen3": ("qwen3", {}),
     "mistral": ("mistral", {}),
-    "phi3": ("phi3", {"sliding_window": None}),
+    "phi3": ("phi3", {}),
     "gemma2": ("gemma2", {}),
-    "gemma3_text": ("gemma3_text", {}),
 }
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 1024}
+GEMMA3 = {"num_hidden_layers": 7, "layer_types": ["sliding_attention"] * 5 + ["full_attention"] * 2}
+"""In vLLM its groups are interleaved, and one is padded."""
+NOT_SHARED = {"yarn": ("llama", {"rope_parameters": YARN}), "gemma3_text": ("gemma3_text", GEMMA3)}
 
 
 def ask_kvrelay(engine, prompt):
@@ -43,9 +46,9 @@ def test_all_on_the_list_are_tested():
     assert ropes == set(SHARED_ROPE_TYPES)
 
 
-def test_any_other_model_has_pages_for_each_engine(folder, start_vllm, start_engine, tmp_path):
-    yarn = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 1024}
-    model, prompt = save_model(tmp_path / "model", rope_parameters=yarn), random_prompt(200)
+@pytest.mark.parametrize("case", NOT_SHARED)
+def test_any_other_model_has_pages_for_each_engine(case, folder, start_vllm, start_engine, tmp_path):
+    model, prompt = save_model(tmp_path / "model", NOT_SHARED[case][0], **NOT_SHARED[case][1]), random_prompt(200)
     vllm, kvrelay = start_vllm(model, folder), start_engine(model, cache={"tokens_per_block": BLOCK}, **folder)
     assert ask_kvrelay(kvrelay, prompt).cached == 0
     assert vllm.generate(prompt).cached == 0

@@ -10,9 +10,9 @@ from tests.support.waiting import eventually
 PROMPT = random_prompt(200)
 
 
-@pytest.mark.parametrize(("model_type", "cached"), [("llama", 5 * BLOCK), ("gemma2", 0)])
+@pytest.mark.parametrize(("model_type", "cached"), [("llama", 5 * BLOCK), ("gemma2", 0), ("mistral", 0)])
 def test_a_damaged_page_is_computed_and_replaced(model, model_type, cached, folder, start_vllm):
-    """With several layer groups, vLLM cannot keep what came before it."""
+    """With a window, vLLM cannot keep what came before it."""
     path, engine = model(model_type), start_vllm(model(model_type), folder)
     engine.generate(PROMPT)
     engine.forget()
