@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvrelay.connector import PageSave, PrefixLoad
+from kvrelay.core.retention import Retention
 
 
 class UsedPrefix(NamedTuple):
@@ -11,6 +12,7 @@ class UsedPrefix(NamedTuple):
 
     block_hashes: tuple[bytes, ...]
     num_tokens: int
+    retention: Retention | None = None
 
 
 @dataclass(frozen=True, slots=True)

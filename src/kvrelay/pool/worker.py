@@ -16,6 +16,7 @@ from kvrelay.pool.load_state import LoadState
 from kvrelay.pool.loader import Loader
 from kvrelay.pool.memory import Device, HostMemory, Layout, Staging
 from kvrelay.pool.orders import PoolOrders, UsedPrefix
+from kvrelay.pool.retention import keep_prefix
 from kvrelay.pool.saver import Saver
 from kvrelay.pool.stores.base import StoreError
 from kvrelay.system.sizes import MIB
@@ -144,6 +145,8 @@ class PoolWorker(KvCacheConnectorWorker):
                 async with self.client.renewal_turns:
                     for start in reversed(range(0, len(keys), size)):
                         await self.client.contains(keys[start : start + size])
+                    if prefix.retention:
+                        await keep_prefix(self.client, self.keys, spec, prefix.block_hashes, prefix.retention)
         finally:
             self._renewals_ended += 1
 
