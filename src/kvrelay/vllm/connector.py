@@ -1,6 +1,7 @@
 """The class that vLLM makes, once in its scheduler and once in each worker. It only passes calls on."""
 
 import logging
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
@@ -32,7 +33,7 @@ class KvRelayConnector(KVConnectorBase_V1, SupportsHMA):
     def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         check_supported(vllm_config)
-        self._groups, self._meter = layer_groups(kv_cache_config), Meter()
+        self._groups, self._meter, self._cleanup = layer_groups(kv_cache_config), Meter(), ExitStack()
         # The pool may cost time, but never an answer. vLLM's scheduler reads this once it has made its connector.
         vllm_config.kv_transfer_config.kv_load_failure_policy = "recompute"
         _log_as_vllm_does()
@@ -47,10 +48,7 @@ class KvRelayConnector(KVConnectorBase_V1, SupportsHMA):
         return False
 
     def shutdown(self) -> None:
-        if worker := vars(self).pop("_worker", None):
-            worker.pool.shutdown()
-        if scheduler := vars(self).pop("_scheduler", None):
-            scheduler.shutdown()
+        self._cleanup.close()
 
     # In a worker
 
@@ -59,8 +57,9 @@ class KvRelayConnector(KVConnectorBase_V1, SupportsHMA):
 
     def get_handshake_metadata(self) -> Identity:
         """The pool is joined only now, since its threads use the device, which no CUDA graph's capture allows."""
-        if "_worker" not in vars(self):  # vLLM shakes hands again when it wakes from sleep
+        if not hasattr(self, "_worker"):  # vLLM shakes hands again when it wakes from sleep
             self._worker = Worker(self._vllm_config, self._kv_cache_config, self._groups, self._views)
+            self._cleanup.callback(self._worker.pool.shutdown)
         return self._worker.identity
 
     def bind_connector_metadata(self, connector_metadata: Step) -> None:
@@ -93,8 +92,9 @@ class KvRelayConnector(KVConnectorBase_V1, SupportsHMA):
     # In the scheduler
 
     def set_xfer_handshake_metadata(self, metadata: dict[int, Identity]) -> None:
-        if "_scheduler" not in vars(self):
+        if not hasattr(self, "_scheduler"):
             self._scheduler = Scheduler(self._vllm_config, metadata[0], self._kv_cache_manager)
+            self._cleanup.callback(self._scheduler.shutdown)
 
     def on_new_request(self, request: Request) -> None:
         self._scheduler.add(request)

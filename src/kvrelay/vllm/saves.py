@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from vllm.v1.core.block_pool import BlockPool
 
@@ -13,8 +13,8 @@ _RECHECK_SECONDS = 10.0
 
 
 class Saves:
-    def __init__(self, blocks: BlockPool, num_ranks: int, ids: Iterator[int]) -> None:
-        self._blocks, self._num_ranks, self._ids = blocks, num_ranks, ids
+    def __init__(self, blocks: BlockPool, num_ranks: int) -> None:
+        self._blocks, self._num_ranks = blocks, num_ranks
         self._holds: dict[int, PageRef] = {}
         self._let_go: Counter[int] = Counter()
         self._last_offers: dict[int, tuple[bytes, float]] = {}
@@ -24,16 +24,17 @@ class Saves:
     def __len__(self) -> int:
         return len(self._holds)
 
-    def offer(self, ref: PageRef, *, reused: bool, expendable: bool) -> int | None:
-        """Gives the save's id, if there is to be one."""
+    def offer(self, save: PageSave) -> bool:
+        """Gives whether it will go to the workers."""
+        ref = save.ref
         block_hash, offered_at = self._last_offers.get(ref.page, (b"", 0))
-        if reused and block_hash == ref.block_hash and time.monotonic() - offered_at < _RECHECK_SECONDS:
-            return None
+        if save.reused and block_hash == ref.block_hash and time.monotonic() - offered_at < _RECHECK_SECONDS:
+            return False
         self.note_stored(ref)
         self._blocks.touch([self._blocks.blocks[ref.page]])
-        self._holds[save_id := next(self._ids)] = ref
-        self._undelivered.append(PageSave(save_id, ref, reused, expendable))
-        return save_id
+        self._holds[save.save_id] = ref
+        self._undelivered.append(save)
+        return True
 
     def note_stored(self, ref: PageRef) -> None:
         self._last_offers[ref.page] = (ref.block_hash, time.monotonic())

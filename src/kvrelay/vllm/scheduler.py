@@ -12,7 +12,15 @@ from vllm.v1.core.sched.output import SchedulerOutput as VllmOutput
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from kvrelay.connector import ConnectorContext, ConnectorRequest, PageRef, PrefixLoad, SchedulerOutput
+from kvrelay.connector import (
+    ConnectorContext,
+    ConnectorRequest,
+    PageRef,
+    PageSave,
+    PrefixLoad,
+    SchedulerOutput,
+    tenant_of,
+)
 from kvrelay.engine.scheduler.estimator import PrefillEstimator
 from kvrelay.pool.connection import connect
 from kvrelay.pool.orders import PoolOrders
@@ -33,6 +41,7 @@ class _Sequence:
     request: Request
     names: Future[Names]
     content: Content | None = None
+    begun_at: float | None = None
     may_load: bool = True
     was_asked: bool = False
     local_tokens: int = 0
@@ -54,7 +63,7 @@ class Scheduler:
         self._pool, self._namer = PoolScheduler(self.connection), Namer(config)
         self._estimator = PrefillEstimator(identity.attention_share)
         self._ids = count()
-        self._saves = Saves(cache.block_pool, config.parallel_config.world_size, self._ids)
+        self._saves = Saves(cache.block_pool, config.parallel_config.world_size)
         self._sequences: dict[str, _Sequence] = {}
         self._loading: dict[str, PrefixLoad] = {}
         self._undelivered: dict[str, PrefixLoad] = {}
@@ -68,7 +77,7 @@ class Scheduler:
     def offer(self, request: Request, local_tokens: int) -> int | None:
         """The tokens that can be loaded after vLLM's own hit, or None if that is not known yet."""
         seq = self._sequences[request.request_id]
-        seq.local_tokens = local_tokens
+        seq.local_tokens, seq.begun_at = local_tokens, seq.begun_at or time.monotonic()
         tokens = self._offer(seq) if self._content(seq) else None
         if tokens is not None:
             self._awaits_room = request.request_id
@@ -116,8 +125,8 @@ class Scheduler:
             self._saves.finish(report.let_go)
             self._is_saving = report.is_saving
             self._has_new_weights |= report.has_new_weights
-            if report.timing:
-                self._estimator.record(*report.timing, time.monotonic())
+            if timing := report.timing:
+                self._estimator.record(timing.prefills, timing.planned_at, time.monotonic())
         for request_id in output.finished_recving or ():
             self._end_load(request_id)
 
@@ -204,12 +213,13 @@ class Scheduler:
         end = min(computed_tokens, seq.request.num_tokens) // self._spec.tokens_per_block
         if end <= seq.num_offered or self._has_new_weights or self._pool.save_when == "never" or seq.content is None:
             return
-        end = min(end, len(seq.content.hashes()))
+        end, tenant = min(end, len(seq.content.hashes())), tenant_of(seq.request.cache_salt or None)
         for ref in self._pages(seq, range(seq.num_offered, end)):
             is_passing = ref.block in self._spec.skipped_blocks(ref.group, seq.request.num_prompt_tokens - 1)
-            save_id = self._saves.offer(ref, reused=ref.block < seq.num_reused, expendable=is_passing)
-            if save_id is not None:
-                self._note_adapter(seq, save_id)
+            is_reused = ref.block < seq.num_reused
+            save = PageSave(next(self._ids), ref, is_reused, is_passing, begun_at=seq.begun_at, tenant=tenant)
+            if self._saves.offer(save):
+                self._note_adapter(seq, save.save_id)
         seq.num_offered = end
 
     def _pages(self, seq: _Sequence, blocks: range) -> list[PageRef]:

@@ -77,7 +77,7 @@ class Weights:
         manager._load_adapter = read_and_note
 
 
-def _some_matrices(model: torch.nn.Module) -> list[torch.Tensor]:
+def _some_matrices(model: torch.nn.Module) -> list[torch.nn.Parameter]:
     """Not those of experts, which vLLM may move between ranks."""
     device = next(model.parameters()).device
     matrices = [

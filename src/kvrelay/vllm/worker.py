@@ -140,7 +140,8 @@ class Worker:
 
 def _identify_once(config: VllmConfig, cache: Cache, model: torch.nn.Module) -> tuple[Identity, str | None]:
     """Only rank 0 reads the files. The others must hear of a refusal too, or they would wait for it."""
-    ranks, outcome = get_tp_group(), None
+    ranks = get_tp_group()
+    outcome: tuple[Identity, str | None] | ConfigError = ConfigError("rank 0 has not named the model")
     if ranks.rank_in_group == 0:
         try:
             outcome = identify(config, cache, model)

@@ -1,6 +1,7 @@
 """These tests drive real vLLM, so they run only in an environment that has it. `make test-engines` builds one."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from importlib.util import find_spec
 
@@ -40,8 +41,8 @@ def start_vllm(start_master):
         return engines[-1]
 
     yield start
-    for engine in engines:
-        engine.close()
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(Vllm.close, engines))
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Steps an eager vLLM engine in this process. Importing this module does most of the work of starting one."""
 
+import gc
 import os
 import pickle
 import sys
@@ -7,6 +8,7 @@ import traceback
 from array import array
 from contextlib import suppress
 from itertools import count
+from unittest.mock import MagicMock
 
 import vllm.entrypoints.cli.serve
 import vllm.model_executor.models.llama
@@ -17,6 +19,7 @@ from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.entrypoints.cli.main import main
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.models import registry
+from vllm.platforms.cpu import CpuPlatform
 
 import kvrelay.vllm.connector  # noqa: F401
 from kvrelay.core.hashing import BlockHashes
@@ -36,9 +39,14 @@ _DEFAULTS = {
     "disable_log_stats": False,
 }
 
+# vLLM's LLaVA imports this for Pixtral. It needs torchvision, of which no build goes with the CPU's torch.
+sys.modules["transformers.models.pixtral.image_processing_pixtral"] = MagicMock()
+
 
 class Driver:
     def __init__(self, model, settings):
+        if settings.get("async_scheduling"):
+            _keep_async_scheduling()
         self.llm = LLM(model, **_DEFAULTS | settings)
         self.engine = self.llm.llm_engine
         self.scheduler = self.engine.engine_core.engine_core.scheduler
@@ -107,6 +115,9 @@ class Driver:
         return self.metric(f"kvrelay_pool_{name}")
 
 
+gc.freeze()  # vLLM collects several times as it starts and ends, and each pass over what it has imported takes seconds
+
+
 def serve(pipe, model, settings):
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     _start_no_interpreters()
@@ -133,6 +144,17 @@ def _start_no_interpreters():
     """Each would take half a minute to import vLLM again."""
     registry._run_in_subprocess = lambda inspect: inspect()
     vllm.envs.VLLM_WORKER_MULTIPROC_METHOD = "fork"
+
+
+def _keep_async_scheduling():
+    """On a GPU, vLLM plans a step while the last one runs. On a CPU it turns that off, as it gains nothing there."""
+    update = CpuPlatform.check_and_update_config
+
+    def update_but_keep(config):
+        update(config)
+        config.scheduler_config.async_scheduling = True
+
+    CpuPlatform.check_and_update_config = staticmethod(update_but_keep)
 
 
 def _call(function, driver):

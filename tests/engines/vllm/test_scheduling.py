@@ -18,11 +18,12 @@ def test_a_burst_makes_one_load(model, folder, start_vllm):
     assert engine.pool_metric("pages_loaded") == 8
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gemma2"])
-def test_preempted_requests_come_back_from_the_pool(model, model_type, folder, start_vllm):
+@pytest.mark.parametrize(("model_type", "overlaps"), [("llama", False), ("llama", True), ("gemma2", True)])
+def test_preempted_requests_come_back_from_the_pool(model, model_type, overlaps, folder, start_vllm):
     path, prompts = model(model_type), [random_prompt(70, seed) for seed in range(4)]
     limits = {"max_model_len": 256, "num_gpu_blocks_override": {"llama": 16, "gemma2": 28}[model_type]}
-    engine = start_vllm(path, folder, **limits)
+    engine = start_vllm(path, folder, async_scheduling=overlaps, **limits)
+    assert engine.run(lambda driver: driver.scheduler.defer_block_free) == overlaps
     for prompt, answer in zip(prompts, engine.generate_all(prompts, max_tokens=120), strict=True):
         assert_right(answer, path, prompt, cached=0)
     assert engine.metric("num_preemptions") > 0
