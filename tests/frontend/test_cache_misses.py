@@ -1,11 +1,16 @@
-"""`explain_cache`, with each cause brought about for real."""
+"""`explain_cache` through the Python API."""
 
 from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
 from kvrelay import LLM, SamplingParams
-from kvrelay.core.request import CacheMiss
+from kvrelay.config.settings import Settings
+from kvrelay.core.request import CachedTokens, CacheMiss, Request, Token
+from kvrelay.core.stats import Stats
+from kvrelay.frontend.cache_misses import CacheMisses
 from tests.support.adapters import save_adapter
 from tests.support.models import random_prompt
 
@@ -86,3 +91,24 @@ def test_another_adapter(ask):
 def test_a_scored_prompt(ask):
     ask(random_prompt(100))
     assert ask(random_prompt(100), replace(GREEDY, prompt_logprobs=0)).cache_miss == CacheMiss("prompt_scored", 0)
+
+
+def second_miss(engine, cached=0, meanwhile=lambda: None, ticket=None, **settings):
+    """Of a prompt that left another at token 64, and of which the engine found `cached` tokens."""
+    misses = CacheMisses(Settings(model="any", **settings), engine, 32)
+    misses.begin(Request(0, [5] * 100, GREEDY), explains=False).add(Token(0, 5, finish_reason="length"))
+    turn = misses.begin(Request(1, changed([5] * 100, 64), GREEDY, ticket=ticket), explains=True)
+    meanwhile()
+    turn.add(Token(1, 5, CachedTokens(device=cached)))
+    return turn.miss.reason, turn.miss.at_token
+
+
+def test_pages_count_as_evicted_only_if_nothing_else_explains_their_absence():
+    engine = SimpleNamespace(stats=Stats("ok", {"pool_lookup_failures_total": 3}))
+    assert second_miss(engine, 32) == ("evicted", 32)
+    assert second_miss(engine, 32, speculative_config={"decoding_type": "MTP"}) == ("diverged", 64)
+    assert second_miss(engine, ticket="the ticket") == ("diverged", 64)
+    assert second_miss(engine, kv_cache_config={"enable_block_reuse": False}) == ("reuse_disabled", 0)
+    fail = partial(engine.stats.values.update, pool_lookup_failures_total=4)
+    assert second_miss(engine, meanwhile=fail) == ("pool_unavailable", 0)
+    assert second_miss(SimpleNamespace(stats=Stats("degraded", {}))) == ("pool_unavailable", 0)

@@ -50,6 +50,17 @@ def test_numpy_values_retention_and_logprobs(llm, model):
     assert [each.top[0][0] for each in result.logprobs] == result.token_ids == reference_tokens(model, prompt, 3)
 
 
+def test_truncation_and_allowed_tokens(llm):
+    prompt, params = random_prompt(50, seed=513), SamplingParams(max_tokens=2, allowed_token_ids=[np.int64(7)])
+    result = llm.generate(prompt, params, truncate_prompt_tokens=9)
+    assert (result.prompt_token_ids, result.token_ids) == (prompt[-9:], [7, 7])
+    assert (
+        llm.generate(prompt, params, truncate_prompt_tokens=9, truncation_side="right").prompt_token_ids == prompt[:9]
+    )
+    with pytest.raises(RequestError, match="left or right"):
+        llm.generate(prompt, params, truncate_prompt_tokens=9, truncation_side="end")
+
+
 def test_prompt_logprobs(llm, model):
     prompt = random_prompt(10, seed=512)
     result = llm.generate(prompt, SamplingParams(max_tokens=1, prompt_logprobs=1))

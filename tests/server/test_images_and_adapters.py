@@ -7,6 +7,8 @@ from transformers import AutoModelForImageTextToText
 
 from kvrelay import LLM, SamplingParams
 from kvrelay.bench.cluster import Cluster
+from kvrelay.core.request import CacheMiss
+from kvrelay.errors import RequestError
 from kvrelay.system.sizes import GIB
 from tests.support.adapters import peft_model
 from tests.support.engines import whole_blocks
@@ -143,3 +145,25 @@ def test_bad_images_are_400s_that_say_why(both):
     ]:
         with pytest.raises(openai.BadRequestError, match=words):
             ask(server, part)
+
+
+def test_a_miss_at_another_picture_is_explained(both):
+    parts = [{"type": "image", "image": picture(seed=seed)} for seed in (40, 41)]
+    _, second = (both[1].chat(messages(QUESTION, part), GREEDY, cache_salt="why", explain_cache=True) for part in parts)
+    assert second.cache_miss == CacheMiss("image_changed", second.prompt_token_ids.index(IMAGE_TOKEN))
+
+
+def test_truncation_keeps_or_drops_a_picture_whole(vlm, both):
+    def reply(seed, limit):
+        turn = messages(QUESTION, {"type": "image", "image": picture(seed=seed)}, QUESTION)
+        return both[1].chat(turn, GREEDY, truncate_prompt_tokens=limit)
+
+    inputs = reference_inputs(vlm, [QUESTION, picture(seed=42), QUESTION])
+    prompt = inputs["input_ids"][0].tolist()
+    cut = {**inputs, "input_ids": inputs["input_ids"][:, 9:], "attention_mask": inputs["attention_mask"][:, 9:]}
+    model = AutoModelForImageTextToText.from_pretrained(vlm)
+    expected = model.generate(**cut, max_new_tokens=8, do_sample=False, eos_token_id=None)[0, -8:].tolist()
+    assert reply(42, len(prompt) - 9).token_ids == expected != reply(43, len(prompt) - 9).token_ids
+    assert reply(42, 9).token_ids == reply(43, 9).token_ids
+    with pytest.raises(RequestError, match="through an image"):
+        reply(42, len(prompt) - prompt.index(IMAGE_TOKEN) - 1)

@@ -30,3 +30,10 @@ def test_a_load_that_loses_a_page_has_failed():
         reader.connector.worker.client.read = lambda _, keys, *rest: asyncio.sleep(0, [Read.MISSING] * len(keys))
         answer = last_answer(reader, prompts[0])
         assert (answer.miss, answer.cached.total) == (CacheMiss("load_failed", 0), 0)
+
+
+def test_a_load_that_is_skipped_as_too_slow_was_outrun():
+    with World(make_spec(32, [(33, 0), (None, 0)])) as world:
+        reader, prompts = reader_and_prompts(world, 2 * COLD)
+        answer = last_answer(reader, prompts[0])
+        assert answer.miss == CacheMiss("outrun", answer.cached.total)

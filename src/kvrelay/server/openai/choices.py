@@ -11,9 +11,7 @@ from kvrelay.frontend.text.detokenizer import Detokenizer
 from kvrelay.frontend.text.tokenizer import Tokenizer
 from kvrelay.server.events import Arguments, Call, End, Event, Text, Thought, events_of
 from kvrelay.server.fields import JsonObject
-
-LOWEST_LOGPROB = -9999.0
-"""OpenAI's stand-in for minus infinity, which JSON cannot write."""
+from kvrelay.server.logprobs import finite, logprob_entry, spell
 
 
 class Choice(Protocol):
@@ -134,20 +132,4 @@ def _completion_logprobs(tokenizer: Tokenizer, scored: Sequence[_Scored], count:
 
 
 def _chat_logprobs(tokenizer: Tokenizer, deltas: Sequence[Delta]) -> JsonObject:
-    def entry(token: int, logprob: float) -> JsonObject:
-        raw = tokenizer.token_bytes(token)
-        return {"token": spell(tokenizer, token), "logprob": finite(logprob), "bytes": list(raw)}
-
-    def entry_with_top(token: int, logprobs: Logprobs) -> JsonObject:
-        return entry(token, logprobs.chosen) | {"top_logprobs": [entry(*each) for each in logprobs.top]}
-
-    return {"content": [entry_with_top(delta.token, delta.logprobs) for delta in deltas if delta.logprobs]}
-
-
-def spell(tokenizer: Tokenizer, token: int) -> str:
-    # Escaped, not replaced, so that two parts of characters do not become the same key.
-    return tokenizer.token_bytes(token).decode(errors="backslashreplace")
-
-
-def finite(logprob: float) -> float:
-    return max(LOWEST_LOGPROB, logprob)
+    return {"content": [logprob_entry(tokenizer, delta.token, delta.logprobs) for delta in deltas if delta.logprobs]}

@@ -8,7 +8,7 @@ from kvrelay.core.request import Logprobs
 from kvrelay.frontend.generation import Generation
 from kvrelay.frontend.text.tokenizer import Tokenizer
 from kvrelay.server.fields import JsonObject
-from kvrelay.server.openai.choices import finite, spell
+from kvrelay.server.logprobs import finite, spell
 
 
 def prompt_scores(generation: Generation, count: int, tokenizer: Tokenizer) -> list[msgspec.Raw | None]:

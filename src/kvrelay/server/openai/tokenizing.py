@@ -13,9 +13,9 @@ from kvrelay.frontend.frontend import Frontend
 from kvrelay.frontend.text.tokenizer import NoTokenizer
 from kvrelay.server.conversation import MAX_MESSAGES
 from kvrelay.server.fields import Fields, TokenIds
+from kvrelay.server.logprobs import spell
 from kvrelay.server.models import ServedModel
 from kvrelay.server.openai.chat_body import ConversationFields, Message
-from kvrelay.server.openai.choices import spell
 from kvrelay.web.request import body_limit, read_body
 
 THREADS = 4
