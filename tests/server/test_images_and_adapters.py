@@ -150,7 +150,8 @@ def test_bad_images_are_400s_that_say_why(both):
 def test_a_miss_at_another_picture_is_explained(both):
     parts = [{"type": "image", "image": picture(seed=seed)} for seed in (40, 41)]
     _, second = (both[1].chat(messages(QUESTION, part), GREEDY, cache_salt="why", explain_cache=True) for part in parts)
-    assert second.cache_miss == CacheMiss("image_changed", second.prompt_token_ids.index(IMAGE_TOKEN))
+    start = second.prompt_token_ids.index(IMAGE_TOKEN) - 2  # two markers open an image
+    assert second.cache_miss == CacheMiss("image_changed", start)
 
 
 def test_truncation_keeps_or_drops_a_picture_whole(vlm, both):

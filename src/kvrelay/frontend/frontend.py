@@ -19,6 +19,7 @@ from kvrelay.frontend.images.prompter import load_image_prompter
 from kvrelay.frontend.metrics import RequestMetrics
 from kvrelay.frontend.sampling_defaults import SamplingDefaults
 from kvrelay.frontend.text.prompts import PromptEncoder, utf8
+from kvrelay.frontend.text.recognition import Overrides
 from kvrelay.frontend.text.tokenizer import NoTokenizer, load_tokenizer
 from kvrelay.frontend.token_rules import TokenRuleEncoder
 from kvrelay.frontend.truncation import Truncation, Truncator
@@ -74,6 +75,7 @@ class Frontend:
     """Starts the engine's process and waits until it is ready. Safe to use from any thread."""
 
     def __init__(self, settings: Settings, log_level: str = "INFO") -> None:
+        overrides = Overrides.of(settings)  # first, so that a mistake in them costs no download
         self.folder = folder = resolve_model(settings.model, settings.revision, weights=settings.load_format != "dummy")
         self.defaults = SamplingDefaults.read(folder)
         self._requires_salt = settings.require_cache_salt
@@ -85,7 +87,7 @@ class Frontend:
                 resolved = settings.model_copy(update={"model": str(folder), "revision": None})
                 self.engine = EngineClient(resolved, log_level)
                 on_failure.callback(self.close)
-            self.tokenizer = load_tokenizer(folder)  # while the engine loads the model
+            self.tokenizer = load_tokenizer(folder, overrides)  # while the engine loads the model
             images = load_image_prompter(folder, settings.allowed_media_hosts)
             self.info = self.engine.wait_ready()
             self.prompts = PromptEncoder(self.tokenizer, images, self.info)

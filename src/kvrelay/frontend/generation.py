@@ -146,7 +146,7 @@ class Generation:
     def _chat_delta(self, parser: ReplyParser, output: Token, text: str, offset: int) -> Delta:
         was_reasoning = parser.is_reasoning
         self._written.append(text)
-        parser.feed(text, is_last=output.finish_reason is not None)
+        parser.feed(text, is_last=output.finish_reason is not None, was_cut=output.finish_reason == "length")
         parts = parser.take()
         self._content_chars += len(parts.content)
         parts.content, reason = self._up_to_stop(parts.content, output)
