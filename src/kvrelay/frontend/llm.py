@@ -21,6 +21,7 @@ from kvrelay.errors import RequestError
 from kvrelay.frontend.formats.grammars import json_lark, raw_grammar
 from kvrelay.frontend.formats.reply_format import ReplyFormat
 from kvrelay.frontend.formats.reply_grammar import reply_grammar
+from kvrelay.frontend.formats.structural_tags import structural_tag_lark
 from kvrelay.frontend.frontend import CacheOptions, Extras, Frontend, Job
 from kvrelay.frontend.generation import Delta, Generation, Result
 from kvrelay.frontend.text.chat import Chat, ChatMessage
@@ -38,6 +39,7 @@ class Options(TypedDict, total=False):
     """The keywords of `generate`."""
 
     json_schema: Mapping[str, Any] | None
+    structural_tag: Mapping[str, Any] | str | None
     adapter: str | None
     cache_salt: str | None
     conversation_id: str | None
@@ -83,6 +85,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         json_schema: Mapping[str, Any] | None = None,
+        structural_tag: Mapping[str, Any] | str | None = None,
         adapter: str | None = None,
         cache_salt: str | None = None,
         conversation_id: str | None = None,
@@ -93,7 +96,7 @@ class LLM:
     ) -> Result | list[Result]:
         """Continue one prompt, as text or token ids, or a list of them, which gives a list in the same order."""
         batch, is_single = _as_batch(prompts)
-        _, grammar = self._asking_for(json_schema, ReplyFormat())
+        _, grammar = self._asking_for(json_schema, structural_tag, ReplyFormat())
         params = _params_for_each(sampling_params, len(batch), grammar)
         cache = _cache_options(cache_salt, conversation_id, kv_cache_retention, explain_cache)
         extras, truncation = Extras(adapter=adapter), Truncation(truncate_prompt_tokens, truncation_side)
@@ -108,7 +111,9 @@ class LLM:
         sampling_params: SamplingParams | None = None,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        documents: Sequence[Mapping[str, str]] | None = None,
         json_schema: Mapping[str, Any] | None = None,
+        structural_tag: Mapping[str, Any] | str | None = None,
         adapter: str | None = None,
         cache_salt: str | None = None,
         conversation_id: str | None = None,
@@ -120,11 +125,12 @@ class LLM:
         """The assistant's next turn in one conversation."""
         [params] = _params_for_each(sampling_params, 1, None)
         truncator = self._frontend.truncator(Truncation(truncate_prompt_tokens, truncation_side), params)
-        prompt = truncator.chat(Chat(messages, chat_template_kwargs or {}))
-        form, grammar = self._asking_for(json_schema, prompt.form)
+        documents = _checked("documents", documents or (), list[dict[str, str]])
+        prompt = truncator.chat(Chat(messages, chat_template_kwargs or {}, documents=documents))
+        form, grammar = self._asking_for(json_schema, structural_tag, prompt.form)
         [params] = _params_for_each(sampling_params, 1, grammar)
         cache = _cache_options(cache_salt, conversation_id, kv_cache_retention, explain_cache)
-        if params.grammar and json_schema is None:
+        if params.grammar and grammar is None:
             form = form.under_own_grammar()
         extras = Extras(adapter=adapter, images=prompt.images, form=form)
         return self._run([Job(prompt.token_ids, params, cache, extras)], has_params=sampling_params is not None)[0]
@@ -160,13 +166,19 @@ class LLM:
                     return batch.results()
                 batch.take_output()
 
-    def _asking_for(self, schema: Mapping[str, Any] | None, form: ReplyFormat) -> tuple[ReplyFormat, str | None]:
-        """The form with the schema, and its grammar."""
+    def _asking_for(
+        self, schema: Mapping[str, Any] | None, tag: Mapping[str, Any] | str | None, form: ReplyFormat
+    ) -> tuple[ReplyFormat, str | None]:
+        """The form with the schema or the structural tag, and its grammar."""
+        added_token = self._frontend.tokenizer.added_token
+        if schema is not None and tag is not None:
+            raise RequestError("structural_tag", "a reply can have only one structure, but got json_schema too")
         try:
-            form = form.asking(answer=None if schema is None else json_lark(schema))
-            return form, reply_grammar(form, self._frontend.tokenizer.added_token)
+            answer = None if schema is None else json_lark(schema)
+            form = form.asking(answer=answer if tag is None else structural_tag_lark(tag, added_token))
+            return form, reply_grammar(form, added_token)
         except RequestError as error:
-            raise RequestError("json_schema", str(error)) from None
+            raise RequestError("json_schema" if tag is None else "structural_tag", str(error)) from None
 
     def _token_ids(self, prompt: Prompt, truncation: Truncation, params: SamplingParams) -> list[int]:
         truncator = self._frontend.truncator(truncation, params)
@@ -221,7 +233,7 @@ def _params_for_each(params: Params, count: int, grammar: str | None) -> Iterabl
     def prepared(each: SamplingParams) -> SamplingParams:
         checked = _checked("sampling_params", each, SamplingParams)
         if grammar and checked.grammar:
-            raise RequestError("json_schema", "a reply can have only one structure, but got json_schema and grammar")
+            raise RequestError("json_schema", "a reply can have only one structure, but got grammar too")
         return replace(checked, grammar=raw_grammar(checked.grammar) if checked.grammar else grammar, **_unset(each))
 
     if not isinstance(params, Sequence):

@@ -18,19 +18,14 @@ class TokenRuleEncoder:
         """`form` is a chat's. It knows whether a thought is open, whatever markers the messages quote."""
         if limit is None or (form and form.thinking == "no"):
             return None
-        opening, closing = self._thought_markers()
+        if (markers := self._prompts.thought_tokens()) is None:
+            message = "thinking_token_budget needs a model whose chat template ends a thought with a token of its own"
+            raise RequestError("thinking_token_budget", message)
+        opening, closing = tuple(markers[0]), markers[1][0]
         begun_at = _open_thought(prompt, opening, closing)
         if form:
             begun_at = (begun_at or len(prompt)) if form.thinking == "begun" else None
         return ThoughtBudget(limit, opening, closing, begun_at)
-
-    def _thought_markers(self) -> tuple[tuple[int, ...], int]:
-        """A marker made of ordinary tokens has many spellings, so the engine could miss a thought's end."""
-        opening, closing = self._prompts.thought_tokens() or ([], [])
-        if not closing or self._tokenizer.added_token(self._tokenizer.decoder(None)(closing[:1])) is None:
-            message = "thinking_token_budget needs a model whose chat template ends a thought with a token of its own"
-            raise RequestError("thinking_token_budget", message)
-        return tuple(opening), closing[0]
 
     def _bad_sequences(self, words: tuple[str, ...]) -> tuple[tuple[int, ...], ...]:
         if words and isinstance(self._tokenizer, NoTokenizer):

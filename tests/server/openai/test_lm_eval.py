@@ -46,7 +46,7 @@ def tokenizer():
 
 
 def context(item):
-    return f"{INTRODUCTION}Question: {item['question']}\nAnswer:"
+    return f"{INTRODUCTION}Question: What is two and two?\nAnswer: Four\n\nQuestion: {item['question']}\nAnswer:"
 
 
 def test_its_request_for_log_likelihoods(smol, tokenizer):

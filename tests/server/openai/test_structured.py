@@ -121,7 +121,7 @@ def test_other_kinds_of_structure(agent, fields, pattern):
         ("guided_grammar", "root ::= (", "GBNF"),
         ("guided_grammar", "start: <no_such_token>", "no_such_token"),
         ("structured_outputs", {}, "needs json"),
-        ("structured_outputs", {"json_object": True, "structural_tag": "{}"}, "a structural tag is not supported"),
+        ("structured_outputs", {"json_object": True, "structural_tag": "{}"}, "only one structure"),
         ("structured_outputs", {"json_object": True, "whitespace_pattern": ""}, "whitespace_pattern: choosing"),
         ("structured_outputs", {"json_object": True, "disable_any_whitespace": True}, "whitespace of JSON"),
         ("response_format", {"type": "json_schema", "json_schema": {"type": "object"}}, "belongs in"),

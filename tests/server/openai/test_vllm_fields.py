@@ -1,17 +1,21 @@
 """The request fields that come from vLLM, through the SDK and against transformers."""
 
+import json
+
 import openai
 import pytest
 import torch
 from tokenizers import Tokenizer, processors
 from transformers import AutoTokenizer
 
+from kvrelay import LLM, SamplingParams
 from kvrelay.checkpoint.files import resolve_model
-from kvrelay.core.request import CacheMiss, Token
+from kvrelay.core.request import CacheMiss, ThoughtBudget, Token
+from kvrelay.errors import RequestError
 from tests.support.models import SMOL, random_prompt, reference_model, reference_tokens
-from tests.support.scripted import ScriptedServer
+from tests.support.scripted import ScriptedEngine, ScriptedServer
 from tests.support.servers import MODEL_NAME, QUESTION, chat, complete, token_ids
-from tests.support.templates import HERMES, save_tokenizer
+from tests.support.templates import HERMES, PLAIN, save_tokenizer
 
 THINK, END_THOUGHT = 49152, 49153
 THOUGHT = "<think>\nA secret.\n</think>\n\nParis."
@@ -214,3 +218,81 @@ def test_what_the_engine_saw_of_a_load_reaches_the_usage(scripted, monkeypatch):
     monkeypatch.setattr(scripted.engine, "submit", submit)
     reply = scripted.sdk.completions.create(model=MODEL_NAME, prompt=[5] * 99, extra_body={"explain_cache": True})
     assert reply.usage.prompt_tokens_details.cache_miss == {"reason": "outrun", "at_token": 32}
+
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Bern"]}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
+OLDER_TAG = {"structures": [{"begin": "<call=go>", "schema": SCHEMA, "end": "</call>"}], "triggers": ["<call="]}
+CONTENT = {"type": "json_schema", "json_schema": SCHEMA}
+TAG = {"type": "tag", "begin": "<call=go>", "content": CONTENT, "end": "</call>"}
+NEWER_TAG = {"format": {"type": "triggered_tags", "triggers": ["<call="], "tags": [TAG]}}
+
+
+@pytest.mark.parametrize("tag", [OLDER_TAG, NEWER_TAG], ids=["older", "newer"])
+def test_a_structural_tag_in_each_of_its_places(scripted, tag):
+    whole = {"type": "structural_tag", **tag}
+    good = 'Well. <call=go>{"city": "Bern"}</call> Done.'
+    for fields in (
+        {"response_format": whole},
+        {"structured_outputs": {"structural_tag": json.dumps(whole)}},
+        {"structural_tag": json.dumps(whole)},
+    ):
+        assert scripted.chat(good, extra_body=fields).choices[0].message.content == good
+        assert scripted.permits(good) and scripted.permits(f"<think>\n<call=\n</think>\n\n{good}")
+        assert not scripted.permits(good.replace("Bern", "Rome"))
+        scripted.sdk.completions.create(model=MODEL_NAME, prompt="Go", extra_body=fields)
+        assert scripted.permits(good) and not scripted.permits(good.replace("=go", "=stay"))
+
+
+def test_a_structural_tag_binds_a_real_model(agent):
+    fields = {"response_format": {"type": "structural_tag", "format": TAG}}
+    text = complete(agent, "Go", 200, **fields).choices[0].text
+    assert (text[:9], json.loads(text[9:-7])["city"], text[-7:]) == ("<call=go>", "Bern", "</call>")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"response_format": {"type": "structural_tag"}},
+        {"structural_tag": "{"},
+        {"structured_outputs": {"structural_tag": '{"format": {"type": "unheard of"}}'}},
+        {"documents": [{"text": 5}]},
+        {"documents": ["text"]},
+    ],
+)
+def test_a_bad_tag_or_document_is_named(scripted, fields):
+    assert [refused_field(scripted.chat, "Yes", extra_body=fields)] == list(fields)
+
+
+def test_documents_reach_the_template_or_else_are_shown_as_text(scripted, tmp_path):
+    documents = [{"title": "Atlas", "text": "Paris is on the Seine."}]
+    template = "{% for each in documents or [] %}[{{ each.title }}: {{ each.text }}]{% endfor %}" + PLAIN
+    reader = ScriptedServer(save_tokenizer(tmp_path, template))
+    reader.chat("Yes", extra_body={"documents": documents})
+    options = {"documents": documents, "add_generation_prompt": True, "return_dict": False}
+    expected = AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(QUESTION, **options)
+    tokenized = reader.http.post("/tokenize", json={"messages": QUESTION, "documents": documents}).json()
+    assert reader.engine.requests[-1].prompt == tokenized["tokens"] == expected
+
+    scripted.chat("Yes", extra_body={"documents": documents})
+    assert "Paris is on the Seine." in scripted.tokenizer.decode(scripted.engine.requests[-1].prompt)
+
+
+def test_the_python_api_takes_the_same(folder, monkeypatch):
+    (folder / "config.json").write_text('{"model_type": "llama"}')
+    monkeypatch.setattr("kvrelay.frontend.frontend.EngineClient", ScriptedEngine)
+    with LLM(folder) as llm:
+        params = SamplingParams(bad_words="Rome", thinking_token_budget=7)
+        result = llm.chat(QUESTION, params, documents=[{"text": "On the Seine"}], structural_tag=OLDER_TAG)
+        [request], tokenizer = llm._frontend.engine.requests, llm._frontend.tokenizer
+        assert "On the Seine" in tokenizer.decode(result.prompt_token_ids) and "Bern" in request.params.grammar
+        assert [tokenizer.decode(list(each)) for each in request.bad_sequences] == ["Rome", " Rome"]
+        assert request.thought_budget == ThoughtBudget(7, (THINK,), END_THOUGHT)
+        for field, options in (("documents", [{"text": 5}]), ("structural_tag", "{")):
+            with pytest.raises(RequestError) as raised:
+                llm.chat(QUESTION, **{field: options})
+            assert raised.value.field == field

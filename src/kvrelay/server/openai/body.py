@@ -39,14 +39,11 @@ _EVERYWHERE: Refusals = {
     "bad_token_ids": ("banning tokens other than by logit_bias", [[]]),
     "kv_transfer_params": ("a hand-off other than by disaggregated_params", [{}]),
     "logits_processors": ("custom logits processing", [[]]),
-    "structural_tag": ("a structural tag", []),
     "guided_whitespace_pattern": ("choosing the whitespace of JSON", []),
     "structured_outputs.whitespace_pattern": ("choosing the whitespace of JSON", []),
     "structured_outputs.disable_any_whitespace": ("choosing the whitespace of JSON", [False]),
     "structured_outputs.disable_additional_properties": ("closing a schema other than in the schema", [False]),
-    "structured_outputs.structural_tag": ("a structural tag", []),
     "chat_template": ("a template in the request", []),
-    "documents": ("passing documents to the template", [[]]),
     "mm_processor_kwargs": ("changing the image processor's settings", [{}]),
     "lora_request": ("choosing an adapter other than by model", []),
     "return_tokens_as_token_ids": ("spelling tokens as ids", [False]),
@@ -55,6 +52,7 @@ UNSUPPORTED: Refusals = {
     **_EVERYWHERE,
     "tools": ("tool calling outside chat", [[]]),
     "tool_choice": ("tool calling outside chat", ["none", "auto"]),
+    "documents": ("passing documents outside chat", [[]]),
     "include_reasoning": ("hiding the reasoning outside chat", [True]),
 }
 UNSUPPORTED_IN_CHAT: Refusals = {

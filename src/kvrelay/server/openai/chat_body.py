@@ -1,6 +1,5 @@
 """The body of `/v1/chat/completions`: the conversation, the tools that it offers, and how they may be called."""
 
-from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field, field_validator, model_validator
@@ -126,6 +125,15 @@ class ConversationFields(ToolFields):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     reasoning_effort: Effort | None = None
+    documents: Annotated[list[JsonObject], Field(max_length=MAX_PARTS, fail_fast=True)] = Field(default_factory=list)
+
+    @field_validator("documents")
+    @classmethod
+    def _hold_only_text(cls, documents: list[JsonObject]) -> list[JsonObject]:
+        """As a type, this would make an error for each wrong value."""
+        if not all(isinstance(value, str) for document in documents for value in document.values()):
+            raise RequestError("documents", "the fields of documents must be strings")
+        return documents
 
     @field_validator("messages", mode="before")
     @classmethod
@@ -152,6 +160,7 @@ class ConversationFields(ToolFields):
             variables=self.chat_template_kwargs,
             add_generation_prompt=self.add_generation_prompt is not False,
             continue_final_message=self.continue_final_message,
+            documents=self.documents,
         )
 
 
@@ -167,9 +176,6 @@ class ChatBody(GenerationBody, ConversationFields):
     def may_be_slow(self) -> bool:
         parts = (part for message in self.messages if not isinstance(message.content, str) for part in message.content)
         return super().may_be_slow or bool(self.tools) or any(isinstance(part, ImagePart) for part in parts)
-
-    def conversation(self) -> Conversation:
-        return replace(super().conversation(), answer=self.answer_lark, truncation=self.truncation)
 
     def _own_params(self) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:

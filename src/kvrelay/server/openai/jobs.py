@@ -48,7 +48,9 @@ class Jobs:
 
 
 def chat_jobs(body: ChatBody, frontend: Frontend, cache: CacheOptions, extras: Extras) -> Jobs:
-    job = chat_job(body.conversation(), body.sampling_params(), frontend, cache, extras)
+    answer = partial(body.answer_lark, frontend.tokenizer.added_token)
+    conversation = replace(body.conversation(), answer=answer, truncation=body.truncation)
+    job = chat_job(conversation, body.sampling_params(), frontend, cache, extras)
     jobs = Jobs(body.n)
     hides_thought = not body.include_reasoning and job.extras.form is not None and job.extras.form.thinking != "no"
     jobs.add(job, partial(ChatChoice, frontend.tokenizer, is_streamed=body.stream, hides_thought=hides_thought))
@@ -63,7 +65,7 @@ def completion_jobs(body: CompletionBody, frontend: Frontend, cache: CacheOption
         raise RequestError("disaggregated_params", "a hand-off takes one prompt; send a request for each")
     if len(prompts) > 1 and cache.explain:
         raise RequestError("explain_cache", "explain_cache takes one prompt; send a request for each")
-    if (answer := body.answer_lark()) is not None:
+    if (answer := body.answer_lark(frontend.tokenizer.added_token)) is not None:
         params = replace(params, grammar=lark_grammar(answer))
     jobs, truncator = Jobs(body.n), frontend.truncator(body.truncation, params)
     for prompt in prompts:

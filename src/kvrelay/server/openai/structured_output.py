@@ -1,15 +1,17 @@
 """The fields that give a reply's content a structure: OpenAI's `response_format`, and vLLM's."""
 
 from collections.abc import Callable, Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, model_validator
 
 from kvrelay.errors import RequestError
 from kvrelay.frontend.formats.grammars import choice_lark, ebnf_lark, json_lark, parse_schema, regex_lark
-from kvrelay.server.fields import Fields, JsonObject, Texts
+from kvrelay.frontend.formats.lark_writer import AddedToken
+from kvrelay.frontend.formats.structural_tags import structural_tag_lark
+from kvrelay.server.fields import FAIL_FAST, Fields, JsonObject, Texts
 
-Constraint = tuple[Callable[[Any], str], object]
+Constraint = tuple[Callable[..., str], object]
 """A way to make a Lark grammar, and what to make it from."""
 _FORMAT_KEYS = {"name", "description", "schema", "strict"}
 
@@ -26,13 +28,16 @@ class JsonSchemaFormat(Fields):
 
 
 class ResponseFormat(Fields):
-    """OpenAI's, and TensorRT-LLM's, whose types `json`, `regex` and `ebnf` each have a field beside them."""
+    """OpenAI's, and those of TensorRT-LLM and vLLM, whose types each have their own fields beside them."""
 
-    type: Literal["text", "json_object", "json_schema", "json", "regex", "ebnf"]
+    type: Literal["text", "json_object", "json_schema", "json", "regex", "ebnf", "structural_tag"]
     json_schema: JsonSchemaFormat | None = None
     bare_schema: Annotated[JsonObject | None, Field(alias="schema")] = None
     regex: str | None = None
     ebnf: str | None = None
+    format: JsonObject | None = None
+    structures: Annotated[list[JsonObject], FAIL_FAST] | None = None
+    triggers: Texts | None = None
 
 
 class StructuredOutputs(Fields):
@@ -41,6 +46,7 @@ class StructuredOutputs(Fields):
     regex: str | None = None
     choice: Texts | None = None
     grammar: str | None = None
+    structural_tag: JsonObject | str | None = None
 
 
 class StructureFields(Fields):
@@ -50,20 +56,25 @@ class StructureFields(Fields):
     guided_regex: str | None = None
     guided_choice: Texts | None = None
     guided_grammar: str | None = None
+    structural_tag: JsonObject | str | None = None
 
     @property
     def structure_field(self) -> str | None:
         return next((field for field, _ in self._constraints()), None)
 
-    def answer_lark(self) -> str | None:
+    def answer_lark(self, added_token: AddedToken) -> str | None:
         constraints = list(self._constraints())
         if len(constraints) > 1:
             fields = " and ".join(field for field, _ in constraints)
             raise RequestError(constraints[1][0], f"a reply can have only one structure, but got {fields}")
-        return next((make(source) for _, (make, source) in constraints), None)
+        for _, (make, source) in constraints:
+            return make(source, added_token) if make is structural_tag_lark else make(source)
+        return None
 
     def _constraints(self) -> Iterator[tuple[str, Constraint]]:
-        if self.response_format.type != "text":
+        if self.response_format.type == "structural_tag":
+            yield "response_format", (structural_tag_lark, dict(self.response_format))
+        elif self.response_format.type != "text":
             yield "response_format", (_format_lark, self.response_format)
         if (given := self.structured_outputs) is not None:
             yield from (("structured_outputs", each) for each in _structured_constraints(given))
@@ -72,6 +83,7 @@ class StructureFields(Fields):
             "guided_regex": (regex_lark, self.guided_regex),
             "guided_choice": (choice_lark, self.guided_choice),
             "guided_grammar": (ebnf_lark, self.guided_grammar),
+            "structural_tag": (structural_tag_lark, self.structural_tag),
         }
         yield from ((field, each) for field, each in guided.items() if each[1] is not None)
 
@@ -83,12 +95,14 @@ def _structured_constraints(given: StructuredOutputs) -> list[Constraint]:
         (regex_lark, given.regex),
         (choice_lark, given.choice),
         (ebnf_lark, given.grammar),
+        (structural_tag_lark, given.structural_tag),
     ]
     return [each for each in kinds if each[1] is not None] or [(_refuse_kind, given)]
 
 
 def _refuse_kind(given: StructuredOutputs) -> str:
-    raise RequestError("structured_outputs", "structured_outputs needs json, json_object, regex, choice or grammar")
+    message = "structured_outputs needs json, json_object, regex, choice, grammar or structural_tag"
+    raise RequestError("structured_outputs", message)
 
 
 def _format_lark(form: ResponseFormat) -> str:
