@@ -28,6 +28,7 @@ MODULES = (
     "refusal_cost",
     "scheduler_cost",
     "engine_layouts",
+    "vllm_connectors",
 )
 COMMANDS = get_group(bench.app).commands
 
