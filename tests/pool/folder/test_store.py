@@ -139,7 +139,7 @@ def test_a_joiner_adopts_the_limit_and_can_raise_it_but_not_lower_it(open_store,
 def test_a_server_that_is_alone_lowers_the_limit_and_loses_no_page(in_memory, open_store):
     first = open_store(GIB)
     write(first, ["page"])
-    first._session.close().result()
+    first._session.close(in_use=False).result()
     second = open_store(32 * MIB)
     assert (second.max_bytes, held(second, ["page"])) == (32 * MIB, ["page"])
 

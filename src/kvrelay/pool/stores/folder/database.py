@@ -92,6 +92,7 @@ class Database:
         """
         if self._writer:
             self._writer.close()
+            self._writer = None
         self._readers.clear()
 
     def _open_reader(self) -> Sql:

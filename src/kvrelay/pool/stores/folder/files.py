@@ -104,6 +104,8 @@ class Files:
     def close(self) -> None:
         """A file's memory is freed when the last load that refers to its mapping has ended."""
         self._closed.set()
+
+    def wait_until_unpinned(self) -> None:
         if self._mapper:
             self._mapper.join(_CLOSE_SECONDS)
 

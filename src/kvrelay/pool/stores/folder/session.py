@@ -56,9 +56,9 @@ class Session:
         with self.database.reading() as sql:
             return [file for [file] in sql.rows("id", "files")]
 
-    def close(self) -> Future[None]:
+    def close(self, *, in_use: bool) -> Future[None]:
         self.files.close()
-        return self._writer.submit(self._close)
+        return self._writer.submit(self._close, in_use)
 
     def _change(self, change: Callable[[Index], T], deadline: float) -> T:
         self._catch_up(deadline)
@@ -85,8 +85,9 @@ class Session:
             index = Index(sql, self.files, self._members, self._default_max_bytes)
             return [change(index) for change in changes][-1]
 
-    def _close(self) -> None:
+    def _close(self, in_use: bool) -> None:
         with suppress(OSError, sqlite3.Error):
             self._catch_up(time.monotonic())
         self.database.close()
-        self._members.leave()
+        if not in_use:  # or others would be given slots that a stuck call may yet write to
+            self._members.leave()

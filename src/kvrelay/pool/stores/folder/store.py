@@ -148,10 +148,9 @@ class FolderStore:
         """Files need no notice."""
 
     def close(self, *, in_use: bool) -> None:
-        if (session := self._session) and not in_use:
-            wait([session.close()], _BRIEF_SECONDS)
-        elif session:
-            session.files.close()
+        if session := self._session:
+            wait([session.close(in_use=in_use)], _BRIEF_SECONDS)
+            session.files.wait_until_unpinned()
         self._writer.shutdown(wait=False)
 
     def _epoch(self) -> int:
@@ -226,7 +225,7 @@ class FolderStore:
     def _retire(self, session: Session) -> None:
         with suppress(*_FAULTS), session.database.reading() as sql:
             self._limit = stored_limit(sql) or self._limit
-        session.close()
+        session.close(in_use=False)
 
     def _begin(self) -> Session:
         session = Session(self._root, self._access, self._writer, self._default_max_bytes)
