@@ -22,10 +22,10 @@ class TokenRuleEncoder:
             message = "thinking_token_budget needs a model whose chat template ends a thought with a token of its own"
             raise RequestError("thinking_token_budget", message)
         opening, closing = tuple(markers[0]), markers[1][0]
+        if form and form.thinking == "may_begin":
+            return ThoughtBudget(limit, opening, closing)
         begun_at = _open_thought(prompt, opening, closing)
-        if form:
-            begun_at = (begun_at or len(prompt)) if form.thinking == "begun" else None
-        return ThoughtBudget(limit, opening, closing, begun_at)
+        return ThoughtBudget(limit, opening, closing, begun_at or (len(prompt) if form else None))
 
     def _bad_sequences(self, words: tuple[str, ...]) -> tuple[tuple[int, ...], ...]:
         if words and isinstance(self._tokenizer, NoTokenizer):
