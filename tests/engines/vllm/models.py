@@ -1,7 +1,7 @@
 """Tiny random models that vLLM can run on a CPU."""
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText, AutoTokenizer, LlavaConfig, LlavaProcessor
 from transformers.models.clip.image_processing_pil_clip import CLIPImageProcessorPil
 
@@ -42,4 +42,9 @@ def save_llava(folder):
         image_seq_length=16,
     )
     AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    weights = load_file(folder / "model.safetensors")  # vLLM knows the names of the published checkpoints
+    renamed = {
+        name.replace("vision_tower.", "vision_tower.vision_model."): each.clone() for name, each in weights.items()
+    }
+    save_file(renamed, folder / "model.safetensors")
     return folder
