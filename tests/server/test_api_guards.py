@@ -1,10 +1,13 @@
 """The key, salts, limits and the rule that users' text stays text, on each route of Responses and Messages."""
 
+import signal
+
 import pytest
 from starlette.testclient import TestClient
 
 from kvrelay.server.app import create_app
 from kvrelay.server.conversation import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS
+from kvrelay.web.drain import Admission, Drain
 from kvrelay.web.request import MAX_BODY_BYTES
 from tests.support.apis import ApiServer, named_events
 from tests.support.servers import MODEL_NAME, QUESTION
@@ -68,6 +71,22 @@ def test_messages_parts_and_tools_have_limits(server, path, field):
         error = post(server, path, **{name: value}).json()["error"]
         assert (error["param"], words in error["message"], len(error["message"]) < 1000) == (name, True, True)
     assert len(server.engine.requests) == count
+
+
+def test_a_store_of_no_size_keeps_nothing_and_says_so(server):
+    http = TestClient(create_app(server.frontend, MODEL_NAME, None, store_bytes=0))
+    response = http.post("/v1/responses", json={"input": "a"}).json()
+    assert (response["store"], http.get(f"/v1/responses/{response['id']}").status_code) == (False, 404)
+
+
+def test_a_stopping_server_refuses_turns_and_still_gives_its_items(server):
+    response, drain = server.respond("Paris"), Drain(60, lambda: None)
+    drain.on_signal(signal.SIGTERM, None)
+    http = TestClient(Admission(server.http.app, drain))
+    refusal = http.post("/v1/messages", json=BODIES["/v1/messages"])
+    assert (refusal.status_code, refusal.json()["error"]["type"]) == (503, "api_error")
+    items = http.post("/stored_items", json={"ids": [response.id]}).json()["items"][response.id]
+    assert [item["content"][0]["text"] for item in items] == [QUESTION[0]["content"], "Paris"]
 
 
 def test_no_text_of_a_client_becomes_a_special_token(server):
