@@ -180,3 +180,19 @@ def test_a_layout_that_does_not_fit_the_spec_is_refused(start_worker, tmp_path):
 
     with pytest.raises(ConfigError, match="layer 0 needs keys and values"):
         start_worker(FolderStoreConfig(path=tmp_path), ConnectorContext(PADDED, "model"), heads_and_tokens_swapped)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_strided_load_checks_every_part_of_a_page(dtype, either_path):
+    spec = CacheSpec((LayerGroup((0, 1)),), tokens_per_block=16, num_kv_heads=2, head_dim=24, dtype=dtype)
+    memory = torch.randn(2, 10, 2, 2, 16 * 24).to(getattr(torch, dtype))  # layer, page, head, keys or values
+    memory[1, 3, 1, 1, -1] = torch.inf
+    parts = [(each[:, :, 0].unflatten(2, (24, 16)).mT, each[:, :, 1].unflatten(2, (16, 24))) for each in memory]
+    mover = pool_device(torch.device("cpu")).mover(StridedLayout(spec, dict(enumerate(parts))))
+    stored, refs = torch.zeros(5, spec.page_bytes, dtype=torch.uint8), [PageRef(0, 0, b"", page) for page in range(10)]
+    addresses = [page.data_ptr() for page in stored]
+    mover.save(refs[:5], [0, 1, 2, 3, 4], addresses)
+    stored[1, 0] ^= 1  # a key of the first head
+    stored[2, spec.kv_bytes - 4] ^= 1  # a value of the last
+    assert mover.load(refs[5:], [0, 1, 2, 3, 99], addresses) == [True, False, False, False, False]
+    assert torch.equal(memory[:, 5], memory[:, 0]) and not memory[:, 6:].any()

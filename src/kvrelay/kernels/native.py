@@ -37,6 +37,7 @@ _SIGNATURES = {
     "attend": [_POINTER],
     "copy_strided": [_POINTER] * 5 + [_NUMBER] * 4,
     "linear": [_POINTER] * 4 + [_NUMBER] * 5,
+    "load_strided": [_POINTER] * 8 + [_NUMBER] * 3 + [ctypes.c_uint32] * 3,
     "rms_norm": [_POINTER] * 3 + [_NUMBER] * 4 + [ctypes.c_float],
     "rotate": [_POINTER] * 3 + [_NUMBER] * 5,
     "weighted_sums": [_POINTER] * 3 + [_NUMBER] * 2,

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from kvrelay.kernels import native
+from kvrelay.kernels.checksum import multipliers
+from kvrelay.kernels.finite import Bits
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _WIDEST_LOAD_BYTES = 16
@@ -56,6 +58,17 @@ class StridedCopy:
             else:
                 packed.copy_(part[pages])
 
+    def load_and_sum(self, pages: Sequence[int], sources: Sequence[int], bits: Bits) -> tuple[Tensor, Tensor]:
+        """From packed pages at `sources`, in one pass of the C kernel, and without `packed`.
+
+        Gives the `weighted_sums` [pages, heads] of what the cache now holds, and whether each page is finite.
+        """
+        places, addresses = torch.tensor(pages, device="cpu"), torch.tensor(sources, device="cpu")
+        sums, finite = places.new_zeros((len(pages), self._packed.shape[1])), torch.ones_like(places, dtype=torch.bool)
+        for parts in self._alike:
+            parts.load(places, addresses, sums, finite, bits)
+        return sums, finite
+
 
 class _AlikeParts:
     def __init__(self, by_slot: dict[int, Tensor], packed: Tensor, geometry: Geometry) -> None:
@@ -75,3 +88,11 @@ class _AlikeParts:
             from kvrelay.kernels.page_kernels import copy_strided  # CPU builds of torch come without Triton
 
             copy_strided(*tensors, self._geometry, self._alignment, to_cache)
+
+    def load(self, pages: Tensor, sources: Tensor, sums: Tensor, finite: Tensor, bits: Bits) -> None:
+        library, item = native.library(), self._packed.itemsize
+        assert library is not None
+        factors = multipliers(self._geometry.packed_head_stride * item // 4).ctypes.data
+        inputs = (tensor.data_ptr() for tensor in (self._first, sources, self._offsets, pages, self._geometry_for_c))
+        sizes = (len(self._offsets), len(pages), item)
+        native.check(library.load_strided(*inputs, factors, sums.data_ptr(), finite.data_ptr(), *sizes, *bits))

@@ -9,14 +9,18 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
+from itertools import groupby
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from kvrelay.connector import KvCacheLayout, PageRef, Region
 from kvrelay.errors import ConfigError
 from kvrelay.kernels import native
+from kvrelay.kernels.checksum import bindings
+from kvrelay.kernels.finite import BITS
 from kvrelay.kernels.paged import upload
 from kvrelay.kernels.strided import StridedCopy
 from kvrelay.pool.memory import PageMover, StridedLayout, zero_each
@@ -73,6 +77,21 @@ class PageBuffer:
         self._copies[group](pages, to_cache=True)
         self._copies[group](pages, to_cache=False)
 
+    def can_be_bypassed(self, group: int) -> bool:
+        """By `load_directly`, which takes no padding."""
+        spec = self._spec
+        is_whole_vectors = spec.tokens_per_block * spec.head_dim * spec.item_bytes % (4 * native.LANES) == 0
+        return bool(native.library()) and is_whole_vectors and spec.used_head_bytes(group) == spec.head_bytes
+
+    def load_directly(self, group: int, pages: list[int], seeds: list[int], sources: list[int]) -> list[bool]:
+        """On a CPU. It needs no lock, so that a load's lanes run side by side."""
+        spec = self._spec
+        sums, finite = self._copies[group].load_and_sum(pages, sources, BITS[spec.dtype])
+        stored = b"".join(ctypes.string_at(each + spec.kv_bytes, spec.page_bytes - spec.kv_bytes) for each in sources)
+        expected = sums.numpy().view(np.uint64) + bindings(seeds, spec.num_kv_heads)
+        is_intact = (np.frombuffer(stored, np.uint64).reshape(expected.shape) == expected).all(1)
+        return list(map(bool, is_intact & finite.numpy()))
+
     def zero(self, group: int, pages: Tensor) -> None:
         self._kv[: len(pages)] = 0
         self._copies[group](pages, to_cache=True)
@@ -128,14 +147,25 @@ class StridedCpuMover(StridedMover):
     def _load(
         self, batches: list[Batch], refs: Sequence[PageRef], seeds: Sequence[int], sources: Sequence[int]
     ) -> list[bool]:
-        passed, region, size = [], self._buffer.layout.region, self._buffer.layout.spec.page_bytes
-        for batch in batches:
-            with self._lock:
-                for row, source in enumerate(batch.of(sources)):
-                    ctypes.memmove(region.address + row * region.stride_bytes, source, size)
-                self._buffer.scatter_and_read_back(batch.group, self._pages(batch, refs))
-                passed += self._mover.load(batch.rows, batch.of(seeds), None)
+        passed: list[bool] = []
+        for group, alike in groupby(batches, key=lambda batch: batch.group):
+            if self._buffer.can_be_bypassed(group):
+                whole = Batch(group, [place for batch in alike for place in batch.places])
+                pages = [ref.page for ref in whole.of(refs)]
+                passed += self._buffer.load_directly(group, pages, whole.of(seeds), whole.of(sources))
+            else:
+                passed += (each for batch in alike for each in self._load_through_buffer(batch, refs, seeds, sources))
         return passed
+
+    def _load_through_buffer(
+        self, batch: Batch, refs: Sequence[PageRef], seeds: Sequence[int], sources: Sequence[int]
+    ) -> list[bool]:
+        region, size = self._buffer.layout.region, self._buffer.layout.spec.page_bytes
+        with self._lock:
+            for row, source in enumerate(batch.of(sources)):
+                ctypes.memmove(region.address + row * region.stride_bytes, source, size)
+            self._buffer.scatter_and_read_back(batch.group, self._pages(batch, refs))
+            return self._mover.load(batch.rows, batch.of(seeds), None)
 
     def _buffer_in_use(self) -> AbstractContextManager[object]:
         return self._lock
