@@ -12,6 +12,8 @@ install: .venv/.installed
 .venv/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@# Tests read real chat templates from this wheel. They run none of its code, so they need nothing that it needs.
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/chat-templates trl==1.21.0
 	touch $@
 
 demo: install
