@@ -5,6 +5,7 @@ import re
 import sys
 from functools import cache, cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -24,6 +25,7 @@ from kvrelay.frontend.text.tokenizer import load_tokenizer
 FOLDER = Path(sys.prefix, "chat-templates", "trl", "chat_templates")
 EOS = 0
 
+_folders = TemporaryDirectory()
 _SPECIAL = re.compile(r"<\|[^<>\s]+>|<[a-z_]+\|>|<｜[^｜<>]+｜>|\[/?[A-Z_]{4,}\]|｜DSML｜")
 _ADDED = re.compile(r"</?(?:think|tool_call|arg_key|arg_value|function_calls)>")
 
@@ -39,19 +41,20 @@ def real_template(name):
 
 
 @cache
-def _vocabulary():
+def _vocabulary(has_merges):
     """Its merges join punctuation across the borders of a format's parts, as real ones do."""
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(special_tokens=["</s>", "<s>"], initial_alphabet=alphabet, show_progress=False)
     text = '{"name": "write", "arguments": {"a": ["b"]}} <function=write><parameter=path>\n\n</parameter></ ")] .</'
-    backend.train_from_iterator([text], trainer)
+    backend.train_from_iterator([text] * has_merges, trainer)
     return backend.to_str()
 
 
-def save_small_tokenizer(folder, template, *, has_markers=True, more_markers=()):
-    backend = Tokenizer.from_str(_vocabulary())
+def save_small_tokenizer(folder, template, *, has_markers=True, more_markers=(), has_merges=True):
+    """Without merges a text has only one spelling in tokens, so even random weights write it as the tokenizer would."""
+    backend = Tokenizer.from_str(_vocabulary(has_merges))
     if has_markers:
         backend.add_special_tokens(sorted({*_SPECIAL.findall(template), *more_markers}))
         backend.add_tokens(sorted(set(_ADDED.findall(template))))
@@ -77,6 +80,12 @@ class Model:
 
     def text(self, tokens):
         return self.tokenizer.decoder(None)(tokens)
+
+    def pieces(self, tokens):
+        return self.reference.convert_ids_to_tokens(tokens)
+
+    def reference_prompt(self, messages, **options):
+        return self.reference.apply_chat_template(messages, add_generation_prompt=True, return_dict=False, **options)
 
     def prompt(self, messages, tools=(), **variables):
         return self.prompts.encode_chat(Chat(messages, variables, tools))
@@ -114,6 +123,13 @@ class Model:
                 return False
             matcher.consume_token(token)
         return not matcher.is_error()
+
+
+@cache
+def real_model(name):
+    folder = Path(_folders.name, name)
+    folder.mkdir()
+    return Model(save_small_tokenizer(folder, real_template(name)))
 
 
 def sent_back(reply):

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.support.real_templates import Model, real_template, save_small_tokenizer, sent_back, template_names
+from tests.support.real_templates import real_model, sent_back, template_names
 
 
 def tool(name, **properties):
@@ -39,18 +39,6 @@ WRITES_CALLS = re.compile(
     r"deepseekv3(_v[2456])?$|deepseekv4|diffusion_gemma|gemma4|glm|gptoss|laguna|lfm2_2_5|lfm2_v2|lfm3|llama3_[12]$"
     r"|minicpmv|mistral_(7b|large|medium|nemo)|nemotron|olmo3_instruct|qwen2_5(_base|_v2)?$|qwen3"
 )
-WRITES_NO_CALLS = {
-    "deepseek_r1_distill": "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>write\n```json\n{}\n```"
-    "<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
-    "deepseekv3_v3": "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>write\n```json\n{}\n```"
-    "<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
-    "gemma": '{"name": "write", "parameters": {}}',
-    "gemma3": '```json\n{"name": "write", "parameters": {}}\n```',
-    "lfm2": "<|tool_call_start|>[write()]<|tool_call_end|>",
-    "phi4_mini": '<|tool_call|>[{"name": "write", "arguments": {}}]<|/tool_call|>',
-    "smollm3": '<tool_call>\n{"name": "write", "arguments": {}}\n</tool_call>',
-}
-"""What these models write, which their templates cannot."""
 
 
 class Turn:
@@ -91,9 +79,8 @@ class Turn:
 
 
 @pytest.fixture(scope="module", params=list(filter(WRITES_CALLS.match, template_names())))
-def turn(request, tmp_path_factory):
-    folder = save_small_tokenizer(tmp_path_factory.mktemp(request.param), real_template(request.param))
-    return Turn(Model(folder), request.param)
+def turn(request):
+    return Turn(real_model(request.param), request.param)
 
 
 def calls_of(reply):

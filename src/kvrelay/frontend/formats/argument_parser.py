@@ -110,7 +110,7 @@ class LiteralReader:
     """Reads one call's arguments, word by word, up to the bracket that closes them."""
 
     _QUOTE_OR_ESCAPE = regex.compile(r"""['"\\]""")
-    _ESCAPE = regex.compile(r"(?:\\u[dD][89abAB]\w\w)?\\u\w{4}|\\U\w{8}|\\x\w\w|\\[^uUx]")
+    _ESCAPE = regex.compile(r"\\u[dD][89abAB]\w\w\\u\w{4}|\\u(?![dD][89abAB])\w{4}|\\U\w{8}|\\x\w\w|\\[^uUx]")
 
     def __init__(self, text: TextReader, notation: LiteralArguments) -> None:
         self._text = text
