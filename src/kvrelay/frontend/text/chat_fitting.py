@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from hashlib import blake2b
 from itertools import takewhile
-from typing import Any
+from typing import Any, Literal, get_args
 
 from kvrelay.errors import RequestError
 from kvrelay.frontend.formats.call_ids import CALL_ID_CHARS
@@ -22,6 +22,8 @@ from kvrelay.frontend.text.chat import ARGUMENTS_TEXT, Chat, ChatMessage, Render
 from kvrelay.frontend.text.replay import calls_as_text
 
 Rewrite = Callable[[Chat], Chat]
+Folded = Literal["after_results", "later", "all"]
+"""Which system messages become part of another message."""
 
 _LABEL = re.compile(r"kvrelaypart(\d+)x")
 _TOOLS, _CALLS, _RESULTS, _SYSTEM = "tools", "tool calls", "tool messages", "system messages"
@@ -42,8 +44,8 @@ def fit_to_template(chat: Chat, dialect: Dialect, render: Render) -> Chat:
         (_TOOLS, _with_tools_in_system_field),
         (_TOOLS, partial(_with_tools_as_text, form=form)),
         (_DOCUMENTS, _with_documents_as_text),
-        (_SYSTEM, partial(_with_system_as_user, keeps_first=True)),
-        (_SYSTEM, partial(_with_system_as_user, keeps_first=False)),
+        (_SYSTEM, partial(_with_system_folded, which="later")),
+        (_SYSTEM, partial(_with_system_folded, which="all")),
     ]
     for kind, rewrite in remedies:
         if kind in dropped:
@@ -87,11 +89,11 @@ def _accepted(chat: Chat, render: Render, last_resort: Rewrite) -> tuple[Chat, s
 
 
 def _ever_plainer(chat: Chat, last_resort: Rewrite) -> Iterator[Chat]:
-    """Other forms of `chat`. Each is also tried without its later system messages, and without any."""
+    """Other forms of `chat`. Each is also tried with ever fewer system messages."""
     tried = [chat.messages]
     for rewrite in (replace, _with_short_ids, _with_object_arguments, _with_one_call_a_turn, last_resort):
         chat = rewrite(chat)
-        for each in (chat, _with_system_as_user(chat, keeps_first=True), _with_system_as_user(chat, keeps_first=False)):
+        for each in (chat, *(_with_system_folded(chat, which) for which in get_args(Folded))):
             if each.messages not in tried:
                 tried.append(each.messages)
                 yield each
@@ -256,12 +258,15 @@ def _with_preface(chat: Chat, text: str) -> Chat:
     return replace(chat, messages=[{**first, "content": _joined(text, first["content"])}, *rest])
 
 
-def _with_system_as_user(chat: Chat, *, keeps_first: bool) -> Chat:
+def _with_system_folded(chat: Chat, which: Folded) -> Chat:
     """Its text joins a user's message beside it, or a result before it, so that turns still alternate."""
     messages: list[ChatMessage] = []
     follows_system = False
     for place, message in enumerate(chat.messages):
-        moves = message["role"] == "system" and not (keeps_first and place == 0)
+        follows_result = bool(messages) and messages[-1]["role"] == "tool"
+        moves = (
+            message["role"] == "system" and {"after_results": follows_result, "later": place > 0, "all": True}[which]
+        )
         joins = moves or (follows_system and message["role"] == "user")
         if joins and messages and messages[-1]["role"] in (("user", "tool") if moves else ("user",)):
             messages[-1] = {**messages[-1], "content": _joined(messages[-1]["content"], message["content"])}
