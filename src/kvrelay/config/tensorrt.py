@@ -43,7 +43,6 @@ _KV_EVENTS = Lacking("publishing cache events")
 LACKING = {
     "backend": Lacking("a backend other than pytorch", off=("pytorch",)),
     "batched_logits_processor": Lacking("a logits processor"),
-    "chat_template": Lacking("a chat template other than the model's"),
     "checkpoint_format": Lacking("a checkpoint format other than HF", off=("hf",)),
     "cp_config": Lacking("context parallelism"),
     "custom_tokenizer": Lacking("a tokenizer other than the model's"),
@@ -97,7 +96,7 @@ _IGNORED_BY_SECTION = {
         enable_lm_head_tp_in_adp enable_lora enable_min_latency enable_tqdm garbage_collection_gen0_threshold
         gpus_per_node guided_decoding_backend iter_perf_stats_interval iter_stats_max_iterations max_input_len
         max_stats_len moe_config moe_tensor_parallel_size num_postprocess_workers nvfp4_gemm_config peft_cache_config
-        perf_metrics_max_requests postprocess_tokenizer_dir print_iter_log reasoning_parser
+        perf_metrics_max_requests postprocess_tokenizer_dir print_iter_log
         request_stats_max_iterations return_perf_metrics sampler_force_async_worker sampler_type skip_tokenizer_init
         stream_interval tokenizer_mode torch_compile_config trust_remote_code use_cute_dsl_blockscaling_bmm
         use_cute_dsl_blockscaling_mm

@@ -24,7 +24,7 @@ from tests.support.real_templates import EOS, Model, save_small_tokenizer
 FORMATS = {each: f"{name}{place or ''}" for name, alike in CALL_FORMATS.items() for place, each in enumerate(alike)}
 TAGGED = [each for each in FORMATS if isinstance(each.arguments, TaggedArguments)]
 TEXT = {"type": "string"}
-TOOLS = (Tool("f", {"properties": {"a": TEXT, "b": TEXT}}), Tool("f.g"))
+TOOLS = (Tool("f", {"properties": {"a": TEXT, "b": TEXT}}), Tool("f.g:h"))
 
 
 def for_each(formats):
@@ -66,7 +66,7 @@ def summary(form, text, was_cut=False):
     text=st.text(" \n\t\"'\\{}[](),:=<>/é🦀1"), other=st.recursive(st.none() | st.booleans() | st.integers(), st.lists)
 )
 def test_any_arguments_come_through(calls, text, other):
-    made = [("f", {"a": text, "c": other, "d": {"e": [text, 1.5]}}), ("f.g", {})][: 1 if calls.between is None else 2]
+    made = [("f", {"a": text, "c": other, "d": {"e": [text, 1.5]}}), ("f.g:h", {})][: 1 if calls.between is None else 2]
     assert summary(form_of(calls), written(calls, *made)) == ("", made)
 
 
@@ -90,7 +90,7 @@ def test_text_is_passed_on_before_it_ends(calls):
 @settings(derandomize=True, max_examples=25, deadline=None)
 @given(data=st.data())
 def test_the_cut_does_not_matter_in_nonsense(calls, data):
-    text = written(calls, ("f", {"a": "x\\", "b": "", "c": [1]}), ("f.g", {}))
+    text = written(calls, ("f", {"a": "x\\", "b": "", "c": [1]}), ("f.g:h", {}))
     places = st.integers(0, len(text))
     spans = data.draw(st.lists(st.tuples(places, places), max_size=4))
     summary(form_of(calls), text[: data.draw(places)] + "".join(text[start:end] for start, end in spans))
@@ -125,12 +125,12 @@ def test_the_schema_gives_unquoted_text_its_type(calls, schema, spelt, value):
 
 @for_each(TAGGED)
 def test_a_formats_own_tags_in_an_argument_stay_text(calls):
-    example = written(calls, ("f", {"a": "1", "b": "2"}), ("f.g", {}))
+    example = written(calls, ("f", {"a": "1", "b": "2"}), ("f.g:h", {}))
     closing = calls.arguments.text.partition("$value")[2]
     ending = closing + calls.tail + calls.closing
     texts = [f"x{closing}y", f"x{closing}", calls.closing, f"x{ending} y", example, f"Write {example} to call."]
-    for text in [*texts, f"x{ending}{written(calls, ('f.g', {}))}", example.partition("1")[0]]:
-        made = [("f", {"a": text, "b": "last"}), ("f.g", {})]
+    for text in [*texts, f"x{ending}{written(calls, ('f.g:h', {}))}", example.partition("1")[0]]:
+        made = [("f", {"a": text, "b": "last"}), ("f.g:h", {})]
         assert summary(form_of(calls), written(calls, *made)) == ("", made)
     cut = written(calls, ("f", {"a": f"x{ending} and so on"})).partition(" on")[0]
     assert summary(form_of(calls), cut, was_cut=True) == ("", [("f", None)])
@@ -138,7 +138,7 @@ def test_a_formats_own_tags_in_an_argument_stay_text(calls):
 
 @for_each(each for each in FORMATS if each.follows_prose)
 def test_no_call_hides_in_a_call_of_an_unknown_tool(calls):
-    text = written(calls, ("unknown", {"a": written(calls, ("f.g", {}))}))
+    text = written(calls, ("unknown", {"a": written(calls, ("f.g:h", {}))}))
     assert summary(form_of(calls), text) == (text, [])
 
 
@@ -176,8 +176,8 @@ def test_other_spellings_are_understood(calls, text, arguments):
 
 
 def test_a_models_own_ids_reach_the_client_unless_they_repeat():
-    text = written(families.KIMI, ("f", {}), ("f.g", {}))
-    assert [call.id for call in parse(form_of(families.KIMI), [text]).calls] == ["functions.f:0", "functions.f.g:1"]
+    text = written(families.KIMI, ("f", {}), ("f.g:h", {}))
+    assert [call.id for call in parse(form_of(families.KIMI), [text]).calls] == ["functions.f:0", "functions.f.g:h:1"]
     text = written(families.MISTRAL[2], ("f", {}), ("f", {})).replace("000000001", "000000000")
     first, second = (call.id for call in parse(form_of(families.MISTRAL[2]), [text]).calls)
     assert (first, len(second), first == second) == ("000000000", 9, False)
@@ -257,6 +257,8 @@ def test_gpt_oss_is_held_to_its_channels(model):
     ]:
         matcher = matcher_of(model, form_of(HARMONY, **fields))
         assert [model.permits(matcher, text) for text in texts] == expected
+    for cut in ("<|end|>", "<|end|><|start|>assistant<|channel|>fin"):
+        assert parse(form_of(HARMONY), [f"<|channel|>analysis<|message|>Hm{cut}"]) == ParsedDelta("Hm")
     assert summary(form_of(HARMONY), texts[1]) == ("Wait", [("f", {"a": "1"})])
     assert [parse(form_of(HARMONY), text) for text in (texts[0], "Yes")] == [
         ParsedDelta("Hm", "Yes"),
@@ -274,6 +276,8 @@ def test_unquoted_text_follows_a_format_or_the_strict_tool_is_refused(model, cal
     for schema, word in (
         (TEXT | {"format": "duration"}, "duration"),
         ({"not": TEXT}, "not"),
+        ({"oneOf": [TEXT, TEXT | {"maxLength": 1}]}, "oneOf"),
+        ({"maxLength": 4, "anyOf": [TEXT | {"maxLength": 9}]}, "anyOf"),
         ({"$ref": "#/no"}, "ref"),
     ):
         with pytest.raises(RequestError, match=f"cannot enforce .*{word}"):

@@ -36,7 +36,7 @@ def test_an_unknown_format_is_not_guessed(name):
 
 
 def test_named_parsers_serve_a_template_that_knows_nothing(tmp_path):
-    model = model_with(tmp_path, tool_call_parser="qwen3_coder", reasoning_parser="deepseek_r1")
+    model = model_with(tmp_path, tool_call_parser="qwen3_coder", reasoning_parser="deepseek-r1")
     prompt = model.prompt(QUESTION, TOOLS)
     assert "<function=NAME>" in model.text(prompt.token_ids)
     text = "<think>Hm</think><tool_call>\n<function=write>\n</function>\n</tool_call>"

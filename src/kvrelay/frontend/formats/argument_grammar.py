@@ -40,13 +40,13 @@ def arguments_rule(
     if notation is None:
         return lark.rule(json_rule(schema, lenient=not strict))
     root = schema or {}
-    writer = (
-        _Tagged(lark, root, strict, notation)
-        if isinstance(notation, TaggedArguments)
-        else _Literal(lark, root, strict, notation)
-    )
+    writer: _Members
+    if isinstance(notation, TaggedArguments):
+        writer = _Tagged(lark, root, strict, notation)
+    else:
+        writer = _Literal(lark, root, strict, notation)
     try:
-        return lark.rule(any_of(map(writer.members, cases_of(root, root))))
+        return lark.rule(any_of(map(writer.members, cases_of(root, root, exact=strict))))
     except RecursionError:
         raise RequestError("grammar", "cannot follow this schema: it is too deep") from None
 
@@ -81,7 +81,7 @@ class _Members:
     def _cases(self, schema: object) -> list[Schema]:
         """Each has choices or one type."""
         cases: list[Schema] = []
-        for case in cases_of(schema, self._root):
+        for case in cases_of(schema, self._root, exact=self._strict):
             self._check(case, "any")
             if "type" in case and case["type"] not in TYPES:
                 self._refuse(f"the type {case['type']!r}")

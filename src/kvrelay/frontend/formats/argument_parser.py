@@ -74,7 +74,7 @@ class TaggedReader:
         start = len(self._text.taken)
         holds_opening = False
         while (end := (yield from self._text.copy_until(self._closing, write, self._newlines))) is not None:
-            holds_opening = holds_opening or bool(self._opening.search("".join(self._text.taken[start:])))
+            holds_opening |= any(tag["key"] for tag in self._tags.finditer("".join(self._text.taken[start:])))
             start = len(self._text.taken)
             if not (num_chars := (yield from self._text_through(end, holds_opening))):
                 self._text.take(end)

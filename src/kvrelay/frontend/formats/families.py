@@ -14,7 +14,8 @@ HARMONY_THOUGHT = ThoughtFormat(
     Channels(
         answer="<|channel|>final<|message|>",
         aside="<|channel|>commentary<|message|>",
-        header=r"(?: to=|<\|channel\|>)(?s:.){0,512}?<\|message\|>",
+        header=r"(?:<\|start\|>assistant)?(?P<header>(?: to=|<\|channel\|>)(?s:.){0,512}?<\|message\|>)",
+        end="<|end|>",
         thought_sign="<|channel|>analysis",
         recipient=r"\bto=(?:functions\.)?([^\s<]+)",
     ),

@@ -79,28 +79,30 @@ class ReplyParser:
             yield from self._text.skip("\n", self._newlines.before_content)
 
     def _read_calls(self) -> Waiting[None]:
-        calls = self._form.calls
-        while not self._calls.is_lost:
-            end = 0
-            if calls.follows_prose:
-                end = (
-                    yield from self._text.copy_until(calls.trigger, self._add_content, self._newlines.before_calls)
-                ) or 0
+        calls, newlines = self._form.calls, self._newlines.before_calls
+        if not calls.follows_prose:
+            while not self._calls.is_lost and (yield from self._calls.read_calls()):
+                pass
+            return
+        while not self._calls.is_lost and (
+            end := (yield from self._text.copy_until(calls.trigger, self._add_content, newlines))
+        ):
             if not (yield from self._calls.read_calls()):
                 self._add_content(self._text.take(end))
-                if not end:
-                    return
 
     def _read_messages(self, channels: Channels) -> Waiting[None]:
-        while header := (yield from self._text.accept(regex.compile(channels.header))):
-            recipient = regex.search(channels.recipient, header[0])
-            if recipient and (yield from self._calls.read_body(recipient[1], header[0])):
-                yield from self._text.accept(loosely(self._thought.closing))
-                continue
-            self.is_reasoning = channels.thought_sign in header[0]
-            write = self._add_reasoning if self.is_reasoning else self._add_content
-            self._text.take((yield from self._text.copy_until(self._thought.closing, write)) or 0)
-            self.is_reasoning = False
+        start = regex.compile(channels.header)
+        while found := (yield from self._text.accept(start)):
+            recipient = regex.search(channels.recipient, header := found["header"])
+            if not (recipient and (yield from self._calls.read_body(recipient[1], header))):
+                self.is_reasoning = channels.thought_sign in header
+                yield from self._text.copy_until(
+                    channels.end, self._add_reasoning if self.is_reasoning else self._add_content
+                )
+                self.is_reasoning = False
+            yield from self._text.accept(loosely(channels.end))
+        if self._text.has_ended and self._text.unread.startswith("<|") and start.match(self._text.unread, partial=True):
+            self._text.take(len(self._text.unread))  # the reply ended within a header
 
     def _add_call_part(self, part: CallPart) -> None:
         calls = self._parts.calls

@@ -9,6 +9,7 @@ TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 MAX_STEPS = 256
 """Through the unions and references of one value, since references may form a loop."""
 
+_ANNOTATIONS = {"title", "description", "default", "examples"}
 _TYPE_OF = {dict: "object", list: "array", str: "string", float: "number", int: "integer", bool: "boolean"}
 
 
@@ -27,14 +28,17 @@ def choices_of(schema: Schema) -> list[Any] | None:
     return schema["enum"] if isinstance(schema.get("enum"), list) else None
 
 
-def cases_of(schema: object, root: Schema) -> list[Schema]:
-    """Schemas that are no unions or references, of which a value fits one. A keyword that cannot be undone stays."""
+def cases_of(schema: object, root: Schema, *, exact: bool = False) -> list[Schema]:
+    """Schemas that are no unions or references, of which a value fits one. A keyword that cannot be undone stays.
+
+    If `exact`, so does one whose cases would allow more than it does.
+    """
     cases: list[Schema] = []
     unseen, steps = [schema], 0
     while unseen:
         case = unseen.pop()
         case = case if isinstance(case, Mapping) else {}
-        if (steps := steps + 1) <= MAX_STEPS and (parts := _parts(case, root)):
+        if (steps := steps + 1) <= MAX_STEPS and (parts := _parts(case, root, exact)):
             unseen += reversed(parts)
         else:
             cases.append(case)
@@ -52,19 +56,21 @@ def types_of(schema: object, root: Schema) -> set[str]:
     return types | {"integer"} if "number" in types else types
 
 
-def _parts(schema: Schema, root: Schema) -> list[Schema]:
+def _parts(schema: Schema, root: Schema, exact: bool) -> list[Schema]:
     """One union or reference undone. Each part takes on the keywords that stood beside it."""
 
     def beside(key: str, parts: list[Any]) -> list[Schema]:
         rest = {name: value for name, value in schema.items() if name != key}
-        return [{**rest, **(part if isinstance(part, Mapping) else {})} for part in parts if part is not False]
+        parts = [part if isinstance(part, Mapping) else {} for part in parts if part is not False]
+        clashes = (name for part in parts for name in rest.keys() & part.keys() if rest[name] != part[name])
+        return [] if exact and set(clashes) - _ANNOTATIONS else [{**rest, **part} for part in parts]
 
     match schema:
         case {"$ref": str(path)} if (target := _follow(path, root)) is not None:
             return beside("$ref", [target])
         case {"anyOf": list(parts)}:
             return beside("anyOf", parts)
-        case {"oneOf": list(parts)}:
+        case {"oneOf": list(parts)} if not exact or "discriminator" in schema:
             return beside("oneOf", parts)
         case {"allOf": [part]}:
             return beside("allOf", [part])

@@ -33,7 +33,8 @@ class Channels:
     aside: str
     """The header of content that a call follows."""
     header: str
-    """A pattern for any header."""
+    """A pattern for the start of any message, with its header as a group."""
+    end: str
     thought_sign: str
     recipient: str
     """A pattern that finds a tool's name in a header."""

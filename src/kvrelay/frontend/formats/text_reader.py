@@ -18,7 +18,7 @@ Match = regex.Match[str]
 
 _ATOM = regex.compile(r"\$[a-z]+|<[^<>$]*>?|[\w.]+|\S")
 _ALIKE = {
-    "$name": r"(?P<name>[\w.:/-]{1,256})(?=[^\w./-])",
+    "$name": r"(?P<name>[\w.:/-]{1,256})",
     "$key": r'(?P<key>[^<>"\n]{1,256})',
     "$id": r"(?P<id>\w{1,64}+)",
     "arguments": "(?:arguments|parameters)",
@@ -29,7 +29,8 @@ _ALIKE = {
 @cache
 def loosely(layout: str) -> Pattern:
     """Matches a layout with any whitespace before each of its parts. Its slots are groups."""
-    return regex.compile("".join(r"\s*+" + _ALIKE.get(atom, regex.escape(atom)) for atom in _ATOM.findall(layout)))
+    pattern = "".join(r"\s*+" + _ALIKE.get(atom, regex.escape(atom)) for atom in _ATOM.findall(layout))
+    return regex.compile(pattern + (r"(?=[\s<])" if layout.rstrip().endswith("$name") else ""))
 
 
 class TextReader:

@@ -45,9 +45,11 @@ class Overrides:
 
 
 def _named(setting: str, name: str | None, known: Mapping[str, T]) -> T | None:
-    if name is not None and name not in known:
+    if name is None:
+        return None
+    if (key := name.replace("-", "_")) not in known:  # TensorRT-LLM has deepseek-r1
         raise ConfigError(f"{setting} {name!r} is not known; these are: {', '.join(sorted(known))}")
-    return None if name is None else known[name]
+    return known[key]
 
 
 def _read_template(path: Path) -> str:
