@@ -106,7 +106,7 @@ def test_our_prompt_is_that_of_transformers(turn):
 
 
 def test_the_grammar_permits_the_templates_spelling_and_no_wrong_value(turn):
-    model, text = turn.model, turn.written(thought="Hm.")
+    model, text = turn.model, turn.written(thought="Hm.").rstrip("\n")
     if turn.name.startswith(("qwen3_coder_v2", "lfm3")):  # they print a Python dict, or a blank line between calls
         text = text.replace("'", '"').replace("\n\n<tool_call>", "\n<tool_call>")
     matcher = model.matcher(model.form(turn.prompt, TOOLS, strict=True, must_call=True))

@@ -35,6 +35,22 @@ def test_an_unknown_format_is_not_guessed(name):
         model.form(model.prompt(QUESTION, TOOLS), TOOLS)
 
 
+@pytest.mark.parametrize(
+    ("properties", "shown"),
+    [
+        (None, "type f = () => any;"),
+        ({"a": {"type": "integer", "enum": [1, 2], "default": 1}}, "a?: number, // default: 1"),
+        ({"a": {"description": ["no text"]}}, '"description": ["no text"]'),
+    ],
+)
+def test_a_tool_is_shown_though_the_template_fails_on_it(properties, shown):
+    model, function = (
+        real_model("gptoss"),
+        {"name": "f", **({"parameters": {"properties": properties}} if properties else {})},
+    )
+    assert shown in model.text(model.prompt(QUESTION, [{"type": "function", "function": function}]).token_ids)
+
+
 def test_named_parsers_serve_a_template_that_knows_nothing(tmp_path):
     model = model_with(tmp_path, tool_call_parser="qwen3_coder", reasoning_parser="deepseek-r1")
     prompt = model.prompt(QUESTION, TOOLS)

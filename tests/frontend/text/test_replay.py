@@ -45,7 +45,8 @@ def turns(name, text, rewrite=None):
         ("qwen3_coder", xml(path=" a ", options='{"b":"c","a":[1,2]}', force="True", count="1e2")),
         (
             "glm4moe",
-            "\n<think>Hm.</think>\n<tool_call>write_file\n<arg_key>options</arg_key>\n<arg_value>{ }</arg_value>\n</tool_call>",
+            "\n<think>Hm.</think>\n<tool_call>write_file\n"
+            "<arg_key>options</arg_key>\n<arg_value>{ }</arg_value>\n</tool_call>",
         ),
         ("llama3_1", '<|python_tag|>{"name": "write", "parameters": {"path":"a"}}'),
         ("mistral_medium_3_5", '[THINK]\nHm.\n[/THINK]\nWait.\n[TOOL_CALLS]write[ARGS]{"path":"a"}'),

@@ -100,8 +100,7 @@ class _Writer:
         words, more = self._lark.words, ""
         if calls.between is not None and self._form.parallel_calls:
             more = f"({words(calls.between)} {self._call(calls)})*"
-        last_newline = r'"\n"?' if calls.closing else ""
-        return f"{self._call(calls, opening, rivals_prose)} {more} {words(calls.closing)} {last_newline}"
+        return f"{self._call(calls, opening, rivals_prose)} {more} {words(calls.closing)}"
 
     def _call(self, calls: CallFormat, opening: str = "", rivals_prose: bool = False) -> str:
         """A head is one terminal with its opening, so that it outlasts prose that begins alike."""

@@ -43,7 +43,7 @@ class _Writer:
     def __init__(self, lark: LarkWriter) -> None:
         self._lark = lark
 
-    def rule(self, part: object, ending: str = "") -> str:
+    def rule(self, part: Any, ending: str = "") -> str:
         if isinstance(part, Mapping) and (field := next(filter(part.get, _UNSUPPORTED_FIELDS), None)):
             raise _bad(f"{field} is not supported")
         match part:
@@ -59,7 +59,7 @@ class _Writer:
                 return self._triggered(part, tags, ending)
         return f"{self._closed(part)} {self._lark.words(ending)}"
 
-    def _closed(self, part: object) -> str:
+    def _closed(self, part: Any) -> str:
         """A part whose own end is plain to see."""
         match part:
             case {"type": "const_string", "value": str(text)}:
@@ -97,7 +97,7 @@ class _Writer:
                     ending = ""
         return self._lark.rule(" ".join([self._lark.words(ending), *reversed(rules)]))
 
-    def _tag(self, tag: object, written: str = "") -> str:
+    def _tag(self, tag: Any, written: str = "") -> str:
         """`written` is the start of its beginning, which the rule leaves out."""
         match tag:
             case {"begin": str(begin), "content": content, "end": str() | [_, *_] as end}:

@@ -5,7 +5,7 @@ part has a label, and the labels are looked for in what it writes.
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -17,6 +17,7 @@ from kvrelay.errors import RequestError
 from kvrelay.frontend.formats.call_ids import CALL_ID_CHARS
 from kvrelay.frontend.formats.families import PLAIN_JSON
 from kvrelay.frontend.formats.reply_format import Dialect
+from kvrelay.frontend.formats.schemas import properties_of
 from kvrelay.frontend.formats.spelling import CallFormat, WrittenCall, to_json
 from kvrelay.frontend.text.chat import ARGUMENTS_TEXT, Chat, ChatMessage, Render, for_template
 from kvrelay.frontend.text.replay import calls_as_text
@@ -36,7 +37,10 @@ def fit_to_template(chat: Chat, dialect: Dialect, render: Render) -> Chat:
     as_text = partial(_with_calls_as_text, form=form)
     if any(_is_unknown(message, dialect) for message in chat.messages):
         chat = as_text(chat)
-    chat, dropped = _accepted(chat, render, as_text)
+    try:
+        dropped = _dropped(chat, render)
+    except RequestError:
+        chat, dropped = _accepted(_with_accepted_tools(chat, render, form), render, as_text)
     remedies: list[tuple[str, Rewrite]] = [
         (_CALLS, _with_one_call_a_turn),
         (_CALLS, as_text),
@@ -75,6 +79,35 @@ def _is_unknown(message: ChatMessage, dialect: Dialect) -> bool:
     if "tool_calls" in message:
         return not dialect.reads("tool_calls")
     return message["role"] == "tool" and not dialect.reads("tool")
+
+
+def _with_accepted_tools(chat: Chat, render: Render, form: CallFormat) -> Chat:
+    """Many templates fail on a tool that is valid. They are tried without the messages, so that all turns agree."""
+
+    def accepts(tools: Sequence[Mapping[str, Any]]) -> bool:
+        with suppress(RequestError):
+            return bool(render(Chat([{"role": "user", "content": "Hello"}], chat.variables, tools)))
+        return False
+
+    if accepts(chat.tools) or not accepts(()):
+        return chat
+    mended = [{**tool, "function": _mended(tool["function"])} for tool in chat.tools]
+    return replace(chat, tools=mended) if accepts(mended) else _with_tools_as_text(chat, form)
+
+
+def _mended(function: Mapping[str, Any]) -> dict[str, Any]:
+    """Templates take it that nothing is left out, and gpt-oss's that the default among choices is text."""
+
+    def with_text_default(schema: Any) -> Any:
+        match schema:
+            case {"default": default} if not isinstance(default, str) and ("enum" in schema or "oneOf" in schema):
+                return {**schema, "default": to_json(default)}
+        return schema
+
+    parameters = function.get("parameters") or {"type": "object"}
+    properties = {name: with_text_default(schema) for name, schema in properties_of(parameters).items()}
+    description = function.get("description") or ""
+    return {**function, "description": description, "parameters": {**parameters, "properties": properties}}
 
 
 def _accepted(chat: Chat, render: Render, last_resort: Rewrite) -> tuple[Chat, set[str]]:
