@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+import torch
+from sglang.kernels.ops.quantization import fp8_kernel
 from sglang.srt import runtime_context as settings
 from sglang.srt.environ import envs
 from sglang.version import __version__ as sglang_version
@@ -65,7 +67,7 @@ def fingerprint(ranks: Any, host_pools: dict[str, Any]) -> str:
         kv_scales=_kv_scales(),
         adapters=_adapters(),
         settings=json.dumps(keyed, sort_keys=True, default=sorted),
-        device_layout=envs.SGLANG_AITER_KV_CACHE_LAYOUT.get(),
+        device_format=_device_format(),
         host_pools=json.dumps(shapes, sort_keys=True),
         tensor_rank=None if ranks.is_mla_model else f"{ranks.tp_rank}/{ranks.tp_size}",  # MLA's pages are alike on all
         pipeline_rank=f"{ranks.pp_rank}/{ranks.pp_size}",
@@ -82,6 +84,12 @@ def _setting(section: str, name: str) -> Any:
 def _started_at() -> float:
     """This process loads the weights, so it read none before."""
     return psutil.Process().create_time()
+
+
+def _device_format() -> str:
+    """A host pool copies bytes unread. SGLang calls AMD's GPUs cuda too, but their FP8 formats are others."""
+    layout = (envs.SGLANG_USE_HND_KVCACHE.get(), envs.SGLANG_AITER_KV_CACHE_LAYOUT.get())
+    return json.dumps([*layout, torch.version.hip is not None, str(fp8_kernel.fp8_dtype)])
 
 
 def _model() -> str:

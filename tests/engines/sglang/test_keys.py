@@ -8,6 +8,7 @@ from contextlib import suppress
 import pytest
 import torch
 from safetensors.torch import save_file
+from sglang.kernels.ops.quantization import fp8_kernel
 from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
 
 from kvrelay.sglang import identity
@@ -43,6 +44,13 @@ def test_settings_that_shape_the_kv(one, other, folder_pool, start):
     start(folder_pool, **one).compute(PROMPT)
     assert start(folder_pool, **other).prefetch(PROMPT) == 0
     assert start(folder_pool, **one).prefetch(PROMPT) == len(PROMPT)
+
+
+def test_a_gpu_on_which_the_same_flag_means_another_fp8_format(folder_pool, start, monkeypatch):
+    start(folder_pool, **FP8).compute(PROMPT)
+    assert start(folder_pool, **FP8).prefetch(PROMPT) == len(PROMPT)
+    monkeypatch.setattr(fp8_kernel, "fp8_dtype", torch.float8_e4m3fnuz)
+    assert start(folder_pool, **FP8).prefetch(PROMPT) == 0
 
 
 def test_every_rank_of_an_mla_model_loads_what_the_first_saved(folder_pool, start):
