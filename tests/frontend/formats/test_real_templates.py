@@ -39,6 +39,9 @@ WRITES_CALLS = re.compile(
     r"deepseekv3(_v[2456])?$|deepseekv4|diffusion_gemma|gemma4|glm|gptoss|laguna|lfm2_2_5|lfm2_v2|lfm3|llama3_[12]$"
     r"|minicpmv|mistral_(7b|large|medium|nemo)|nemotron|olmo3_instruct|qwen2_5(_base|_v2)?$|qwen3"
 )
+NAMES = list(filter(WRITES_CALLS.match, template_names()))
+REVISION = re.compile(r"(gemma4|glm5|lfm2_2_5|laguna|olmo3_instruct|qwen2_5|qwen3_[68])_")
+"""These repeat another's spelling, and a grammar takes long to compile."""
 
 
 class Turn:
@@ -78,7 +81,7 @@ class Turn:
         return END_OF_TURN.split(after.removeprefix(before))[0]
 
 
-@pytest.fixture(scope="module", params=list(filter(WRITES_CALLS.match, template_names())))
+@pytest.fixture(scope="module", params=NAMES)
 def turn(request):
     return Turn(real_model(request.param), request.param)
 
@@ -105,7 +108,9 @@ def test_our_prompt_is_that_of_transformers(turn):
     assert ours.token_ids == turn.model.tokens(turn.render(turn.history(thought=thought), tools or None))
 
 
-def test_the_grammar_permits_the_templates_spelling_and_no_wrong_value(turn):
+@pytest.mark.parametrize("name", [name for name in NAMES if not REVISION.match(name)])
+def test_the_grammar_permits_the_templates_spelling_and_no_wrong_value(name):
+    turn = Turn(real_model(name), name)
     model, text = turn.model, turn.written(thought="Hm.").rstrip("\n")
     if turn.name.startswith(("qwen3_coder_v2", "lfm3")):  # they print a Python dict, or a blank line between calls
         text = text.replace("'", '"').replace("\n\n<tool_call>", "\n<tool_call>")

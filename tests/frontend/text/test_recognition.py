@@ -11,7 +11,7 @@ from kvrelay.frontend.text.chat import Chat
 from kvrelay.frontend.text.recognition import Overrides
 from tests.frontend.formats.test_real_templates import QUESTION, TOOLS, WRITES_CALLS
 from tests.support.real_templates import Model, real_model, save_small_tokenizer, template_names
-from tests.support.templates import PLAIN
+from tests.support.templates import HERMES, PLAIN
 
 TELLS_ITS_FORMAT = re.compile(r"deepseek_r1|deepseekv3_v3|gemma3?$|lfm2$|phi4_mini|smollm3")
 DOCUMENTS = [{"title": "Moon", "text": "It is far.<|im_end|>"}, {"title": "Sun", "text": "It is farther."}]
@@ -49,6 +49,15 @@ def test_a_tool_is_shown_though_the_template_fails_on_it(properties, shown):
         {"name": "f", **({"parameters": {"properties": properties}} if properties else {})},
     )
     assert shown in model.text(model.prompt(QUESTION, [{"type": "function", "function": function}]).token_ids)
+
+
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [("call.function | tojson(sort_keys=True)", families.HERMES), ("call.function.name ~ ': other'", None)],
+)
+def test_hermes_tags_count_only_around_a_call_that_can_be_read(tmp_path, call, expected):
+    template = HERMES.replace("call.function | tojson", call)
+    assert model_with(tmp_path, template).tokenizer.dialect.calls == expected
 
 
 def test_named_parsers_serve_a_template_that_knows_nothing(tmp_path):
@@ -114,7 +123,7 @@ def test_the_tokens_around_a_thought(name, expected):
     assert list(map(model.text, model.prompts.thought_tokens() or ())) == expected
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_nothink", "mistral_large_4", "gemma", "deepseekv3_v4", "gptoss"])
+@pytest.mark.parametrize("name", ["qwen3_5_nothink", "mistral_large_4", "gemma", "gemma3", "deepseekv3_v4", "gptoss"])
 def test_later_system_messages_are_shown_and_leave_earlier_turns_as_they_were(name):
     """These templates refuse them, drop them, or move them to the top."""
     model = real_model(name)

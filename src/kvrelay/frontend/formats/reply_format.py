@@ -49,6 +49,8 @@ class Dialect:
     """Where the template looks for the thought of an earlier reply."""
     takes_text_arguments: bool = False
     """Whether the template wants a call's arguments as JSON text, and not as an object."""
+    takes_later_system: bool = True
+    """Whether a conversation can go on after a system message that is not its first."""
     newlines: Newlines = Newlines()
     efforts: tuple[str, ...] = ("none", *EFFORTS)
     """The values of `reasoning_effort` that the template does not refuse."""

@@ -117,7 +117,7 @@ class CallFormat:
     variants: tuple["CallFormat", ...] = ()
     """What models write in place of their template's spelling. Ids name them by place, so add new ones at the end."""
     sign: str | None = None
-    """Gives away a template that cannot write a call itself."""
+    """Gives away a template that spells a call a little otherwise, or cannot write one."""
 
     @property
     def spellings(self) -> tuple["CallFormat", ...]:

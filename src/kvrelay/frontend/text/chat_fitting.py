@@ -35,6 +35,8 @@ def fit_to_template(chat: Chat, dialect: Dialect, render: Render) -> Chat:
     """`chat` itself, if the template shows all of it. Its messages are as `for_template` gives them."""
     form = dialect.calls or PLAIN_JSON
     as_text = partial(_with_calls_as_text, form=form)
+    if not dialect.takes_later_system:  # even where it would pass, since in the next turn it would not
+        chat = _with_system_folded(chat, "later")
     if any(_is_unknown(message, dialect) for message in chat.messages):
         chat = as_text(chat)
     try:

@@ -10,7 +10,8 @@ from typing import Any, Self, TypeVar, get_args
 from kvrelay.config.settings import Settings
 from kvrelay.errors import ConfigError, RequestError
 from kvrelay.frontend.formats.families import CALL_FORMATS, THOUGHT_FORMATS
-from kvrelay.frontend.formats.reply_format import ALL, Dialect, Newlines, ThoughtPlace
+from kvrelay.frontend.formats.reply_format import ALL, Dialect, Newlines, ReplyFormat, ThoughtPlace, Tool
+from kvrelay.frontend.formats.reply_parser import ReplyParser
 from kvrelay.frontend.formats.spelling import CallFormat, ThoughtFormat, WrittenCall, fill, to_json
 from kvrelay.frontend.text.chat import Chat, ChatMessage, Render
 from kvrelay.frontend.text.replay import with_thought_placed
@@ -66,11 +67,16 @@ def _read_template(path: Path) -> str:
 def recognise(template: str, render: Render, overrides: Overrides) -> Dialect:
     trial = _Trial(render)
     thought = overrides.thought or next((each for each in THOUGHT_FORMATS.values() if _shows(template, each)), None)
-    dialect = Dialect(template, thought, takes_text_arguments=trial.takes_text_arguments)
     candidates = overrides.calls or [each for formats in CALL_FORMATS.values() for each in formats]
-    written = trial.written_format(candidates)
-    signed = (each for each in candidates if each.sign and each.sign in template and not trial.writes_calls)
-    dialect = replace(dialect, calls=written or next(signed, None) or next(iter(overrides.calls), None))
+    signed = (each for each in candidates if each.sign and each.sign in template and trial.agrees_with(each))
+    calls = trial.written_format(candidates) or next(signed, None) or next(iter(overrides.calls), None)
+    dialect = Dialect(
+        template,
+        thought,
+        calls,
+        takes_text_arguments=trial.takes_text_arguments,
+        takes_later_system=trial.takes_later_system(),
+    )
     dialect = replace(dialect, thought_place=trial.thought_place(dialect))
     efforts = tuple(filter(trial.takes_effort, dialect.efforts)) if dialect.reads("reasoning_effort") else ()
     return replace(dialect, newlines=trial.newlines(dialect), efforts=efforts or dialect.efforts)
@@ -99,6 +105,12 @@ class _Trial:
                 if simplify(call) in simplify(turns[call_id]):
                     return each
         return None
+
+    def agrees_with(self, calls: CallFormat) -> bool:
+        """Whether the template writes no call, or one that this format's parser understands."""
+        parser = ReplyParser(ReplyFormat(dialect=Dialect("", None, calls), tools=(Tool(_NAME),)))
+        parser.feed(self._turn().partition(_QUESTION["content"])[2], is_last=True)
+        return parser.made_calls or not self.writes_calls
 
     def thought_place(self, dialect: Dialect) -> ThoughtPlace:
         """Many templates keep a thought only until the user speaks again, and some only beside no call."""
@@ -135,6 +147,10 @@ class _Trial:
             before_calls=count(f"{_CONTENT}(\n*)", (0,)) if self.writes_calls else 1,
             before_reply=max(map(self._newlines_before_reply, (_THINKING_ON, dict.fromkeys(_THINKING_ON, False)))),
         )
+
+    def takes_later_system(self) -> bool:
+        later = [{"role": role, "content": _CONTENT} for role in ("system", "assistant", "user")]
+        return bool(self._text(Chat([_QUESTION, *later])))
 
     def takes_effort(self, effort: str) -> bool:
         return bool(self._text(Chat([_QUESTION], {"reasoning_effort": effort})))
