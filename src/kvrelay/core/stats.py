@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple, get_args
+
+from kvrelay.core.request import Source
 
 PoolHealth = Literal["ok", "degraded", "none"]
 
@@ -12,6 +14,7 @@ METRICS = {
     "requests_running": "Requests that hold pages",
     "requests_waiting": "Requests not yet admitted",
     "prompt_tokens_computed_total": "Prompt tokens that this server ran through the model",
+    "compute_seconds_saved_total": "An estimate of the time that the model would have taken for the cached tokens",
     "generation_tokens_total": "Tokens generated",
     "preemptions_total": "Times that a running request gave up its pages",
     "draft_tokens_proposed_total": "Draft tokens that the model checked",
@@ -50,11 +53,39 @@ METRICS = {
 """Each metric's name, less the `kvrelay_` prefix, and its help. A name that ends in `_total` is a counter."""
 
 
+class Family(NamedTuple):
+    """A counter with labels."""
+
+    name: str
+    about: str
+    labels: tuple[str, ...]
+    series: tuple[tuple[str, ...], ...]
+    """The labels' values, for every series that there is."""
+
+    def key(self, *values: str) -> str:
+        """A series' name in `Stats`."""
+        pairs = (f'{label}="{value}"' for label, value in zip(self.labels, values, strict=True))
+        return f"{self.name}{{{','.join(pairs)}}}"
+
+
+LOADED_BYTES = Family(
+    "loaded_bytes_total", "Bytes that were loaded into the device cache", ("tier",), (("host",), ("disk",), ("pool",))
+)
+EVICTED_PAGES = Family(
+    "evicted_pages_total",
+    "Pages that this server removed from a tier",
+    ("tier", "cause"),
+    (*((tier, "capacity") for tier in get_args(Source)), ("device", "reuse_policy"), ("device", "reset")),
+)
+FAMILIES = (LOADED_BYTES, EVICTED_PAGES)
+SERIES = (*METRICS, *(family.key(*values) for family in FAMILIES for values in family.series))
+
+
 @dataclass(frozen=True, slots=True)
 class Stats:
     pool: PoolHealth
     values: dict[str, float]
-    """By the names in `METRICS`. One that is absent is 0."""
+    """By the names in `SERIES`. One that is absent is 0."""
 
 
 def add_values(total: dict[str, float], more: Mapping[str, float]) -> None:
