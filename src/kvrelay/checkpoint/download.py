@@ -28,12 +28,11 @@ def download(model: str, revision: str | None, patterns: list[str]) -> Path:
     """The cached folder that holds the files that match `patterns`. Only top-level ones, unless a pattern has a /."""
     ignored = [] if any("/" in pattern for pattern in patterns) else ["*/*"]
     snapshot = partial(snapshot_download, model, allow_patterns=patterns, ignore_patterns=ignored)
-    config = partial(hf_hub_download, model, "config.json", revision=revision)
     silent = _bar_class(lambda done: None)
     # The hub's errors share no base class, and differ between its releases.
     try:
         # The commit that the config comes from, as transformers takes. A mirror may name a newer one than it has.
-        commit = config(dry_run=True).commit_hash
+        commit = hf_hub_download(model, "config.json", revision=revision, dry_run=True).commit_hash
         files: Any = snapshot(revision=commit, dry_run=True, tqdm_class=silent)
     except Exception as error:
         with suppress(Exception):  # a model that is cached needs no hub
@@ -42,7 +41,7 @@ def download(model: str, revision: str | None, patterns: list[str]) -> Path:
     try:
         with _progress(model, sum(file.file_size or 0 for file in files if file.will_download)) as report:
             folder = Path(snapshot(revision=commit, tqdm_class=_bar_class(report)))
-        config()  # notes which commit the revision names, for a start with no hub
+        hf_hub_download(model, "config.json", revision=revision)  # notes its commit, for a start with no hub
         return folder
     except Exception as error:
         raise _refusal(model, error) from None
