@@ -86,8 +86,11 @@ class PoolWorker(KvCacheConnectorWorker):
         return self._connection.is_healthy
 
     def num_pending_saves(self) -> int:
-        saves = self._saves_begun - self._saver.num_ended if self._saver else 0
-        return saves + self._renewals_begun - self._renewals_ended
+        return self.num_unwritten_pages + self._renewals_begun - self._renewals_ended
+
+    @property
+    def num_unwritten_pages(self) -> int:
+        return self._saves_begun - self._saver.num_ended if self._saver else 0
 
     def stats(self) -> dict[str, float]:
         if self._loader is None or self._saver is None:

@@ -127,7 +127,7 @@ class KvRelayConnector(KVConnectorBase_V1, SupportsHMA):
 
     def get_kv_connector_stats(self) -> Changes | None:
         if self.role is KVConnectorRole.WORKER:
-            return self._meter.changes(self._worker.pool.stats())
+            return self._meter.changes(self._worker.stats())
         return self._meter.changes(self._scheduler.connection.client.counters.metrics())
 
     @classmethod

@@ -61,6 +61,7 @@ class Worker:
         self._refused_loads: list[LoadReport] = []
         self._refused_saves: list[int] = []
         self._bad_pages: set[int] = set()
+        self._num_unwritten = 0
         if ranks.rank_in_group == 0:
             sharing = f"of vLLM alone, since {why_private}" if why_private else "that kvrelay's engine can share"
             log.info("pool: %s; blocks of %d tokens, %s", connection.description, spec.tokens_per_block, sharing)
@@ -89,7 +90,7 @@ class Worker:
             self._start(replace(step.saves, saves=tuple(allowed)))
 
     def ended_loads(self, step: Step) -> KVConnectorTransferResults:
-        if step.is_idle and not self._refused_loads and (self._loads or self.pool.num_pending_saves()):
+        if step.is_idle and not self._refused_loads and (self._loads or self.pool.num_unwritten_pages):
             self._load_ended.wait(_IDLE_SECONDS)
         self._load_ended.clear()
         reports, self._refused_loads = self._refused_loads + self.pool.get_finished_prefix_loads(), []
@@ -111,7 +112,12 @@ class Worker:
 
     def report(self, step: Step) -> Report:
         let_go, self._refused_saves = Counter(self._refused_saves + self.pool.get_finished()), []
-        return Report(let_go, self.pool.num_pending_saves() > 0, self._weights.are_replaced, step.timing)
+        return Report(let_go, self._num_unwritten > 0, self._weights.are_replaced, step.timing)
+
+    def stats(self) -> dict[str, float]:
+        """vLLM steps on only while the count that it last heard is not 0. Renewals are not worth that."""
+        self._num_unwritten = self.pool.num_unwritten_pages
+        return self.pool.stats() | {"pool_saves_pending": self._num_unwritten}
 
     @property
     def _keeps_part_of_a_load(self) -> bool:
