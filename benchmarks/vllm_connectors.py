@@ -43,6 +43,8 @@ _FAULT_TOKENS = 8 * BLOCK + 1
 _LOGPROB_TOLERANCE = 0.01
 _ONCE_SECONDS = 0.3
 """A request that takes no more than this beyond a cold one has not waited."""
+_PAUSE_SECONDS = 1.5
+"""Between the requests of a fault, so that the last comes after a circuit breaker's first rest."""
 _BATCH, _INPUT_TOKENS, _OUTPUT_TOKENS = 4, 128, 8
 _seeds = count()
 
@@ -52,7 +54,7 @@ def add_options(parser):
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--hit-tokens", type=int, default=2048)
     parser.add_argument("--hit-repeats", type=int, default=15)
-    parser.add_argument("--throughput-seconds", type=float, default=110)
+    parser.add_argument("--throughput-seconds", type=float, default=100)
     parser.add_argument("--patience", type=float, default=35, help="seconds to wait for an answer during a fault")
     parser.add_argument("--their-policy", choices=("fail", "recompute"), default="fail", help="vLLM's default is fail")
 
@@ -243,6 +245,7 @@ def ask_each(reader, cases, patience):
     """A description of the answers, and whether all were right, with no wait but one of a bounded length."""
     words, waits = [], []
     for prompt, cold in cases:
+        time.sleep(_PAUSE_SECONDS if waits else 0)
         reply = reader.ask(prompt, len(cold.tokens), patience, logprobs=0)
         waits.append(max(0, reply.seconds - cold.seconds))
         error = max((abs(a - b) for a, b in zip(reply.logprobs, cold.logprobs, strict=False)), default=0)
