@@ -27,6 +27,9 @@ MODULES = (
     "disk_read",
     "refusal_cost",
     "scheduler_cost",
+    "router_trace",
+    "router_cost",
+    "router_simulation",
     "engine_layouts",
     "vllm_connectors",
 )

@@ -15,10 +15,10 @@ PATIENCE_S = 60
 class MockServer(ThreadingHTTPServer):
     """Its replies' text is its name. `behave` answers each generation request; see the methods of `Handler`."""
 
-    def __init__(self, name, behave):
-        super().__init__(("127.0.0.1", 0), Handler)
+    def __init__(self, name, behave, address=("127.0.0.1", 0)):
+        super().__init__(address, Handler)
         self.name, self.behave, self.health = name, behave, 200
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.url = f"http://{address[0]}:{self.server_port}"
         self.requests, self.released, self.num_left = [], [], 0
         self.may_go_on = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()

@@ -173,3 +173,25 @@ def test_an_engines_failure_reaches_the_sdks(route, a, monkeypatch):
     with pytest.raises(anthropic.APIStatusError, match="overloaded_error") as caught:
         messages(router).create(**asked)
     assert caught.value.status_code == 529
+
+
+@pytest.mark.parametrize("api", ["chat", "messages", "responses", "chained responses"])
+def test_conversations_with_no_name_stay_where_their_prompts_are(route, a, b, api):
+    router = route(a, b, policy="cache-aware")
+    histories, last_ids = {"x": [], "y": []}, {}
+
+    def turn(name):
+        (history := histories[name]).append({"role": "user", "content": f"{name} " * 200})
+        if api == "chat":
+            reply = router.post("/v1/chat/completions", json={"messages": history}, headers=KEY)
+            text = reply.json()["choices"][0]["message"]["content"]
+        elif api == "messages":
+            text = messages(router).create(model=MODEL_NAME, messages=history, max_tokens=9).content[0].text
+        else:
+            chain = {"input": history[-1:], "previous_response_id": last_ids.get(name)}
+            reply = responses(router).create(**{"input": history} if api == "responses" else chain)
+            text, last_ids[name] = reply.output_text, reply.id
+        history.append({"role": "assistant", "content": text})
+        return text
+
+    assert [turn(name) for name in "xyyyyxx"] == ["Ant", "Bee", "Bee", "Bee", "Bee", "Ant", "Ant"]

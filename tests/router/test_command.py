@@ -27,16 +27,15 @@ def test_two_real_servers_that_share_a_pool(llama):
         router = cluster.start_router([a.wait_ready(), b.wait_ready()]).wait_ready()
         assert [model.id for model in sdk(router).models.list()] == [MODEL_NAME]
 
-        replies = [complete(router, prompt, headers={"x-session-id": "first"}) for _ in range(2)]
-        a.client.wait_for_saves()
-        replies.append(complete(router, prompt, headers={"x-session-id": "second"}))
-        replies.append(complete(router, prompt, headers={"x-cache-salt": "other"}))
+        replies = [complete(router, prompt, headers={"x-cache-salt": salt}) for salt in "abba"]
         assert [token_ids(reply) for reply in replies] == [expected] * 4
-        assert [cached(reply) for reply in replies] == [{}, {"device": 96}, {"pool": 96}, {}]
+        assert [cached(reply) for reply in replies] == [{}, {}, {"device": 96}, {"device": 96}]
+        assert [each.client.metrics()["generation_tokens_total"] for each in (a, b)] == [16, 16]
 
+        a.client.wait_for_saves()
         a.process.stop()
-        chunks = complete(router, prompt, stream=True, headers={"x-session-id": "first"})
-        assert [token for chunk in chunks for token in token_ids(chunk)] == expected
+        *chunks, last = complete(router, prompt, stream=True, stream_options={"include_usage": True}, cache_salt="a")
+        assert ([token for chunk in chunks for token in token_ids(chunk)], cached(last)) == (expected, {"pool": 96})
 
 
 def test_a_stopping_router_refuses_new_work_and_lets_a_running_reply_end(mock):

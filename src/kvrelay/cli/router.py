@@ -11,18 +11,24 @@ from kvrelay.system.signals import interrupt_on_signals
 
 
 class Policy(StrEnum):
+    CACHE_AWARE = "cache-aware"
     ROUND_ROBIN = "round-robin"
     LEAST_LOAD = "least-load"
     CONVERSATION = "conversation"
 
 
 def router(
-    server: Annotated[list[str] | None, Option(metavar="URL", help="Serves whole requests. Repeatable.")] = None,
+    server: Annotated[
+        list[str] | None,
+        Option(
+            metavar="URL", help="Serves whole requests. dns+http://NAME:PORT is every address of a name. Repeatable."
+        ),
+    ] = None,
     context_server: Annotated[list[str] | None, Option(metavar="URL", help="Computes prompts. Repeatable.")] = None,
     generation_server: Annotated[
         list[str] | None, Option(metavar="URL", help="Generates from a context server's pages. Repeatable.")
     ] = None,
-    policy: Annotated[Policy, Option(case_sensitive=False, help="How a server is chosen.")] = Policy.CONVERSATION,
+    policy: Annotated[Policy, Option(case_sensitive=False, help="How a server is chosen.")] = Policy.CACHE_AWARE,
     host: Host = "127.0.0.1",
     port: Port = 8000,
     api_key: ApiKey = None,

@@ -4,11 +4,16 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import Awaitable
+from contextlib import suppress
 from typing import TypeVar
 
 import aiohttp
+import msgspec
 
+from kvrelay.core.stats import PoolHealth
+from kvrelay.router import cache_size
 from kvrelay.router.call import Call
+from kvrelay.system.sizes import MIB
 from kvrelay.web.errors import HttpError
 
 log = logging.getLogger(__name__)
@@ -18,7 +23,11 @@ T = TypeVar("T")
 CHECK_INTERVAL_S = 1.0
 CHECK_TIMEOUT_S = 5.0
 MISSED_CHECKS_UNTIL_SILENT = 3
-_HEALTH = Call("/health", [], None, "GET")
+MAX_PAGE_BYTES = 4 * MIB
+
+
+class _Health(msgspec.Struct):
+    pool: PoolHealth | None = None
 
 
 class ServerFault(HttpError):
@@ -26,14 +35,19 @@ class ServerFault(HttpError):
 
 
 class Backend:
-    def __init__(self, url: str, session: aiohttp.ClientSession, reply_timeout_s: float) -> None:
+    def __init__(self, url: str, session: aiohttp.ClientSession, reply_timeout_s: float, api_key: str | None) -> None:
         self.url = url
         self.is_up: bool | None = None
         """None until it has been checked."""
         self.load = 0
         """Requests that are open on it."""
+        self.cache_tokens = cache_size.DEFAULT_CACHE_TOKENS
+        self.pool: PoolHealth | None = None
+        self.restarts = 0
         self.outcomes = Counter[str]()
         self._session, self._reply_timeout_s = session, reply_timeout_s
+        self._own_headers = [("authorization", f"Bearer {api_key}")] if api_key else []
+        self._knows_size = False
         self._missed_checks = 0
         self._waits: set[asyncio.Timeout] = set()
 
@@ -72,15 +86,21 @@ class Backend:
 
     async def check(self) -> None:
         try:
-            async with asyncio.timeout(CHECK_TIMEOUT_S), await self.send(_HEALTH) as response:
-                fault = None if response.status == 200 else f"/health answered {response.status}"
+            status, page = await self._get("/health", [])
+            fault = None if status == 200 else f"/health answered {status}"
+            self.pool = _pool_health(page)
         except TimeoutError:
             self._miss_check()
             return
         except aiohttp.ClientError as error:
             fault = _describe(error)  # its open requests are left alone, as a server that is stopping finishes them
+            if self._knows_size and isinstance(error, aiohttp.ClientConnectorError):
+                self.restarts, self._knows_size = self.restarts + 1, False  # whatever listens there next starts empty
         self._missed_checks = 0
         self._note_health(fault)
+        if not (fault or self._knows_size):
+            with suppress(TimeoutError, aiohttp.ClientError):  # the next check tries again
+                self.cache_tokens, self._knows_size = await self._ask_cache_size(), True
 
     def abandon(self) -> None:
         """End every wait for it, and begin none until it answers a check."""
@@ -88,6 +108,21 @@ class Backend:
         for deadline in self._waits:
             if not deadline.expired():
                 deadline.reschedule(0)
+
+    async def _ask_cache_size(self) -> int:
+        for path, read in cache_size.SOURCES.items():
+            if tokens := read((await self._get(path, self._own_headers))[1]):
+                return tokens
+        log.info("%s does not give its cache's size, so %d tokens are assumed", self.url, self.cache_tokens)
+        return self.cache_tokens
+
+    async def _get(self, path: str, headers: list[tuple[str, str]]) -> tuple[int, bytes]:
+        """The status, and as much of the body as is allowed."""
+        page = bytearray()
+        async with asyncio.timeout(CHECK_TIMEOUT_S), await self.send(Call(path, headers, None, "GET")) as response:
+            while len(page) < MAX_PAGE_BYTES and (piece := await response.content.readany()):
+                page += piece
+            return response.status, bytes(page)
 
     def _miss_check(self) -> None:
         self._missed_checks += 1
@@ -101,6 +136,12 @@ class Backend:
         elif not fault and not self.is_up:
             log.info("%s is up", self.url)
         self.is_up = not fault
+
+
+def _pool_health(page: bytes) -> PoolHealth | None:
+    with suppress(ValueError, RecursionError):
+        return msgspec.json.decode(page, type=_Health).pool
+    return None
 
 
 def _describe(error: aiohttp.ClientError) -> str:

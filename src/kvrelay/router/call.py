@@ -10,6 +10,7 @@ from pydantic_core import to_json
 from starlette.requests import Request
 
 from kvrelay.errors import RequestError
+from kvrelay.router.prompt import Prompt, read_prompt
 from kvrelay.web.apis import Api, api_of
 from kvrelay.web.request import CONVERSATION_HEADERS, as_utf8, body_limit, read_body
 from kvrelay.web.response_ids import ResponseId, item_type
@@ -58,6 +59,14 @@ class Call:
         in_headers = map(headers.get, CONVERSATION_HEADERS)
         names = (in_body, *in_headers, self.fields.get("prompt_cache_key"), previous and previous.chain)
         return next((each for each in names if _is_a_name(each)), None)
+
+    @property
+    def prompt(self) -> Prompt:
+        return read_prompt(self.fields, dict(reversed(self.headers)).get("x-cache-salt"))
+
+    @property
+    def is_streamed(self) -> bool:
+        return bool(self.fields.get("stream"))
 
     @property
     def stored_ids(self) -> list[str]:

@@ -7,7 +7,7 @@ from msgspec import Raw
 
 from kvrelay.router.backend import Backend, ServerFault
 from kvrelay.router.call import Call, Json
-from kvrelay.router.policies import RoundRobin
+from kvrelay.router.placement import Policy
 from kvrelay.router.reply import Reply, parse, read_reply
 from kvrelay.web.apis import Api
 from kvrelay.web.errors import HttpError
@@ -19,8 +19,14 @@ MAX_ATTEMPTS = 3
 
 
 class Fleet:
-    def __init__(self, backends: Sequence[Backend], policy: RoundRobin) -> None:
-        self.backends, self._policy = backends, policy
+    def __init__(self, policy: Policy[Backend]) -> None:
+        self.backends: Sequence[Backend] = ()
+        self._policy = policy
+
+    def set_backends(self, backends: Sequence[Backend]) -> None:
+        for gone in set(self.backends) - set(backends):
+            self._policy.forget(gone)
+        self.backends = backends
 
     async def relay(
         self,
@@ -61,12 +67,16 @@ class Fleet:
         tried: list[Backend] = []
         fault = ServerFault(503, "no server is available", code="no_server")
         while len(tried) < MAX_ATTEMPTS and (candidates := self._candidates(tried)):
-            tried.append(backend := self._policy.choose(candidates, call.conversation))
-            was_up = backend.is_up
+            placement = self._policy.place(candidates, call)
+            tried.append(backend := placement.server)
+            was_up, reply = backend.is_up, None
             try:
-                return await stack.enter_async_context(exchange(backend, call))
+                reply = await stack.enter_async_context(exchange(backend, call))
+                return reply
             except ServerFault as error:
                 fault = error if was_up else fault
+            finally:
+                placement.settle(reply is not None)
         raise fault
 
     def _candidates(self, tried: list[Backend]) -> list[Backend]:

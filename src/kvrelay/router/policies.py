@@ -1,12 +1,14 @@
 """Which server gets a request."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from hashlib import blake2b
 from itertools import count
 
 from kvrelay.core.affinity import keeps_affinity, remember
 from kvrelay.router.backend import Backend
+from kvrelay.router.cache_aware import CacheAware
+from kvrelay.router.placement import Job, Placement, Policy
 
 MAX_CONVERSATIONS = 65536
 
@@ -18,13 +20,19 @@ class RoundRobin:
         self._turns = count()
         self._last_turns: dict[Backend, int] = {}
 
+    def place(self, candidates: Sequence[Backend], job: Job) -> Placement[Backend]:
+        return Placement(self.choose(candidates, job.conversation))
+
     def choose(self, candidates: Sequence[Backend], conversation: str | None) -> Backend:
         chosen = min(candidates, key=lambda each: self._last_turns.get(each, -1))
         self._last_turns[chosen] = next(self._turns)
         return chosen
 
-    def suggest(self, conversation: str, backend: Backend) -> None:
-        """This server had the conversation's last turn, which may have come with no name."""
+    def suggest(self, conversation: str, server: Backend) -> None:
+        pass
+
+    def forget(self, server: Backend) -> None:
+        self._last_turns.pop(server, None)
 
 
 class LeastLoad(RoundRobin):
@@ -52,12 +60,17 @@ class ConversationAffinity(LeastLoad):
         remember(self._homes, key, home, MAX_CONVERSATIONS)
         return home
 
-    def suggest(self, conversation: str, backend: Backend) -> None:
-        remember(self._homes, _key(conversation), backend, MAX_CONVERSATIONS)
+    def suggest(self, conversation: str, server: Backend) -> None:
+        remember(self._homes, _key(conversation), server, MAX_CONVERSATIONS)
 
 
 def _key(conversation: str) -> bytes:
     return blake2b(conversation.encode(), digest_size=16).digest()  # an id may be as long as a body
 
 
-POLICIES = {"round-robin": RoundRobin, "least-load": LeastLoad, "conversation": ConversationAffinity}
+POLICIES: dict[str, Callable[[], Policy[Backend]]] = {
+    "cache-aware": CacheAware,
+    "round-robin": RoundRobin,
+    "least-load": LeastLoad,
+    "conversation": ConversationAffinity,
+}

@@ -1,6 +1,5 @@
 """The router's servers, and their upkeep."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from kvrelay.router.backend import Backend
 from kvrelay.router.call import Call
 from kvrelay.router.disaggregation import Disaggregation
 from kvrelay.router.fleet import Fleet
+from kvrelay.router.members import Members
 from kvrelay.router.policies import POLICIES, LeastLoad
 from kvrelay.router.stored_responses import StoredResponses
 from kvrelay.web.responder import Writer
@@ -34,17 +34,18 @@ class RouterOptions:
 
 class Router:
     def __init__(self, options: RouterOptions, session: aiohttp.ClientSession) -> None:
-        urls = (*options.context_servers, *options.servers)
-        backends = {url: Backend(url, session, options.reply_timeout_s) for url in urls}
-        context, self._servers = (
-            Fleet([backends[url] for url in group], POLICIES[options.policy]())
-            for group in (options.context_servers, options.servers)
+        context, self._servers = (Fleet(POLICIES[options.policy]()) for _ in range(2))
+        self._for_lookups = Fleet(LeastLoad())  # so that they take no completion's turn
+        self._members = Members(
+            {context: options.context_servers, self._servers: options.servers, self._for_lookups: options.servers},
+            lambda url: Backend(url, session, options.reply_timeout_s, options.api_key),
         )
-        self._for_lookups = Fleet(self._servers.backends, LeastLoad())  # so that they take no completion's turn
-        self._watches: list[asyncio.Task[None]] = []
-        self.backends = list(backends.values())
         self.stored = StoredResponses(self._servers)
-        self.disaggregation = Disaggregation(context, self._servers) if context.backends else None
+        self.disaggregation = Disaggregation(context, self._servers) if options.context_servers else None
+
+    @property
+    def backends(self) -> list[Backend]:
+        return list(self._members.backends.values())
 
     @property
     def can_serve(self) -> bool:
@@ -59,13 +60,11 @@ class Router:
 
     async def watch_servers(self) -> None:
         """Returns once each has been checked."""
-        await asyncio.gather(*(backend.check() for backend in self.backends))
-        self._watches = [asyncio.create_task(backend.watch()) for backend in self.backends]
+        await self._members.start()
 
     def end_requests(self) -> None:
         """For good. Each client gets an error."""
-        for watch in self._watches:
-            watch.cancel()
+        self._members.stop()
         for backend in self.backends:
             backend.abandon()
 

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 from kvrelay.errors import ConfigError
 from kvrelay.router.app import create_app
+from kvrelay.router.members import DNS_SCHEME
 from kvrelay.router.router import RouterOptions, open_router
 from kvrelay.web.drain import Drain
 from kvrelay.web.listener import Listener
@@ -38,11 +39,16 @@ def _base_url(given: str) -> str:
     try:
         parts = urlsplit(url)
         host = (parts.hostname or "").encode("idna")
-        if parts.scheme in ("http", "https") and host and parts.port != 0 and not (parts.query or parts.fragment):
+        if (
+            parts.scheme in ("http", "https", DNS_SCHEME)
+            and host
+            and parts.port != 0
+            and not (parts.query or parts.fragment)
+        ):
             return parts.geturl().rstrip("/").removesuffix("/v1")
     except ValueError:
         pass
-    raise ConfigError(f"a server's URL must be like http://HOST:PORT, not {given!r}")
+    raise ConfigError(f"a server's URL must be like http://HOST:PORT or {DNS_SCHEME}://NAME:PORT, not {given!r}")
 
 
 def _refuse_own_address(options: RouterOptions, listener: Listener) -> None:

@@ -1,0 +1,93 @@
+"""Names the prefixes of a request's prompt, with no tokenizer. A wrong guess here costs time, and never an answer."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice, pairwise
+from typing import Any, Self
+
+from pydantic_core import to_json
+
+CHARS_PER_TOKEN = 4
+IMAGE_TOKENS = 512
+MAX_TOKENS = 1 << 20
+MAX_VALUES = 20_000
+"""No more of a prompt is read than this many tokens, or this many JSON values."""
+
+_IMAGES = ("image", "image_url", "input_image")
+_NOT_TEXT = frozenset(
+    ("role", "type", "id", "status", "signature", "encrypted_content", "cache_control", "prompt_cache_breakpoint")
+)
+"""Clients move, add or drop these when they send a turn back."""
+
+
+def _cuts() -> Iterator[int]:
+    """Every 32 tokens, and later eight to each doubling, so that 32,768 tokens have only 64 prefixes to remember."""
+    tokens = 0
+    while tokens < MAX_TOKENS:
+        tokens += max(32, (1 << tokens.bit_length()) // 16)
+        yield tokens
+
+
+_CUTS = list(_cuts())
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    keys: list[int]
+    """Each names a longer prefix than the one before, and the last names the whole."""
+    lengths: list[int]
+    """In tokens, of the first so many keys. So it begins with 0."""
+
+    @classmethod
+    def of(cls, content: str | tuple[int, ...], scope: object = None) -> Self:
+        """`content` is text or token ids. Prompts of different scopes share no key."""
+        scale = CHARS_PER_TOKEN if isinstance(content, str) else 1
+        tokens = min(len(content) // scale, MAX_TOKENS)
+        lengths = [0, *_CUTS[: bisect_left(_CUTS, tokens)], tokens]
+        key = hash(to_json(scope))
+        return cls([key := hash((key, content[a * scale : b * scale])) for a, b in pairwise(lengths)], lengths)
+
+    @property
+    def tokens(self) -> int:
+        return self.lengths[-1]
+
+
+def read_prompt(fields: Mapping[str, Any], header_salt: str | None) -> Prompt:
+    """Of a body of any API, which nobody has checked. A batch counts as its first prompt."""
+    scope = [fields.get("model"), fields.get("cache_salt") or header_salt, fields.get("lora_request")]
+    prompt = fields.get("prompt")
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
+        prompt = prompt[0]
+    try:
+        return Prompt.of(tuple(prompt) if isinstance(prompt, list) else _text(prompt or _parts(fields)), scope)
+    except TypeError:  # lists or objects among the token ids, which a server will refuse
+        return Prompt.of("")
+
+
+def _parts(fields: Mapping[str, Any]) -> list[object]:
+    """From what changes least to what changes most."""
+    tools = given if isinstance(given := fields.get("tools"), list) else []
+    schemas = [to_json(_unmarked(tool)).decode() for tool in tools[:MAX_VALUES]]
+    return [schemas, *map(fields.get, ("system", "instructions", "stored_items", "messages", "input"))]
+
+
+def _unmarked(tool: object) -> object:
+    return {name: value for name, value in tool.items() if name not in _NOT_TEXT} if isinstance(tool, dict) else tool
+
+
+def _text(document: object) -> str:
+    """Its strings alone, so that a message is the same whether it is written as a string or as a list of parts."""
+    return "".join(islice(_strings([document]), MAX_VALUES))
+
+
+def _strings(values: Sequence[object]) -> Iterator[str]:
+    """One for each value however deep, so that bounding their number bounds the work."""
+    for value in values:
+        yield value if isinstance(value, str) else ""
+        if isinstance(value, list):
+            yield from _strings(value)
+        elif isinstance(value, dict) and value.get("type") in _IMAGES:
+            yield str(hash(to_json(_unmarked(value)))).ljust(IMAGE_TOKENS * CHARS_PER_TOKEN)
+        elif isinstance(value, dict):
+            yield from _strings([each for name, each in value.items() if name not in _NOT_TEXT])
