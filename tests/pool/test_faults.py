@@ -5,7 +5,9 @@ import logging
 import pytest
 
 from kvrelay.core.request import CachedTokens
+from kvrelay.pool.background import IndexCall
 from kvrelay.pool.stores.base import Location, Read, Write
+from tests.sim.clock import VirtualBackground
 from tests.sim.world import World, make_spec
 
 FROZEN = 30.0
@@ -59,6 +61,25 @@ def test_a_frozen_store_delays_one_request_by_the_timeout_and_hits_resume_by_the
     assert timed(server, prompts[2])[0] == CachedTokens(pool=40)
 
 
+def test_only_one_request_waits_for_a_frozen_peer_and_the_first_after_it_thaws_hits(world, monkeypatch):
+    prompts, call_store = [pooled(world) for _ in range(5)], VirtualBackground.call_store
+    server = world.add_server(connector="pool", pool={"role": "consumer", "load_timeout_ms": 500})
+
+    def freeze_reads(background, call):
+        return call_store(background, call) if isinstance(call, IndexCall) else background._later(FROZEN, call)
+
+    monkeypatch.setattr(VirtualBackground, "call_store", freeze_reads)
+    waits = []
+    for prompt in prompts[:4]:
+        waits.append(timed(server, prompt)[1])
+        world.loop.sleep(20)  # longer than each rest
+    assert waits[0] > 0.2 > max(waits[1:])
+    assert server.metric("pool_breaker_trips_total") == 4
+
+    monkeypatch.undo()
+    assert timed(server, prompts[4])[0] == CachedTokens(pool=40)
+
+
 @pytest.mark.parametrize("async_load", [True, False])
 def test_a_load_that_crawls_ends_by_the_timeout_plus_its_time_to_recompute(world, async_load):
     prompt = pooled(world, 201)
@@ -77,7 +98,8 @@ def test_late_bytes_never_reach_a_live_page_and_what_is_set_aside_is_bounded(wor
     aimed_at = []
     world.store.read = lambda keys, addresses, size: aimed_at.extend(addresses) or [Read.FAILED] * len(keys)
     server._check_conservation = lambda: None
-    for prompt in prompts:
+    for peer, prompt in enumerate(prompts):  # a peer that has failed before is asked for only one page
+        world.store.locate = lambda keys, peer=peer: [Location(world.spec.page_bytes, str(peer))] * len(keys)
         answer = server.submit(prompt, max_tokens=7)
         while not answer.is_done:
             for address in aimed_at:
@@ -88,7 +110,7 @@ def test_late_bytes_never_reach_a_live_page_and_what_is_set_aside_is_bounded(wor
 
     assert server.metric("quarantined_bytes") == (16 + spare) * world.spec.page_bytes
     assert (server.metric("pages_in_use"), server.metric("pages_capacity")) == (0, 12)
-    del world.store.read
+    del world.store.read, world.store.locate
     assert timed(server, prompts[0])[0] == CachedTokens(pool=40)
 
 

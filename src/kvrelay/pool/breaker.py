@@ -19,7 +19,7 @@ class _Rest(NamedTuple):
 
 
 class Breakers:
-    """The index (Mooncake's master) is out until a probe passes. A peer rests, and then the next load tries it."""
+    """The index (Mooncake's master) is out until a probe passes. A peer rests, and is then tried again."""
 
     def __init__(self, counters: Counters, clock: Clock) -> None:
         self._counters, self._clock = counters, clock
@@ -56,6 +56,10 @@ class Breakers:
     def allows(self, peer: str) -> bool:
         rest = self._rests.get(peer)
         return rest is None or self._clock() >= rest.until
+
+    def is_on_trial(self, peer: str) -> bool:
+        """Its rest is over, but it has not answered since it failed."""
+        return peer in self._rests and self.allows(peer)
 
     def peer_failed(self, peer: str) -> None:
         if not self.allows(peer):

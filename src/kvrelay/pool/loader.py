@@ -18,10 +18,12 @@ log = logging.getLogger(__name__)
 
 _MAX_PEERS = 1024
 _FIRST_READ_BYTES = MIB
+_TRIAL_SECONDS = 0.1
+"""A peer that has recovered delivers one page within this."""
 
 
 class Loader:
-    def __init__(self, context: TransferContext, lanes: int, batch_size: int) -> None:
+    def __init__(self, context: TransferContext, lanes: int, batch_size: int, *, is_patient: bool = False) -> None:
         self._context, self._client = context, context.client
         self._lanes, self._batch_size = lanes, batch_size
         self._first_read = max(1, _FIRST_READ_BYTES // context.spec.page_bytes)
@@ -29,6 +31,8 @@ class Loader:
         self._may_expose = context.in_place.num_spare_pages // context.keys.size if context.in_place else 0
         """KV pages that reads may be aimed at. One whose read fails on any rank is lost to all, and needs a spare."""
         self._num_lost_pages = 0
+        self._trials: dict[str, asyncio.Future[None]] = {}
+        self._trial_seconds = self._client.timeout if is_patient else _TRIAL_SECONDS
 
     @property
     def num_quarantined(self) -> int:
@@ -96,7 +100,7 @@ class Loader:
 
     async def _read(self, pages: list[StoredPage], state: LoadState) -> None:
         """Get some of `pages` through the store's own transport, and put the rest back."""
-        if not self._client.breakers.allows(pages[0].location.peer):
+        if not await self._may_read(pages[0], state):
             for page in pages:
                 state.lacks(page.ref, store_at_fault=True)
         elif self._may_expose:
@@ -107,6 +111,24 @@ class Loader:
                 cells = await self._context.staging.take(len(pages))
             state.queue_reads(pages[len(cells) :])
             await self._read_through_staging(dict(zip(pages, cells, strict=False)), state)
+
+    async def _may_read(self, page: StoredPage, state: LoadState) -> bool:
+        """A peer that has failed is first tried with one page, in the background, so no second load waits for it."""
+        peer, breakers = page.location.peer, self._client.breakers
+        if breakers.is_on_trial(peer):
+            if peer not in self._trials:
+                self._trials[peer] = asyncio.wrap_future(self._context.background.start(self._try_peer(page)))
+                self._trials[peer].add_done_callback(lambda _: self._trials.pop(peer))
+            await asyncio.wait([self._trials[peer]], timeout=min(self._trial_seconds, self._time_left(state)))
+        return breakers.allows(peer) and not breakers.is_on_trial(peer)
+
+    async def _try_peer(self, page: StoredPage) -> None:
+        """The client tells the breaker how the read went."""
+        staging, timeout = self._context.staging, self._client.timeout
+        with suppress(TimeoutError):
+            cells = await asyncio.wait_for(staging.take(1), timeout)
+            results = await self._client.read(page.location.peer, [page.key], cells, timeout)
+            (staging.set_aside if Read.FAILED in results else staging.give_back)(cells)
 
     async def _read_through_staging(self, cells: dict[StoredPage, int], state: LoadState) -> None:
         done: list[StoredPage] = []

@@ -56,7 +56,9 @@ class PoolWorker(KvCacheConnectorWorker):
             )
             for own in (cells[: count // 2], cells[count // 2 :])
         )
-        self._loader = Loader(loading, config.async_load_workers, config.transfer_batch_size)
+        self._loader = Loader(
+            loading, config.async_load_workers, config.transfer_batch_size, is_patient=config.wait_for_pool
+        )
         self._saver = Saver(saving, self._let_go.extend, is_patient=config.wait_for_pool)
 
     def start_load_kv(self, meta: PoolOrders, wait_for_device: Callable[[], object] | None = None) -> None:
