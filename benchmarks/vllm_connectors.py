@@ -45,6 +45,8 @@ _ONCE_SECONDS = 0.3
 """A request that takes no more than this beyond a cold one has not waited."""
 _PAUSE_SECONDS = 1.5
 """Between the requests of a fault, so that the last comes after a circuit breaker's first rest."""
+_SPIN_SECONDS = 1.1
+"""A vLLM worker spins for a second after its last step, which would take a core from the server that is timed next."""
 _BATCH, _INPUT_TOKENS, _OUTPUT_TOKENS = 4, 128, 8
 _seeds = count()
 
@@ -66,14 +68,14 @@ def new_prompt(length):
 class Side:
     """One connector: a pool, two servers on it, and later an `other` whose weights differ."""
 
-    def __init__(self, name, folder, stack, options):
+    def __init__(self, name, model, folder, stack, options):
         self.name, self._folder, self._stack, self._policy = name, folder / name, stack, options.their_policy
         self._folder.mkdir()
         self.master = Master(self._folder)
         stack.callback(self.master.stop)
         self.master.start()
         # Ours would read the memory of a peer on this host directly, even a frozen one's. The second uses TCP instead.
-        self.first, self.second = self.start(options.model), self.start(options.model, direct_reads=False)
+        self.first, self.second = self.start(model), self.start(model, direct_reads=False)
         self.other = None
         config = MooncakeStoreConfig(pool=str(self.master.pool), segment_size=0)
         client = render(config, wait_for_master(config), inherit=False)
@@ -176,6 +178,7 @@ def measure_hits(sides, report, options):
     local, beyond, short = ({name: [] for name in ways} for _ in range(3))
     for _ in range(options.hit_repeats):
         for name, (_, _, reader) in ways.items():
+            time.sleep(_SPIN_SECONDS)
             reader.forget()
             far, near = reader.ask(prompts[name]), reader.ask(prompts[name])
             assert near.cached == tokens, (name, near)
@@ -321,7 +324,7 @@ def compare_fault(sides, title, fault, report, patience):
 
 def save_other_weights(model, folder):
     """As after a fine-tuning, which leaves the name and the config as they were."""
-    shutil.copytree(resolve_model(model), folder)
+    shutil.copytree(model, folder)
     weights = load_file(folder / "model.safetensors")
     torch.manual_seed(0)
     for name in (name for name in weights if ".self_attn." in name):
@@ -338,9 +341,10 @@ def start_plain(model, folder, stack):
 def main(options, stack):
     began, report, parts = time.monotonic(), Report(), set(options.parts)
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-    save_other_weights(options.model, other_model := folder / Path(options.model).name)
-    sides = [Side(name, folder, stack, options) for name in ("kvrelay", "vllm")[: 1 if parts == {"throughput"} else 2]]
-    plain = [start_plain(options.model, folder, stack) for _ in range(2) if "throughput" in parts]
+    model, names = resolve_model(options.model), ("kvrelay", "vllm")[: 1 if parts == {"throughput"} else 2]
+    save_other_weights(model, other_model := folder / model.name)
+    sides = [Side(name, model, folder, stack, options) for name in names]
+    plain = [start_plain(model, folder, stack) for _ in range(2) if "throughput" in parts]
     for server in (*plain, *(server for side in sides for server in (side.first, side.second))):
         server.wait_ready()
     for side in sides:
