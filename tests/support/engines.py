@@ -7,7 +7,7 @@ from itertools import count
 from kvrelay.connector.values import never_wake
 from kvrelay.core.request import CachedTokens, CacheMiss, Failure, Request
 from kvrelay.core.sampling import SamplingParams
-from kvrelay.core.stats import METRICS
+from kvrelay.core.stats import SERIES
 from kvrelay.engine.runtime.build import build_engine
 from tests.support.settings import waiting_settings
 from tests.support.waiting import eventually
@@ -41,7 +41,7 @@ def whole_blocks(prompt, block=BLOCK):
 
 def metric_of(stats, name):
     """A counter is absent until it first rises, so a name that the test or the engine has wrong would read as 0."""
-    unknown = {name, *stats.values} - METRICS.keys()
+    unknown = {name, *stats.values} - set(SERIES)
     assert not unknown, f"no such metric: {unknown}"
     return stats.values.get(name, 0)
 

@@ -108,6 +108,14 @@ class Logprobs:
 
 
 @dataclass(frozen=True, slots=True)
+class Phase:
+    """In seconds from the request's arrival at the engine."""
+
+    start: float
+    end: float
+
+
+@dataclass(frozen=True, slots=True)
 class Token:
     """One generated token. A token that stops the request is delivered too."""
 
@@ -125,6 +133,9 @@ class Token:
     """On the only token of a request that `hands_off`."""
     miss: CacheMiss | None = None
     """On the first token, if pages were on offer and were computed all the same."""
+    lookup: Phase | None = None
+    load: Phase | None = None
+    """On the first token: the request's first lookup and its first load, if they have ended."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,10 +16,12 @@ Explain = Callable[[Token], CacheMiss | None]
 class TurnInProgress:
     """Follows one request's reply, and enters it in the history when it ends."""
 
-    def __init__(self, request: Request, history: History, explain: Explain | None) -> None:
-        self._request, self._history, self._explain = request, history, explain
+    def __init__(self, request: Request, history: History, explain: Explain, *, explains: bool) -> None:
+        self._request, self._history = request, history
+        self._explain: Explain | None = explain
         self._reply = array("I")
-        self.explains = explain is not None
+        self.explains = explains
+        """Whether the reply tells of the miss. The metrics count it in any case."""
         self.miss: CacheMiss | None = None
 
     def add(self, token: Token) -> None:
@@ -37,7 +39,7 @@ class TurnInProgress:
 
 
 class CacheMisses:
-    """Every request is remembered, so that one can ask for an explanation though the last did not."""
+    """Every request is remembered, and explained by those before it."""
 
     def __init__(self, settings: Settings, engine: EngineClient, tokens_per_block: int) -> None:
         self._engine, self._size, self._history = engine, tokens_per_block, History()
@@ -46,10 +48,8 @@ class CacheMisses:
 
     def begin(self, request: Request, *, explains: bool) -> TurnInProgress:
         """Precedents are found now, since a request that ends later was not there to be hit."""
-        if not explains:
-            return TurnInProgress(request, self._history, None)
         explain = partial(self._explain, request, self._history.precedents(Turn.of(request)), self._failed_lookups())
-        return TurnInProgress(request, self._history, explain)
+        return TurnInProgress(request, self._history, explain, explains=explains)
 
     def _explain(self, request: Request, precedents: Precedents, failures: float, first: Token) -> CacheMiss | None:
         if request.params.prompt_logprobs is not None:

@@ -88,6 +88,11 @@ class Generation:
     @property
     def cache_miss(self) -> CacheMiss | None:
         """Known from the first token on, if the request asked."""
+        return self.any_cache_miss if self.explains_cache else None
+
+    @property
+    def any_cache_miss(self) -> CacheMiss | None:
+        """The same, whether or not it asked."""
         return self._turn.miss if self._turn else None
 
     @property

@@ -42,7 +42,7 @@ class Conversations:
         self._covered.update(plan)
         while len(plans) > self._max_num_turns:
             for page_key in self._uncover(plans.popleft()):
-                self._allocator.drop(page_key)
+                self._allocator.drop(page_key, "reuse_policy")
         self._forget_oldest()
 
     def _forget_oldest(self) -> None:

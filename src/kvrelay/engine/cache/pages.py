@@ -1,6 +1,6 @@
 """Every page of the device cache: who holds it, and what it can be found by."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
 from kvrelay.core.eviction import NORMAL, Clock, EvictionQueue, Priority
@@ -20,6 +20,8 @@ class PageAllocator:
         total = num_pages + num_spare
         self.capacity = num_pages
         self.spills = spills
+        self.evictions: Counter[str] = Counter()
+        """By cause."""
         self._holders = [0] * total
         self._keys: list[PageKey | None] = [None] * total
         self._priorities = [NORMAL] * total
@@ -58,6 +60,7 @@ class PageAllocator:
         else:
             page = self._spilled.popitem(last=False)[0] if self._spilled else self._cached.pop()
             self._unkey(page)
+            self.evictions["capacity"] += 1
         self._holders[page] = 1
         return page
 
@@ -108,16 +111,19 @@ class PageAllocator:
         """Takes effect when the page, which must be held, is next released."""
         self._priorities[page] = priority
 
-    def drop(self, key: PageKey) -> None:
-        """Blank the page of `key`, unless something holds it."""
+    def drop(self, key: PageKey, cause: str | None = None) -> None:
+        """Blank the page of `key`, unless something holds it. With a `cause`, that counts as an eviction."""
         page = self._index.get(key)
         if page is not None and not self._holders[page]:
             self._unqueue(page)
             self._unkey(page)
             self._blank.append(page)
+            if cause:
+                self.evictions[cause] += 1
 
     def clear(self) -> None:
         """Forget all content. Held pages stay with their holders, but can no longer be found."""
+        self.evictions["reset"] += len(self._index)
         for key, page in list(self._index.items()):
             self.drop(key)
             self._unkey(page)

@@ -5,7 +5,7 @@ Each reserved token is released exactly once.
 
 import logging
 from bisect import bisect_left
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import count
@@ -16,6 +16,7 @@ from kvrelay.connector.values import NO_OFFER, PATIENCE_SECONDS, ConnectorReques
 from kvrelay.core.eviction import Clock
 from kvrelay.core.layout import PageRef
 from kvrelay.core.request import CachedTokens, Source
+from kvrelay.core.stats import LOADED_BYTES
 from kvrelay.engine.cache.manager import CacheManager, Hole
 from kvrelay.engine.cache.table import PageTable
 from kvrelay.engine.handoff.orders import Take
@@ -46,6 +47,7 @@ class Load:
     seq: Sequence
     table: PageTable
     pages: tuple[PageRef, ...]
+    began_at: float
     overdue_at: float
     may_trim: bool
     trimmed_to: int
@@ -106,6 +108,7 @@ class Loads:
         self._cache, self._connector, self._estimator, self._clock = cache, connector, estimator, clock
         self._may_trim = may_trim
         self._ids = count()
+        self._loaded_pages: Counter[str] = Counter()
         self._asked_since: dict[int, float] = {}
         self._open: dict[int, Load] = {}
         self._undelivered: list[PrefixLoad] = []
@@ -113,6 +116,10 @@ class Loads:
 
     def __len__(self) -> int:
         return len(self._open)
+
+    def stats(self) -> dict[str, float]:
+        size = self._cache.spec.page_bytes
+        return {LOADED_BYTES.key(tier): pages * size for tier, pages in self._loaded_pages.items()}
 
     def reserve(self, seq: Sequence, start: int) -> Reservation | None:
         """What the connector can add to a local hit of `start` tokens, or None if it cannot say yet."""
@@ -122,13 +129,15 @@ class Loads:
             return Reservation(reservation_id, request, start, start, False)
         if seq.ticket or self._connector is None:
             return Reservation(reservation_id, request, start, request.max_tokens, True, seq.ticket)
+        asked_at = self._clock()
         offer = self._connector.reserve_prefix(request, start, reservation_id)
         if offer is None:
-            if self._clock() < self._asked_since.setdefault(seq.id, self._clock()) + PATIENCE_SECONDS:
+            if self._clock() < self._asked_since.setdefault(seq.id, asked_at) + PATIENCE_SECONDS:
                 return None
             offer, seq.may_load = NO_OFFER, False
             seq.note_miss("pool_unavailable", start)
-        self._asked_since.pop(seq.id, None)
+        asked_at = self._asked_since.pop(seq.id, asked_at)
+        seq.lookup = seq.lookup or seq.phase(asked_at, self._clock())
         offered, size = start + max(0, offer.num_tokens), self._cache.spec.tokens_per_block
         end = request.max_tokens if offered >= request.max_tokens else offered // size * size
         self.release(Reservation(reservation_id, request, end, offered, offer.is_async))
@@ -151,7 +160,7 @@ class Loads:
         may_skip = self._estimator.is_known and not (self._cache.allocator.spills or reservation.ticket)
         may_trim = may_skip and self._can_be_shared(reservation, pages)
         overdue_at = self._clock() + PATIENCE_SECONDS + seconds
-        self._open[reservation.id] = Load(reservation, seq, table, pages, overdue_at, may_trim, start)
+        self._open[reservation.id] = Load(reservation, seq, table, pages, self._clock(), overdue_at, may_trim, start)
         load = PrefixLoad(reservation.id, seq.id, start, end, reservation.is_async, pages, seconds, may_skip, may_trim)
         if reservation.ticket:
             self._undelivered_takes.append(Take(reservation.ticket, load))
@@ -198,6 +207,9 @@ class Loads:
     def publish(self, load: Load, arrived: list[PageRef], report: LoadReport) -> None:
         """What arrived is cached like any other page, even if its request is gone."""
         self._cache.retention.publish_loaded(load.table.content, arrived)
+        load.seq.load = load.seq.load or load.seq.phase(load.began_at, self._clock())
+        if not load.reservation.ticket:
+            self._loaded_pages.update(report.sources.get(ref.block, "pool") for ref in arrived)
         for ref in load.pages if report.unsafe_pages else ():
             if ref.page in report.unsafe_pages:
                 self._cache.allocator.quarantine(ref.page)

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from kvrelay.config.settings import Settings
 from kvrelay.connector.values import SchedulerOutput
 from kvrelay.core.eviction import Clock
-from kvrelay.core.request import Failure, Output, Request
+from kvrelay.core.request import Failure, Output, Request, Token
+from kvrelay.core.stats import EVICTED_PAGES
 from kvrelay.core.step import StepPlan, StepResult
 from kvrelay.core.traits import ModelTraits
 from kvrelay.engine.cache.manager import CacheManager
@@ -68,6 +69,7 @@ class Scheduler:
         self._must_drain = False
         self._outputs: list[Output] = []
         self._counts: Counter[str] = Counter()
+        self._saved_seconds = 0.0
         self._settling = Settling(cache, self.saves, self.handoffs, self._counts)
 
     # Requests
@@ -105,6 +107,9 @@ class Scheduler:
     def stats(self) -> dict[str, float]:
         return {
             **self._counts,
+            **self.loads.stats(),
+            **{EVICTED_PAGES.key("device", cause): count for cause, count in self._cache.allocator.evictions.items()},
+            "compute_seconds_saved_total": self._saved_seconds,
             "pages_in_use": self._cache.allocator.num_held,
             "pages_capacity": self._cache.allocator.capacity,
             "requests_running": len(self._running),
@@ -209,6 +214,8 @@ class Scheduler:
                 prefills.append(range(chunk.start, min(chunk.end, seq.content.prompt_length)))
             outputs = self._settling.settle(seq, chunk, result, first_draw)
             self._outputs += [outputs] if isinstance(outputs, Failure) else outputs
+            if isinstance(outputs, list) and outputs:
+                self._count_saving(outputs[0])
             self.handoffs.done_with(seq)
             if seq.has_finished or isinstance(outputs, Failure):
                 self._remove(seq)
@@ -217,6 +224,10 @@ class Scheduler:
         self._counts["images_encoded_total"] += result.images_encoded
         self.estimator.record(prefills, batch.planned_at, self._clock())
         self.resumption.take_reports([])
+
+    def _count_saving(self, token: Token) -> None:
+        if token.cached and self.estimator.is_known:
+            self._saved_seconds += self.estimator.seconds_for(range(token.cached.total))
 
     # Leaving
 

@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Iterable
 from dataclasses import replace
 
-from kvrelay.core.request import CachedTokens, CacheMiss, FinishReason, Logprobs, MissReason, Token
+from kvrelay.core.request import CachedTokens, CacheMiss, FinishReason, Logprobs, MissReason, Phase, Token
 from kvrelay.core.step import BASE_MODEL, Chunk, Draw, Ints
 from kvrelay.engine.cache.table import Content, PageTable
 from kvrelay.engine.scheduler.token_rules import TokenRules
@@ -56,6 +56,8 @@ class Sequence:
         self.scores: list[Logprobs] = []
         self.arrived_at = 0.0
         self.queued_seconds: float | None = None
+        self.lookup: Phase | None = None
+        self.load: Phase | None = None
 
     @property
     def num_generated(self) -> int:
@@ -88,6 +90,9 @@ class Sequence:
         if not self._cached_is_final:
             self._miss = self._miss or CacheMiss(reason, at_token)
 
+    def phase(self, began_at: float, ended_at: float) -> Phase:
+        return Phase(began_at - self.arrived_at, ended_at - self.arrived_at)
+
     def schedule(self, num_tokens: int, draw_index: int) -> Chunk:
         assert self.table is not None
         known, start, fed_by = self.content.tokens, self.num_scheduled, self.pending_draw
@@ -116,7 +121,7 @@ class Sequence:
             return output
         scores = None if self.params.prompt_logprobs is None else tuple(self.scores)
         output = replace(output, prompt_logprobs=scores, queued_seconds=self.queued_seconds)
-        return replace(output, cached=self.cached, miss=self._miss)
+        return replace(output, cached=self.cached, miss=self._miss, lookup=self.lookup, load=self.load)
 
     def settle(self, chunk: Chunk, drafts: Iterable[int]) -> None:
         """Once the chunk's accepted tokens are appended. The slots of rejected drafts will be written again."""
