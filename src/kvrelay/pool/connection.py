@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+from collections.abc import Callable
 
 from kvrelay.connector import ConnectorContext
 from kvrelay.errors import ConfigError
@@ -52,6 +53,8 @@ class Connection:
         self.loads: dict[int, LoadState] = {}
         """Those under way in this process, by reservation. Only they can hand blocks over to the model."""
         self.description = ""
+        self.evictions: Callable[[], dict[str, int]] = dict
+        """The pages that this process has evicted, by tier. In Mooncake it is the master that evicts."""
         self.host: str | None = None
         """Our address, as a Mooncake pool knows it."""
         self.background.start(self.client.watch())
@@ -97,6 +100,7 @@ def _connect_folder(config: FolderStoreConfig, context: ConnectorContext, device
     connection = Connection(context, config, _resharded(TwoLevelStore(store, disk) if disk else store, config, context))
     connection.description = f"folder {config.path} of up to {_capacity(store.max_bytes, context)}, role {config.role}"
     connection.description += _describe_disk(config, disk, context)
+    connection.evictions = lambda: _evictions(pool=store, disk=disk)
     return connection
 
 
@@ -157,7 +161,12 @@ def _connect_mooncake(config: MooncakeStoreConfig, context: ConnectorContext, de
         f"Mooncake at {client.master_server_address} over {client.protocol}, role {config.role}, "
         f"lending {format_size(client.global_segment_size)}{_describe_disk(config, disk, context)}"
     )
+    connection.evictions = lambda: _evictions(disk=disk)
     return connection
+
+
+def _evictions(**folders: FolderStore | None) -> dict[str, int]:
+    return {tier: folder.num_evicted for tier, folder in folders.items() if folder}
 
 
 def _max_kept_pages(

@@ -28,7 +28,7 @@ class TierScheduler(PoolScheduler):
 class TierWorker(PoolWorker):
     def stats(self) -> dict[str, float]:
         values = super().stats()
-        return {f"tier_{name}": values.get(f"pool_{name}", 0) for name in _METRICS}
+        return {f"tier_{name}": values.get(f"pool_{name}", 0) for name in _METRICS} | self._evictions()
 
 
 def open_tiers(
@@ -43,4 +43,5 @@ def open_tiers(
     store = TierStore(page_bytes, host_bytes, disk_bytes, disk_path, device.pinner)
     # Here waiting saves a recompute for certain, so only a disk that has stalled is given up on.
     connection = Connection(context, PoolConfig(wait_for_pool=True), store)
+    connection.evictions = store.evictions.copy
     return TierScheduler(connection, store), TierWorker(connection, device)

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from kvrelay.connector import KvCacheConnectorWorker, KvCacheLayout, LoadReport, PrefixLoad
 from kvrelay.core.layout import ceil_div
+from kvrelay.core.stats import EVICTED_PAGES
 from kvrelay.errors import ConfigError
 from kvrelay.pool.background import drain
 from kvrelay.pool.connection import Connection
@@ -99,10 +100,14 @@ class PoolWorker(KvCacheConnectorWorker):
             return self.client.counters.metrics()
         pending = self.num_pending_saves()  # first: once it is 0, the counters that are read after it are final
         quarantined = (self._loader.num_quarantined + self._saver.num_quarantined) * self.context.spec.page_bytes
-        return {**self.client.counters.metrics(), "pool_saves_pending": pending, "quarantined_bytes": quarantined}
+        gauges = {"pool_saves_pending": pending, "quarantined_bytes": quarantined}
+        return {**self.client.counters.metrics(), **gauges, **self._evictions()}
 
     def shutdown(self) -> None:
         self._connection.close()
+
+    def _evictions(self) -> dict[str, float]:
+        return {EVICTED_PAGES.key(tier, "capacity"): pages for tier, pages in self._connection.evictions().items()}
 
     def _in_place(self, layout: Layout) -> KvCacheLayout | None:
         if not self._connection.in_place:

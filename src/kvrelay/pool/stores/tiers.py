@@ -63,6 +63,7 @@ class TierStore:
 
     def __init__(self, page_bytes: int, host_bytes: int, disk_bytes: int, disk_path: Path | None, pinner: Pinner):
         self._size = page_bytes
+        self.evictions = {"host": 0, "disk": 0}
         self._lock = threading.Lock()
         self._leases: WeakValueDictionary[str, _Lease] = WeakValueDictionary()
         self._host = _Slots(host_bytes // page_bytes, self._leases)
@@ -125,6 +126,7 @@ class TierStore:
                 slot, priority = self._host.by_key[victim]
                 self._write_to_disk(PageWrite(victim, "", self._address(slot), priority))
                 self._host.remove(victim)
+                self.evictions["host"] += 1
             if (free := self._host.add(page.key, page.priority)) is None:
                 return self._write_to_disk(page)
             view(self._address(free), self._size)[:] = view(page.address, self._size)
@@ -133,6 +135,7 @@ class TierStore:
     def _write_to_disk(self, page: PageWrite) -> Write:
         if (victim := self._disk.victim()) is not None:
             self._disk.remove(victim)
+            self.evictions["disk"] += 1
         if (slot := self._disk.add(page.key, page.priority)) is None:
             return Write.NO_ROOM
         with suppress(OSError):

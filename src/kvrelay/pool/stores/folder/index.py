@@ -22,6 +22,7 @@ class Claim(NamedTuple):
     id: int
     places: dict[NewPage, Extent]
     refused: dict[str, Write]
+    num_evicted: int = 0
 
     @property
     def slots(self) -> list[Extent]:
@@ -33,6 +34,7 @@ class Index:
         self._sql, self._members, self._default_max_bytes = sql, members, default_max_bytes
         self.pages, self.space = Pages(sql), Space(sql, files)
         self._now = time.time_ns()
+        self._num_evicted = 0
 
     @property
     def max_bytes(self) -> int:
@@ -63,7 +65,7 @@ class Index:
         slots = self._find_slots(new, slot_bytes(size), max_bytes)
         places = {page: slot._replace(size=size) for page, slot in zip(new, sorted(slots), strict=False)}
         refused = {page.key: self._why_refused(page) for page in new[len(slots) :]}
-        return Claim(self.space.claim(member, slots) if slots else 0, places, refused)
+        return Claim(self.space.claim(member, slots) if slots else 0, places, refused, self._num_evicted)
 
     def publish(self, claim: Claim) -> None:
         """The first writer of a key wins."""
@@ -112,6 +114,7 @@ class Index:
                 break
             victims.append(victim.key)
             freed += victim.slot.size
+        self._num_evicted += len(victims)
         return self.pages.remove(victims) if victims else []
 
     def _gives_way(self, victim: Victim, page: NewPage) -> bool:

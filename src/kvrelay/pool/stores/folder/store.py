@@ -24,7 +24,7 @@ from kvrelay.pool.stores.base import Location, PageWrite, Read, StoreError, Unwr
 from kvrelay.pool.stores.folder import database
 from kvrelay.pool.stores.folder.access import Private, Shared
 from kvrelay.pool.stores.folder.files import Extent
-from kvrelay.pool.stores.folder.index import stored_limit
+from kvrelay.pool.stores.folder.index import Claim, stored_limit
 from kvrelay.pool.stores.folder.migration import OLD_LAYOUT, migrate, old_limit
 from kvrelay.pool.stores.folder.pages import NewPage, Pages
 from kvrelay.pool.stores.folder.session import DATA, INDEX, MEMBERS, Session
@@ -60,6 +60,8 @@ class FolderStore:
         """
         self._path, self._root = path, path / LAYOUT
         self._session: Session | None = None
+        self.num_evicted = 0
+        """By this process. Only the thread that writes the index adds to it."""
         self._opening = threading.Lock()
         self._writer = ThreadPoolExecutor(1, "kvrelay-index")
         self._writer.submit(int)  # it starts now, since a thread inherits the priority of the one that starts it
@@ -71,7 +73,7 @@ class FolderStore:
             self._access = (Shared if shared else Private)(path, self._root, (self._root / DATA, self._root / MEMBERS))
             self._access.make_folders()
             self._pinner = pinner if is_in_memory(self._root) else None
-            self._default_max_bytes = _default_limit(self._root, is_lower)
+            self._default_max_bytes = default_limit(self._root, is_lower)
         except OSError as error:
             raise ConfigError(f"cannot use {path} as a pool: {error.strerror}") from None
         self._limit = max_bytes or old_limit(old)
@@ -187,7 +189,7 @@ class FolderStore:
 
     def _save(self, pages: Sequence[NewPage], size: int, extra_bytes: int = 0) -> list[Write]:
         session, unique = self._open_to_write(), list({page.key: page for page in pages}.values())
-        claim = session.change(lambda index: index.claim(unique, size, extra_bytes=extra_bytes))
+        claim = session.change(lambda index: self._counted(index.claim(unique, size, extra_bytes=extra_bytes)))
         try:
             if claim.places:
                 session.files.write(list(claim.places.values()), [page.address for page in claim.places])
@@ -196,6 +198,10 @@ class FolderStore:
             session.abandon(claim)
             raise
         return [claim.refused.get(page.key, Write.DONE) for page in pages]
+
+    def _counted(self, claim: Claim) -> Claim:
+        self.num_evicted += claim.num_evicted
+        return claim
 
     def _open_to_write(self) -> Session:
         if (session := self._open()) is None:
@@ -252,7 +258,7 @@ def _measure_epoch() -> int:
     return max(time.time_ns() - time.monotonic_ns() for _ in range(3))
 
 
-def _default_limit(root: Path, is_lower: bool) -> int:
+def default_limit(root: Path, is_lower: bool) -> int:
     # From the file system's size and not its free space, so that all servers agree.
     limit = min(_AUTO_MAX_BYTES * (8 if is_lower else 1), shutil.disk_usage(root).total // 4)
     if not is_in_memory(root):
