@@ -169,7 +169,7 @@ def test_a_chat_has_room_for_images(route, mock):
 
 def test_the_key_guards_all_but_health(route, mock):
     router = route(mock("a"), api_key="k")
-    assert [router.get(path).status_code for path in ("/health", "/metrics", "/v1/models")] == [200, 401, 401]
+    assert [router.get(path).status_code for path in ("/health", "/metrics", "/v1/models")] == [200, 200, 401]
     assert router.complete({"authorization": "Bearer j"}).status_code == 401
     assert router.who_answers({"authorization": "Bearer k"}) == "a"
 

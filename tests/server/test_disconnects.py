@@ -28,7 +28,7 @@ def test_a_client_that_leaves_frees_its_pages(tiny, stream):
 
     connection.close()
     assert eventually(lambda: tiny.client.metrics()["pages_in_use"] == 0, timeout_s=20)
-    assert "Traceback" not in tiny.process.log_tail()
+    assert "Traceback" not in tiny.process.log_file.read_text()
 
 
 def stream_with_backlog(count, abort):

@@ -106,14 +106,15 @@ def test_a_hang_up_and_then_ctrl_c_is_a_clean_stop(doomed):
     assert_exits(server, engine, 0)
 
 
-def test_the_api_key_guards_all_but_health(doomed):
+def test_the_api_key_guards_all_but_health_and_metrics(doomed):
     server = doomed["guarded"].wait_ready()
-    routes = [("GET", "/metrics"), ("GET", "/v1/models"), ("POST", "/v1/completions"), ("POST", "/reset_prefix_cache")]
+    routes = [("GET", "/version"), ("GET", "/v1/models"), ("POST", "/v1/completions"), ("POST", "/reset_prefix_cache")]
     assert {httpx.request(method, server.url + path).status_code for method, path in routes} == {401}
     with pytest.raises(openai.AuthenticationError):
         sdk(server, "wrong").models.list()
     assert sdk(server, "secret").models.list().data[0].id == MODEL_NAME
     assert httpx.get(f"{server.url}/health").json()["status"] == "ok"
+    assert server.client.metrics()["pages_capacity"] > 0
 
 
 def test_the_engines_death_fails_requests_and_health_and_the_process(doomed):

@@ -35,4 +35,4 @@ def test_schemathesis_finds_nothing(agent, tmp_path):
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{agent.url}/openapi.json", *options]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
-    assert "Traceback" not in agent.process.log_tail()
+    assert "Traceback" not in agent.process.log_file.read_text()

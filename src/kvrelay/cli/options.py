@@ -59,7 +59,9 @@ Host = Annotated[str, Option(help="The address to listen on.")]
 Port = Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")]
 ApiKey = Annotated[
     str | None,
-    Option(envvar=_KEY_VARIABLE, callback=_not_blank, help="Required of clients on every route but /health."),
+    Option(
+        envvar=_KEY_VARIABLE, callback=_not_blank, help="Required of clients on every route but /health and /metrics."
+    ),
 ]
 Model = Annotated[str, Option(help="A name on the Hugging Face hub, or a folder.")]
 Store = Annotated[StoreKind, Option(case_sensitive=False, help="The kind of pool to start.")]

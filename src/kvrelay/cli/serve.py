@@ -98,6 +98,9 @@ def serve(
     reasoning_parser: Annotated[
         str | None, Option(metavar="NAME", help="The format of reasoning. By default, the template tells.")
     ] = None,
+    otlp_traces_endpoint: Annotated[
+        str | None, Option(metavar="URL", help="Send traces to this OpenTelemetry collector, by OTLP over HTTP.")
+    ] = None,
     enforce_eager: Annotated[bool, Option("--enforce-eager", help="Neither compile nor use CUDA graphs.")] = False,
 ) -> None:
     """Serve a model over an OpenAI-compatible API."""
@@ -133,6 +136,7 @@ def serve(
             chat_template=chat_template,
             tool_call_parser=tool_call_parser,
             reasoning_parser=reasoning_parser,
+            otlp_traces_endpoint=otlp_traces_endpoint,
             enforce_eager=enforce_eager or None,
         )
         launch = launch_of_this_process()

@@ -38,6 +38,12 @@ def _a_device(name: str) -> str:
     return name
 
 
+def _a_collector(url: str) -> str:
+    if not re.fullmatch(r"https?://[^\s/]+(/\S*)?", url):
+        raise ValueError("it must be the URL of a collector's OTLP/HTTP port, such as http://localhost:4318")
+    return url
+
+
 def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
@@ -114,6 +120,7 @@ class Settings(Section):
     require_cache_salt: bool = False
     response_store_size: Size = RESPONSE_STORE_BYTES
     shutdown_timeout: Annotated[float, Field(ge=0, le=MAX_SHUTDOWN_TIMEOUT_S)] = SHUTDOWN_TIMEOUT_S
+    otlp_traces_endpoint: Annotated[str, AfterValidator(_a_collector)] | None = None
     tensor_parallel_size: Annotated[int, Field(ge=1, le=64)] = 1
     pipeline_parallel_size: Annotated[int, _only(1, "pipeline parallelism")] = 1
     context_parallel_size: Annotated[int, _only(1, "context parallelism")] = 1

@@ -58,7 +58,6 @@ LACKING = {
     "moe_cluster_parallel_size": Lacking("expert parallelism", off=(1, -1)),
     "moe_expert_parallel_size": Lacking("expert parallelism", off=(1, -1)),
     "orchestrator_type": Lacking("an orchestrator", instead="start ranks on several hosts with torchrun"),
-    "otlp_traces_endpoint": Lacking("tracing"),
     "pp_partition": Lacking("pipeline parallelism"),
     "quant_config": Lacking("quantization"),
     "sleep_config": Lacking("sleeping"),

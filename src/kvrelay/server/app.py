@@ -1,24 +1,20 @@
 """The HTTP routes: each API's, and the operator's."""
 
-from collections.abc import Iterator
-
 from fastapi import APIRouter, FastAPI
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
+from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import BaseModel
 from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from kvrelay import __version__
 from kvrelay.config.settings import RESPONSE_STORE_BYTES
-from kvrelay.core.stats import METRICS
 from kvrelay.errors import RequestError
-from kvrelay.frontend.client import EngineClient
 from kvrelay.frontend.frontend import Frontend
+from kvrelay.pool.config import PoolConfig
 from kvrelay.server.fields import ReleaseBody
 from kvrelay.server.messages.body import CountBody, MessagesBody
 from kvrelay.server.messages.routes import Messages
+from kvrelay.server.metrics import ServerMetrics
 from kvrelay.server.models import ServedModel
 from kvrelay.server.openai.body import CompletionBody
 from kvrelay.server.openai.chat_body import ChatBody
@@ -50,16 +46,22 @@ _BODIES: dict[str, type[BaseModel]] = {
 
 
 def create_app(
-    frontend: Frontend, model_name: str, api_key: str | None, store_bytes: int = RESPONSE_STORE_BYTES
+    frontend: Frontend,
+    model_name: str,
+    api_key: str | None,
+    store_bytes: int = RESPONSE_STORE_BYTES,
+    pool: PoolConfig | None = None,
 ) -> FastAPI:
+    """Whoever serves it reports each request to `app.state.count_http`."""
     app = FastAPI(title="kvrelay", version=__version__, openapi_url=None)
     model = ServedModel(model_name, frontend.info)
-    preparer = Preparer(frontend, model)
+    preparer, metrics = Preparer(frontend, model), ServerMetrics(frontend, model, pool)
+    app.state.count_http = metrics.count_http
     app.include_router(_completion_routes(preparer))
     app.include_router(_response_routes(preparer, ResponseStore(store_bytes)))
     app.include_router(_message_routes(preparer))
     app.include_router(_model_routes(model))
-    app.include_router(_operator_routes(frontend))
+    app.include_router(_operator_routes(frontend, metrics))
 
     @app.get("/openapi.json", include_in_schema=False)
     async def openapi() -> Response:
@@ -119,10 +121,8 @@ def _model_routes(model: ServedModel) -> APIRouter:
     return routes
 
 
-def _operator_routes(frontend: Frontend) -> APIRouter:
+def _operator_routes(frontend: Frontend, metrics: ServerMetrics) -> APIRouter:
     routes, engine = APIRouter(), frontend.engine
-    registry = CollectorRegistry()
-    registry.register(EngineCollector(engine))
 
     @routes.get("/health")
     @routes.head("/health", include_in_schema=False)
@@ -136,10 +136,9 @@ def _operator_routes(frontend: Frontend) -> APIRouter:
         return JSONResponse({"version": __version__})
 
     @routes.get("/metrics", response_class=PlainTextResponse)
-    async def metrics() -> Response:
+    async def scrape() -> Response:
         """For Prometheus."""
-        text = generate_latest(registry) + generate_latest(frontend.metrics.registry)
-        return Response(text, media_type=CONTENT_TYPE_LATEST)
+        return Response(await metrics.scrape(), media_type=CONTENT_TYPE_LATEST)
 
     @routes.post("/release_handoff")
     async def release_handoff(request: Request) -> Response:
@@ -167,16 +166,3 @@ async def _refuse_arguments(request: Request) -> None:
         name = names[0][:100]
         message = f"/reset_prefix_cache empties the cache of every tenant, and takes no {name!r}; nothing was emptied"
         raise RequestError(name, message)
-
-
-class EngineCollector(Collector):
-    """Reads the figures that came with the engine's latest outputs, so a scrape never waits for a step."""
-
-    def __init__(self, engine: EngineClient) -> None:
-        self._engine = engine
-
-    def collect(self) -> Iterator[Metric]:
-        values = self._engine.metrics()
-        for name, description in METRICS.items():
-            family = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-            yield family(f"kvrelay_{name}", description, value=values[name])

@@ -7,9 +7,12 @@ from contextlib import suppress
 from functools import partial
 from typing import Self
 
+from kvrelay.core.record import Outcome, Record
 from kvrelay.core.request import Failure, Output
+from kvrelay.errors import OverloadedError, RequestError
 from kvrelay.frontend.frontend import Frontend, Job
 from kvrelay.frontend.generation import Delta, Generation
+from kvrelay.web.exchange import current_exchange
 
 MAX_UNREAD_TOKENS = 4096
 MAX_UNREAD_TOKENS_EACH = 64
@@ -27,7 +30,8 @@ class MergedStream:
     def __init__(self, frontend: Frontend) -> None:
         self.generations: dict[int, Generation] = {}
         """By index, which follows the order of `submit`. A request that waits for another is not here yet."""
-        self._frontend = frontend
+        self._frontend, self._metrics = frontend, frontend.metrics
+        self._records: dict[int, Record] = {}
         self._loop = asyncio.get_running_loop()
         self._unread: asyncio.Queue[tuple[int, Output]] = asyncio.Queue()
         self._count = 0
@@ -56,23 +60,48 @@ class MergedStream:
             index, output = await self._next_unread()
             # A token may have been on its way when a stop string ended its request.
             if index in self._open or isinstance(output, Failure):
-                delta = self.generations[index].accept(output)
-                if delta.finish_reason:
-                    self._open.remove(index)
+                delta = self._accept(index, output)
                 for later, job in self._waiting.pop(index, {}).items():
                     self._start(later, job).prompt_logprobs = self.generations[index].prompt_logprobs
                 return index, delta
         raise StopAsyncIteration
 
     def close(self) -> None:
+        self._cancel("cancelled")
+
+    def _cancel(self, outcome: Outcome) -> None:
         self._waiting.clear()
-        for generation in self.generations.values():
+        for index, generation in self.generations.items():
             generation.cancel()
+            self._end(index, outcome)
 
     def _start(self, index: int, job: Job) -> Generation:
-        self.generations[index] = self._frontend.start(job, partial(self._deliver, index))
+        record = self._records[index] = self._metrics.begin(job.extras.adapter, len(job.prompt), job.extras.arrived_at)
+        if exchange := current_exchange.get():
+            exchange.records.append(record)
+        deliver = self._metrics.observing(record, partial(self._deliver, index))
+        try:
+            self.generations[index] = self._frontend.start(job, deliver)
+        except Exception as error:
+            self._metrics.end(record, _outcome_of(error))
+            raise
         self._open.add(index)
         return self.generations[index]
+
+    def _accept(self, index: int, output: Output) -> Delta:
+        try:
+            delta = self.generations[index].accept(output)
+        except Exception as error:
+            self._end(index, _outcome_of(error))
+            raise
+        if delta.finish_reason:
+            self._open.remove(index)
+            self._end(index, delta.finish_reason)
+        return delta
+
+    def _end(self, index: int, outcome: Outcome) -> None:
+        miss = self.generations[index].any_cache_miss
+        self._metrics.end(self._records[index], outcome, miss.reason if miss else None)
 
     async def _next_unread(self) -> tuple[int, Output]:
         if self._unread.empty():
@@ -93,6 +122,12 @@ class MergedStream:
         # The engine cannot wait for one reader, so a reader that falls far behind is dropped.
         limit = max(MAX_UNREAD_TOKENS, MAX_UNREAD_TOKENS_EACH * self._count)
         if self._unread.qsize() >= limit:
-            self.close()
+            self._cancel("overloaded")
             output = Failure(output.request_id, "overloaded", f"the client fell {limit} tokens behind")
         self._unread.put_nowait((index, output))
+
+
+def _outcome_of(error: Exception) -> Outcome:
+    if isinstance(error, RequestError):
+        return "invalid"
+    return "overloaded" if isinstance(error, OverloadedError) else "error"

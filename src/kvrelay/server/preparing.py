@@ -11,6 +11,7 @@ from starlette.datastructures import Headers
 from kvrelay.frontend.frontend import CacheOptions, Extras, Frontend
 from kvrelay.server.fields import GenerationFields
 from kvrelay.server.models import ServedModel
+from kvrelay.web.exchange import current_exchange
 
 T = TypeVar("T")
 
@@ -26,6 +27,8 @@ class Preparer:
     async def prepare(
         self, body: GenerationFields, headers: Headers, make: Callable[[Frontend, CacheOptions, Extras], T]
     ) -> T:
+        if exchange := current_exchange.get():
+            exchange.model = self.model.require(body.model)
         # Grammars and images can take seconds, and plain requests should not queue behind them.
         threads = self._slow_work if body.may_be_slow else None
         arguments = self.frontend, body.cache_options(headers), self._extras(body)

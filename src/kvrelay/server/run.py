@@ -5,7 +5,7 @@ import gc
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
@@ -17,11 +17,13 @@ from kvrelay.frontend.frontend import Frontend
 from kvrelay.server.app import create_app
 from kvrelay.system.sizes import format_size
 from kvrelay.web.drain import LINGER_S, STOP_REASON, Drain
+from kvrelay.web.exchange import Report
 from kvrelay.web.listener import Listener, max_connections
 from kvrelay.web.server import WebServer
 
 if TYPE_CHECKING:
     from kvrelay.server.grpc.server import GrpcServer
+    from kvrelay.server.tracing import Tracer
 
 log = logging.getLogger(__name__)
 
@@ -37,11 +39,13 @@ def serve(settings: Settings, host: str, port: int, model_name: str, api_key: st
         listener = cleanup.enter_context(closing(Listener(host, port)))
         url = f"grpc://{listener.address}" if grpc else listener.url
         listener.warn_if_unguarded(api_key)
+        endpoint = settings.otlp_traces_endpoint
+        reports = [cleanup.enter_context(closing(_start_tracer(endpoint))).report] if endpoint else []
         with _loading(settings.model):
             frontend = cleanup.enter_context(closing(Frontend(settings)))
         if defaults := frontend.defaults.describe():
             log.info("sampling defaults from generation_config.json: %s", defaults)
-        server = server_class(frontend, settings, model_name, api_key)
+        server = server_class(frontend, settings, model_name, api_key, reports)
         gc.freeze()  # or each full collection would walk the imported libraries, and stall every stream
         announce = partial(log.info, "%s", _summary(model_name, url, frontend.info))
         engine_failure = server.serve_until_stopped(listener, announce)
@@ -57,11 +61,23 @@ def _import_grpc_server() -> "type[GrpcServer]":
     return GrpcServer
 
 
+def _start_tracer(endpoint: str) -> "Tracer":
+    try:
+        from kvrelay.server.tracing import Tracer
+    except ModuleNotFoundError as error:
+        raise ConfigError(f"tracing needs an optional extra: pip install 'kvrelay[tracing]' ({error})") from None
+    return Tracer(endpoint)
+
+
 class HttpServer(WebServer):
-    def __init__(self, frontend: Frontend, settings: Settings, model_name: str, api_key: str | None) -> None:
-        app = create_app(frontend, model_name, api_key, settings.response_store_size)
+    def __init__(
+        self, frontend: Frontend, settings: Settings, model_name: str, api_key: str | None, reports: Sequence[Report]
+    ) -> None:
+        pool = settings.kv_connector_config.store if settings.kv_connector_config else None
+        app = create_app(frontend, model_name, api_key, settings.response_store_size, pool)
         drain = Drain(settings.shutdown_timeout, partial(frontend.engine.end_requests, STOP_REASON))
-        super().__init__(app, drain, connections=max_connections(settings), files_each=1)
+        reports = [app.state.count_http, *reports]
+        super().__init__(app, drain, connections=max_connections(settings), files_each=1, reports=reports)
         self._engine = frontend.engine
         self._engine_failure: str | None = None
 

@@ -82,7 +82,8 @@ class Admission:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["method"] != "POST" or scope["path"] in ("/release_handoff", STORED_ITEMS_ROUTE):
-            await self._app({**scope, _IS_STOPPING: self._drain.is_stopping}, receive, send)
+            scope[_IS_STOPPING] = self._drain.is_stopping
+            await self._app(scope, receive, send)
             return
         try:
             with self._drain.admit():

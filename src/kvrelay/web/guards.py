@@ -16,6 +16,7 @@ from kvrelay.web.apis import api_of
 from kvrelay.web.errors import HttpError
 
 MAX_OPEN_BODY_BYTES = GIB
+OPEN_ROUTES = ("/health", "/metrics")
 WRONG_KEY = "the API key is missing or wrong"
 
 _OPENAI_ROUTES = ("/chat/completions", "/completions", "/models", "/responses")
@@ -38,13 +39,13 @@ def bears_key(authorization: bytes, api_key: str) -> bool:
 
 
 class RequireApiKey:
-    """Guards every route but `/health`, which load balancers probe without credentials."""
+    """Guards every route but those for probes and scrapers, which should not hold a key that can run the model."""
 
     def __init__(self, app: ASGIApp, api_key: str) -> None:
         self._app, self._api_key = app, api_key
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] == "/health" or self._has_key(dict(scope["headers"])):
+        if scope["path"] in OPEN_ROUTES or self._has_key(dict(scope["headers"])):
             await self._app(scope, receive, send)
             return
         response = api_of(scope["path"]).error_response(HttpError(401, WRONG_KEY, code="invalid_api_key"))

@@ -1,7 +1,7 @@
 """uvicorn, as servers and the router both run it."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import uvicorn
@@ -9,7 +9,9 @@ from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from kvrelay.system.signals import handle_stop_signals
+from kvrelay.web.access import Access
 from kvrelay.web.drain import CLOSE_S, Admission, Drain
+from kvrelay.web.exchange import Report, log_exchange
 from kvrelay.web.listener import raise_file_limit
 
 KEEP_ALIVE_S = 75
@@ -19,11 +21,14 @@ KEEP_ALIVE_S = 75
 class WebServer(uvicorn.Server):
     """Runs until a signal has come and `drain` is over. Its port stays open meanwhile, to say that it is stopping."""
 
-    def __init__(self, app: ASGIApp, drain: Drain, *, connections: int, files_each: int) -> None:
+    def __init__(
+        self, app: ASGIApp, drain: Drain, *, connections: int, files_each: int, reports: Sequence[Report] = ()
+    ) -> None:
+        """Each request is logged when it ends, and given to `reports`."""
         # One more file for each is left over for all other uses.
         affordable = raise_file_limit() // (files_each + 1)
         config = uvicorn.Config(
-            Admission(app, drain),
+            Access(Admission(app, drain), [log_exchange, *reports]),
             http=_Connection,
             lifespan="off",
             ws="none",

@@ -265,4 +265,4 @@ def test_a_stream_that_the_engine_refuses_is_a_400_and_disturbs_no_other(tiny, m
     with pytest.raises(openai.BadRequestError):
         complete(tiny, [VOCAB], stream=True)
     assert [token_ids(chunk)[0] for chunk in bystander] == reference_tokens(model, prompt, 40)
-    assert "Traceback" not in tiny.process.log_tail()
+    assert "Traceback" not in tiny.process.log_file.read_text()

@@ -132,8 +132,8 @@ def test_histograms_and_tokens_by_source(tiny):
         return after[f"kvrelay_{name}", *labels] - before[f"kvrelay_{name}", *labels]
 
     names = ("request_queue_time_seconds", "time_to_first_token_seconds", "inter_token_latency_seconds")
-    assert [rise(f"{name}_count") for name in names] == [2, 2, 8]
-    queued, first, gaps = (rise(f"{name}_sum") for name in names)
+    assert [rise(f"{name}_count", MODEL_NAME) for name in names] == [2, 2, 8]
+    queued, first, gaps = (rise(f"{name}_sum", MODEL_NAME) for name in names)
     assert 0 <= queued < first < first + gaps < elapsed
     assert [rise("prompt_tokens_total", source) for source in ("uncached", "device", "pool")] == [66, 64, 0]
     assert "secret-salt" not in str(after)

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 import grpc
 from smg_grpc_proto.generated.trtllm_service_pb2_grpc import add_TrtllmServiceServicer_to_server
@@ -14,6 +14,7 @@ from kvrelay.server.grpc.service import Service
 from kvrelay.system.signals import handle_stop_signals
 from kvrelay.system.sizes import MIB
 from kvrelay.web.drain import CLOSE_S, LINGER_S
+from kvrelay.web.exchange import Report, log_exchange
 from kvrelay.web.guards import WRONG_KEY, bears_key
 from kvrelay.web.listener import Listener, max_connections, raise_file_limit
 
@@ -32,9 +33,11 @@ _HEALTH = "/trtllm.TrtllmService/HealthCheck"
 
 
 class GrpcServer:
-    def __init__(self, frontend: Frontend, settings: Settings, model_name: str, api_key: str | None) -> None:
+    def __init__(
+        self, frontend: Frontend, settings: Settings, model_name: str, api_key: str | None, reports: Sequence[Report]
+    ) -> None:
         self._engine = frontend.engine
-        self._service = Service(frontend, settings, model_name)
+        self._service = Service(frontend, settings, model_name, [log_exchange, *reports])
         self._interceptors = [RequireApiKey(api_key)] if api_key else []
         self._max_calls = max_connections(settings)
         raise_file_limit()

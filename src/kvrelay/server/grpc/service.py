@@ -1,7 +1,7 @@
 """The service's methods. Their names are the protocol's."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, closing
 from functools import cache, partial
 
@@ -18,6 +18,7 @@ from kvrelay.server.grpc import info
 from kvrelay.server.grpc.replies import Replies
 from kvrelay.server.grpc.request import FIELD_NAMES, read_jobs
 from kvrelay.web.drain import STOP_REASON, Drain
+from kvrelay.web.exchange import Report, exchanging
 from kvrelay.web.responder import WRITE_TIMEOUT_S
 
 MAX_DETAILS_CHARS = 600
@@ -25,7 +26,9 @@ MAX_DETAILS_CHARS = 600
 
 
 class Service:
-    def __init__(self, frontend: Frontend, settings: Settings, model_name: str) -> None:
+    def __init__(self, frontend: Frontend, settings: Settings, model_name: str, reports: Sequence[Report] = ()) -> None:
+        frontend.metrics.name_models(model_name, frontend.info.adapters)
+        self._reports = reports
         self._frontend = frontend
         self._model_info = info.model_info(model_name, frontend.folder, settings, frontend.info)
         self._server_info = info.server_info(settings)
@@ -34,7 +37,11 @@ class Service:
         self.drain = Drain(settings.shutdown_timeout, lambda: frontend.engine.end_requests(STOP_REASON))
 
     async def Generate(self, request: pb.GenerateRequest, context: ServicerContext) -> None:
-        async with _errors_as_status(context), self._aborts.watch(request.request_id):
+        async with (
+            _errors_as_status(context),
+            self._reporting(request, context),
+            self._aborts.watch(request.request_id),
+        ):
             with self.drain.admit():
                 await self._generate(request, context)
 
@@ -64,6 +71,18 @@ class Service:
 
     async def SubscribeKvEvents(self, request: object, context: ServicerContext) -> None:
         await context.abort(StatusCode.UNIMPLEMENTED, "cache events are not supported")
+
+    @asynccontextmanager
+    async def _reporting(self, request: pb.GenerateRequest, context: ServicerContext) -> AsyncIterator[None]:
+        metadata = dict(context.invocation_metadata())
+        with exchanging(request.request_id, context.peer(), metadata, self._reports) as exchange:
+            exchange.method, exchange.route, exchange.status = "gRPC", "Generate", StatusCode.CANCELLED.name
+            try:
+                yield
+            except Exception as error:
+                exchange.status = (_status_of(error)[0] if isinstance(error, KvRelayError) else StatusCode.UNKNOWN).name
+                raise
+            exchange.status = StatusCode.OK.name
 
     async def _generate(self, request: pb.GenerateRequest, context: ServicerContext) -> None:
         with closing(MergedStream(self._frontend)) as deltas:
