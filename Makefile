@@ -5,7 +5,7 @@ FIRST_SEED ?= 0
 MINUTES ?= 20
 ENGINES ?= vllm sglang
 
-.PHONY: install demo quick test lint mooncake-libraries simulate soak test-engines
+.PHONY: install demo quick test lint mooncake-libraries simulate soak test-engines test-deploy
 
 install: .venv/.installed
 
@@ -45,6 +45,13 @@ test-engines: $(ENGINES:%=.engines/%/.built)
 	set -e; for engine in $(ENGINES); do \
 		PATH="$(CURDIR)/.engines/$$engine/bin:$$PATH" python -m pytest tests/engines/$$engine; \
 	done
+
+test-deploy: mooncake-libraries .deploy-tools/.installed
+	PATH="$(CURDIR)/.deploy-tools/bin:$$PATH" $(BIN)/pytest tests/deploy
+
+.deploy-tools/.installed: scripts/install-deploy-tools
+	PYTHON=$(PYTHON) scripts/install-deploy-tools .deploy-tools
+	touch $@
 
 .engines/%/.built: pyproject.toml scripts/engine-environment $(wildcard tests/engines/*.txt tests/engines/*/*.txt) | .engines/uv/bin/uv
 	rm -rf .engines/$*
