@@ -98,6 +98,8 @@ def test_a_bad_setting_is_named(tmp_path, setting, data, words):
     ("name", "effort", "expected"),
     [
         ("gptoss", "low", {"reasoning_effort": "low"}),
+        ("gptoss", "none", {"reasoning_effort": "low"}),
+        ("gptoss", "xhigh", {"reasoning_effort": "high"}),
         ("mistral_medium_3_5", "medium", {"reasoning_effort": "high"}),
         ("qwen3_8", "high", {"reasoning_effort": "xhigh", "enable_thinking": True}),
         ("qwen3_8", "none", {"enable_thinking": False}),

@@ -106,10 +106,10 @@ class Dialect:
 
     def _nearest(self, effort: str) -> str:
         """Clients have a default level, and many a template knows only some. Of two as near, it is the higher."""
-        known = [each for each in reversed(EFFORTS) if each in self.efforts]
-        if effort not in EFFORTS or not known:
+        known, levels = [each for each in reversed(EFFORTS) if each in self.efforts], ("none", *EFFORTS)
+        if effort in self.efforts or effort not in levels or not known:
             return effort
-        return min(known, key=lambda each: abs(EFFORTS.index(each) - EFFORTS.index(effort)))
+        return min(known, key=lambda each: abs(levels.index(each) - levels.index(effort)))
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ transformers' `sanitize_control_tokens` has the same aim, but the oldest release
 """
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -42,7 +42,7 @@ class Spellings:
             case list() | tuple():
                 return list(map(self.value, value))
             case Mapping():
-                return {self.value(key): self.value(each) for key, each in value.items()}
+                return {self._key(key): self.value(each) for key, each in value.items()}
         return value
 
     def message(self, message: Mapping[str, Any]) -> dict[str, Any]:
@@ -52,17 +52,27 @@ class Spellings:
             marked["content"] = [{**part, "text": next(texts)} if "text" in part else part for part in content]
         return marked
 
+    def _key(self, key: Any) -> Any:
+        """Qwen3-Coder's template makes a tag of a schema's key. A plain name is left, as templates look those up."""
+        marked = self.value(key)
+        if isinstance(key, str) and not key.isidentifier() and self._first_character.search(f"<{marked}>"):
+            return MARK + marked + MARK
+        return marked
+
 
 class PlainText:
     """Safe to use from several threads."""
 
-    def __init__(self, backend: Tokenizer, reply_markers: Iterable[str] = ()) -> None:
+    def __init__(
+        self, backend: Tokenizer, reply_markers: Iterable[str] = (), turn_markers: Collection[str] = ()
+    ) -> None:
+        """`turn_markers` count as special even where the tokenizer does not say so, as DeepSeek's does not."""
         added = [token for _, token in sorted(backend.get_added_tokens_decoder().items())]
-        spellings = {token.content for token in added if token.special}
+        spellings = {token.content for token in added if token.special or token.content in turn_markers}
         self.mark = Spellings(spellings)
         # A reply that is sent back must give the tokens that were generated, or the next turn would miss its KV.
         self._mark_reply = Spellings(spellings.difference(reply_markers))
-        self._tokenizer = _dropping_marks(backend, added)
+        self._tokenizer = _dropping_marks(backend, [_found_before_marks_go(each, spellings) for each in added])
 
     def mark_messages(self, messages: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
         return [(self._mark_reply if each["role"] == "assistant" else self.mark).message(each) for each in messages]
@@ -81,16 +91,17 @@ def _any_of(sorted_words: Sequence[str]) -> str:
     return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches)})"
 
 
-def _dropping_marks(backend: Tokenizer, added: Iterable[AddedToken]) -> Tokenizer:
+def _dropping_marks(backend: Tokenizer, added: list[AddedToken]) -> Tokenizer:
     """It shares the vocabulary with `backend`, and so costs little."""
     tokenizer = Tokenizer(backend.model)
     drop = normalizers.Replace(MARK, "")
     tokenizer.normalizer = drop if backend.normalizer is None else normalizers.Sequence([drop, backend.normalizer])
     tokenizer.pre_tokenizer = backend.pre_tokenizer
-    tokenizer.add_tokens(list(map(_found_before_marks_go, added)))
+    tokenizer.add_tokens(added)
     return tokenizer
 
 
-def _found_before_marks_go(token: AddedToken) -> AddedToken:
+def _found_before_marks_go(token: AddedToken, spellings: Collection[str]) -> AddedToken:
     edges = {"single_word": token.single_word, "lstrip": token.lstrip, "rstrip": token.rstrip}
-    return AddedToken(token.content, normalized=token.normalized and not token.special, special=token.special, **edges)
+    normalized = token.normalized and token.content not in spellings
+    return AddedToken(token.content, normalized=normalized, special=token.special, **edges)

@@ -12,7 +12,7 @@ from kvrelay.errors import ConfigError, RequestError
 from kvrelay.frontend.formats.families import CALL_FORMATS, THOUGHT_FORMATS
 from kvrelay.frontend.formats.reply_format import ALL, Dialect, Newlines, ReplyFormat, ThoughtPlace, Tool
 from kvrelay.frontend.formats.reply_parser import ReplyParser
-from kvrelay.frontend.formats.spelling import CallFormat, ThoughtFormat, WrittenCall, fill, to_json
+from kvrelay.frontend.formats.spelling import MARKER, CallFormat, ThoughtFormat, WrittenCall, fill, to_json
 from kvrelay.frontend.text.chat import Chat, ChatMessage, Render
 from kvrelay.frontend.text.replay import with_thought_placed
 
@@ -26,6 +26,8 @@ _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "descr
 _TOOLS = [{"type": "function", "function": {"name": _NAME, "description": "A tool", "parameters": _PARAMETERS}}]
 _QUESTION = {"role": "user", "content": "Hello"}
 _THINKING_ON = {"enable_thinking": True, "thinking": True}
+_HARMONY_EFFORTS = ("low", "medium", "high")
+"""gpt-oss was trained on these, though its template prints any word."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +81,18 @@ def recognise(template: str, render: Render, overrides: Overrides) -> Dialect:
     )
     dialect = replace(dialect, thought_place=trial.thought_place(dialect))
     efforts = tuple(filter(trial.takes_effort, dialect.efforts)) if dialect.reads("reasoning_effort") else ()
+    if efforts and thought and thought.channels:
+        efforts = _HARMONY_EFFORTS
     return replace(dialect, newlines=trial.newlines(dialect), efforts=efforts or dialect.efforts)
+
+
+def turn_markers(render: Render, dialect: Dialect) -> frozenset[str]:
+    """What the template writes around a system message and a question, and the model does not write in a reply."""
+    markers: set[str] = set()
+    for messages in ([_QUESTION], [{"role": "system", "content": _CONTENT}, _QUESTION]):
+        with suppress(RequestError):
+            markers.update(MARKER.findall(render(Chat(messages))))
+    return frozenset(markers - dialect.markers_within_turn)
 
 
 def _shows(template: str, thought: ThoughtFormat) -> bool:

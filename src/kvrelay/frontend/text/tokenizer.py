@@ -13,7 +13,7 @@ from kvrelay.errors import ConfigError, RequestError
 from kvrelay.frontend.formats.reply_format import Dialect
 from kvrelay.frontend.text.chat import Chat
 from kvrelay.frontend.text.plain_text import PlainText
-from kvrelay.frontend.text.recognition import Overrides, recognise
+from kvrelay.frontend.text.recognition import Overrides, recognise, turn_markers
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 """A model with none of these has no tokenizer."""
@@ -47,7 +47,8 @@ class PretrainedTokenizer:
             self._check_syntax()
         source = " ".join(template.values()) if isinstance(template, dict) else template or ""
         self.dialect = recognise(source, self.render_chat, overrides)
-        self.plain_text = PlainText(self._backend, self.dialect.markers_within_turn)
+        between_turns = turn_markers(self.render_chat, self.dialect)
+        self.plain_text = PlainText(self._backend, self.dialect.markers_within_turn, between_turns)
         is_byte_level = "ByteLevel" in repr(self._backend.decoder)  # alone, or as one step of a sequence
         self._byte_of_letter = {letter: byte for byte, letter in bytes_to_unicode().items()} if is_byte_level else {}
         self.token_bytes = lru_cache(maxsize=1 << 16)(self._token_bytes)
