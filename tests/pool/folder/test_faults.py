@@ -128,6 +128,13 @@ def test_a_file_system_that_is_full_for_another_reason_costs_one_page_for_each_s
 
 
 @as_root
+def test_a_version_1_folder_opens_whole_on_a_file_system_with_little_room(mount, tmp_path, open_store):
+    mount("-t", "tmpfs", "-o", f"size={64 * MIB},mode=700", "none", tmp_path)
+    make_version_1(tmp_path, dict.fromkeys(old := names("old", 50), MIB))
+    assert held(open_store(None, tmp_path), old, MIB) == old
+
+
+@as_root
 def test_a_server_starts_on_a_full_file_system_and_saves_once_there_is_room(mount, tmp_path, open_store):
     mount("-t", "tmpfs", "-o", f"size={4 * MIB},mode=700", "none", tmp_path)
     make_version_1(tmp_path, {"old": SIZE})

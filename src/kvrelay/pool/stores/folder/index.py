@@ -55,14 +55,14 @@ class Index:
         return stored_limit(self._sql), total
 
     def claim(self, pages: Sequence[NewPage], size: int, *, extra_bytes: int = 0) -> Claim:
-        """Slots for those of `pages` that are new. The files may grow by `extra_bytes`, whatever the limit."""
+        """Slots for those of `pages` that are new. `extra_bytes` are added to the limit, and then none is evicted."""
         member = self._members.join()
         if self.space.has_claims_of_others(member):
             self.space.free_claims_except([member, *self._members.others()])
         stored = self.pages.find([page.key for page in pages])
         new = sorted((page for page in pages if page.key not in stored), key=lambda page: -page.used_at)
         max_bytes = max(self.max_bytes, self.space.total_bytes() + extra_bytes if extra_bytes else 0)
-        slots = self._find_slots(new, slot_bytes(size), max_bytes)
+        slots = self._find_slots(new, slot_bytes(size), max_bytes, may_evict=not extra_bytes)
         places = {page: slot._replace(size=size) for page, slot in zip(new, sorted(slots), strict=False)}
         refused = {page.key: self._why_refused(page) for page in new[len(slots) :]}
         return Claim(self.space.claim(member, slots) if slots else 0, places, refused, self._num_evicted)
@@ -87,13 +87,13 @@ class Index:
         self.pages.keep(keys, priority, until)
         self.pages.limit_kept(int(self.max_bytes * KEPT_SHARE))
 
-    def _find_slots(self, pages: list[NewPage], size: int, max_bytes: int) -> list[Extent]:
+    def _find_slots(self, pages: list[NewPage], size: int, max_bytes: int, *, may_evict: bool) -> list[Extent]:
         slots = self.space.take(len(pages), size)
         for _ in range(_MAX_ROUNDS):
             if not (waiting := pages[len(slots) :]):
                 break
             if not self.space.grow(max_bytes, size):
-                if not (freed := self._evict(waiting, size)):
+                if not may_evict or not (freed := self._evict(waiting, size)):
                     break
                 slots += [slot for slot in freed if slot.size == size]
                 self.space.free(slot for slot in freed if slot.size != size)
