@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from kvrelay.frontend.formats.reply_parser import ParsedDelta
+from kvrelay.frontend.formats.reply_parser import CallPart, ParsedDelta
 from kvrelay.frontend.generation import Delta, Generation
 
 
@@ -54,6 +54,9 @@ Event = Thought | Text | Call | Arguments | CallEnd | End
 def events_of(deltas: Sequence[Delta], generation: Generation) -> Iterator[Event]:
     """Give it each delta once, in order: one at a time, or several to have their texts joined."""
     parts = ParsedDelta.joined([delta.parts for delta in deltas])
+    for call in parts.calls:
+        if call.name is None:  # it began earlier, so any text here comes after it
+            yield from _rest_of(call)
     if parts.reasoning:
         yield Thought(parts.reasoning)
     if parts.content:
@@ -61,9 +64,13 @@ def events_of(deltas: Sequence[Delta], generation: Generation) -> Iterator[Event
     for call in parts.calls:
         if call.id is not None and call.name is not None:
             yield Call(call.index, call.id, call.name)
-        if call.arguments:
-            yield Arguments(call.index, call.arguments)
-        if call.is_whole:
-            yield CallEnd(call.index)
+            yield from _rest_of(call)
     if reason := deltas[-1].finish_reason:
         yield End("tool_calls" if reason == "stop" and generation.made_calls else reason, generation.stop_string)
+
+
+def _rest_of(call: CallPart) -> Iterator[Event]:
+    if call.arguments:
+        yield Arguments(call.index, call.arguments)
+    if call.is_whole:
+        yield CallEnd(call.index)

@@ -16,44 +16,53 @@ class Transcript:
     """Neighbours of one role become one message, since many templates want turns to alternate."""
 
     def __init__(self) -> None:
-        self.messages: list[JsonObject] = []
+        self._messages: list[JsonObject] = []
+        """Texts and thoughts are lists of pieces here, since joining thousands one by one would take seconds."""
         self.breakpoints: list[Breakpoint] = []
+
+    def messages(self) -> list[JsonObject]:
+        return list(map(_with_pieces_joined, self._messages))
 
     def turn(self, role: str) -> None:
         """What is added next belongs to this role."""
         role = "system" if role == "developer" else role
-        if not self.messages or self.messages[-1]["role"] != role:
-            self.messages.append({"role": role, "content": []})
+        if not self._messages or self._messages[-1]["role"] != role:
+            self._messages.append({"role": role, "content": []})
 
     def result(self, call_id: str | None) -> None:
         """What is added next is the result of this call."""
-        self.messages.append({"role": "tool", "content": [], **({"tool_call_id": call_id} if call_id else {})})
+        self._messages.append({"role": "tool", "content": [], **({"tool_call_id": call_id} if call_id else {})})
 
     def text(self, text: str) -> None:
-        message = self.messages[-1]
+        message = self._messages[-1]
         if "tool_calls" in message and message["content"] and "text" in message["content"][-1]:
-            message["content"][-1]["text"] += text  # the model wrote one text, around its calls
+            message["content"][-1]["text"].append(text)  # the model wrote one text, around its calls
         elif text:
-            message["content"].append({"type": "text", "text": text})
+            message["content"].append({"type": "text", "text": [text]})
 
     def image(self, url: str) -> None:
-        self.messages[-1]["content"].append({"type": "image_url", "image_url": url})
+        self._messages[-1]["content"].append({"type": "image_url", "image_url": url})
 
     def thought(self, text: str) -> None:
         self.turn("assistant")
         if text:
-            message = self.messages[-1]
-            message["reasoning_content"] = "\n".join(filter(None, (message.get("reasoning_content"), text)))
+            self._messages[-1].setdefault("reasoning_content", []).append(text)
 
     def call(self, call_id: str, name: str, arguments: str | JsonObject) -> None:
         self.turn("assistant")
         call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-        self.messages[-1].setdefault("tool_calls", []).append(call)
+        self._messages[-1].setdefault("tool_calls", []).append(call)
 
     def keep(self, ttl_ms: int) -> None:
         """Keep the KV of all that has been added so far."""
-        parts = len(self.messages[-1]["content"]) if self.messages else 0
-        self.breakpoints.append(Breakpoint(max(0, len(self.messages) - 1), parts, ttl_ms))
+        parts = len(self._messages[-1]["content"]) if self._messages else 0
+        self.breakpoints.append(Breakpoint(max(0, len(self._messages) - 1), parts, ttl_ms))
+
+
+def _with_pieces_joined(message: JsonObject) -> JsonObject:
+    parts = [part | {"text": "".join(part["text"])} if "text" in part else part for part in message["content"]]
+    thought = {"reasoning_content": "\n".join(message["reasoning_content"])} if "reasoning_content" in message else {}
+    return message | {"content": parts} | thought
 
 
 def pack_thought(text: str) -> str:

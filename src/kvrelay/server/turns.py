@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from kvrelay.core.sampling import SamplingParams
 from kvrelay.errors import KvRelayError, RequestError
@@ -15,22 +15,37 @@ from kvrelay.server.breakpoints import newly_kept, with_breakpoints
 from kvrelay.server.conversation import Conversation, chat_job
 from kvrelay.server.delta_stream import MergedStream
 from kvrelay.server.events import End, Event, events_of
-from kvrelay.server.fields import GenerationFields, JsonObject, handoff_params
+from kvrelay.server.extensions import UNSUPPORTED_EXTENSIONS, SamplingFields
+from kvrelay.server.fields import GenerationFields, JsonObject, Refusals, handoff_params, refuse_unsupported
 from kvrelay.server.usage import Usage
 from kvrelay.web.apis import Api
 from kvrelay.web.responder import Writer
 
+_STRUCTURES = ("structured_outputs", "structural_tag", "guided_json", "guided_regex", "guided_choice", "guided_grammar")
+_ONLY_IN_CHAT: Refusals = {
+    "n": ("more than one reply outside chat completions", [1]),
+    "logit_bias": ("biasing tokens outside chat completions", [{}]),
+    "documents": ("passing documents outside chat completions", [[]]),
+    "include_reasoning": ("hiding the reasoning outside chat completions", [True]),
+    "truncate_prompt_tokens": ("cutting the prompt outside chat completions", []),
+    "response_format": ("this way to ask for a structure outside chat completions", [{"type": "text"}]),
+    **dict.fromkeys(_STRUCTURES, ("this way to ask for a structure outside chat completions", [])),
+}
 
-class TurnFields(GenerationFields):
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    seed: int | None = None
+
+class TurnFields(GenerationFields, SamplingFields):
     chat_template_kwargs: JsonObject = Field(default_factory=dict)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_extensions(cls, data: dict[str, Any]) -> dict[str, Any]:
+        refuse_unsupported(data, {**UNSUPPORTED_EXTENSIONS, **_ONLY_IN_CHAT})
+        return data
+
     def sampling_params(self, **own: Any) -> SamplingParams:
-        given = self.model_fields_set.intersection(("temperature", "top_p", "top_k", "seed"))
-        return SamplingParams(**{name: getattr(self, name) for name in given}, **own)
+        """The API's own fields win, where they are not None."""
+        named = {name: value for name, value in own.items() if value is not None}
+        return SamplingParams(**(own | self.given_sampling() | named))
 
 
 def turn_job(

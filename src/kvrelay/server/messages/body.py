@@ -103,7 +103,7 @@ class CountBody(TurnFields):
         listed = {tool.name: tool for tool in self.tools if not tool.defer_loading}
         if self.tool_choice.type == "tool":  # one that must be called cannot wait to be found
             listed |= {tool.name: tool for tool in self.tools if tool.name == self.tool_choice.name}
-        messages, answer = reader.transcript.messages, self.answer_format
+        messages, answer = reader.transcript.messages(), self.answer_format
         last = messages[-1] if messages else {}
         is_begun = last.get("role") == "assistant" and bool(last["content"]) and "tool_calls" not in last
         return Conversation(
@@ -135,10 +135,11 @@ class MessagesBody(CountBody):
         """Anthropic's budget is only a target, so a model that cannot be held to it still answers."""
         budget = self.thinking.budget_tokens if self.thinking and can_end_thought else None
         return self.sampling_params(
-            max_tokens=self.max_tokens or 1, stop=self.stop_sequences, thinking_token_budget=budget
+            max_tokens=self.max_tokens or 1, stop=self.stop_sequences or None, thinking_token_budget=budget
         )
 
     def field_names(self) -> dict[str, str]:
         is_of_answer = self.answer_format and self.tool_choice.type in ("auto", "none")
         grammar = "output_config" if is_of_answer else "tools"
-        return {"prompt": "messages", "images": "messages", "stop": "stop_sequences", "grammar": grammar}
+        stop = "stop_sequences" if self.stop_sequences else "stop"
+        return {"prompt": "messages", "images": "messages", "stop": stop, "grammar": grammar}

@@ -22,7 +22,10 @@ class BlockReader:
         self.added: dict[str, blocks.ToolDefinition] = {}
         """Tools that the messages bring in. Each is shown where it comes, so that the prompt's start stays a hit."""
         self.removed: set[str] = set()
-        self._tools = {tool.name: tool for tool in tools}
+        self._tools: dict[str, blocks.ToolDefinition] = {}
+        for tool in tools:
+            if self._tools.setdefault(tool.name, tool) is not tool:
+                raise RequestError("tools", f"two tools have the name {tool.name}")
 
     def read_system(self, system: Sequence[blocks.TextBlock]) -> None:
         for block in system:

@@ -11,7 +11,8 @@ from kvrelay.core.sampling import MAX_LOGPROBS, MAX_TOKEN_LIST, SamplingParams, 
 from kvrelay.errors import RequestError
 from kvrelay.frontend.choices import MAX_N
 from kvrelay.frontend.truncation import Side, Truncation
-from kvrelay.server.fields import Fields, GenerationFields, Refusals, Texts, TokenIds, or_else, refuse_unsupported
+from kvrelay.server.extensions import UNSUPPORTED_EXTENSIONS, SamplingFields
+from kvrelay.server.fields import Fields, GenerationFields, Refusals, TokenIds, or_else, refuse_unsupported
 from kvrelay.server.openai.structured_output import StructureFields
 
 MAX_CHOICES = 2048
@@ -29,24 +30,7 @@ _EVERYWHERE: Refusals = {
     "verbosity": ("setting the reply's verbosity", ["medium"]),
     "web_search_options": ("web search", []),
     "prompt_cache_options.prewarm": ("computing a prompt with no reply", [False]),
-    # vLLM's and TensorRT-LLM's
-    "use_beam_search": ("beam search", [False]),
-    "length_penalty": ("beam search", [0, 0.0, 1, 1.0]),
-    "no_repeat_ngram_size": ("banning repeated n-grams", [0]),
-    "prompt_ignore_length": ("exempting the prompt from penalties", [0]),
-    "prompt_embeds": ("a prompt of embeddings", []),
-    "bad": ("banning words other than by bad_words", [[], ""]),
-    "bad_token_ids": ("banning tokens other than by logit_bias", [[]]),
-    "kv_transfer_params": ("a hand-off other than by disaggregated_params", [{}]),
-    "logits_processors": ("custom logits processing", [[]]),
-    "guided_whitespace_pattern": ("choosing the whitespace of JSON", []),
-    "structured_outputs.whitespace_pattern": ("choosing the whitespace of JSON", []),
-    "structured_outputs.disable_any_whitespace": ("choosing the whitespace of JSON", [False]),
-    "structured_outputs.disable_additional_properties": ("closing a schema other than in the schema", [False]),
-    "chat_template": ("a template in the request", []),
-    "mm_processor_kwargs": ("changing the image processor's settings", [{}]),
-    "lora_request": ("choosing an adapter other than by model", []),
-    "return_tokens_as_token_ids": ("spelling tokens as ids", [False]),
+    **UNSUPPORTED_EXTENSIONS,
 }
 UNSUPPORTED: Refusals = {
     **_EVERYWHERE,
@@ -65,28 +49,6 @@ UNSUPPORTED_IN_CHAT: Refusals = {
 class StreamOptions(Fields):
     include_usage: bool = False
     continuous_usage_stats: bool = False
-
-
-class SamplingFields(Fields):
-    """The fields that pass to `SamplingParams` as they are. It owns their defaults."""
-
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    stop: Annotated[str | Texts | None, or_else("stop", "a string or a list of them")] = None
-    stop_token_ids: TokenIds | None = None
-    include_stop_str_in_output: bool | None = None
-    skip_special_tokens: bool | None = None
-    ignore_eos: bool | None = None
-    min_tokens: int | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    allowed_token_ids: TokenIds | None = None
-    bad_words: Texts | None = None
-    thinking_token_budget: int | None = None
 
 
 class GenerationBody(GenerationFields, SamplingFields, StructureFields):
@@ -148,7 +110,7 @@ class GenerationBody(GenerationFields, SamplingFields, StructureFields):
 
     def sampling_params(self) -> SamplingParams:
         """All but the grammar, which takes time to make."""
-        given = {name: getattr(self, name) for name in self.model_fields_set.intersection(SamplingFields.model_fields)}
+        given = self.given_sampling()
         biases = {int(token): bias for token, bias in self.logit_bias.items()}
         return SamplingParams(**{"max_tokens": self.reply_limit, "logit_bias": biases, **given, **self._own_params()})
 

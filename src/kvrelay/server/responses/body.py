@@ -130,7 +130,7 @@ class ResponsesBody(TurnFields, ToolFields):
         for item in items:
             read_item(item, transcript, (self.prompt_cache_options or PromptCacheOptions()).ttl)
         return Conversation(
-            messages=transcript.messages,
+            messages=transcript.messages(),
             tools=[each.function() for each in self.offered().values()],
             tool_choice=self.calls(),
             effort=self.reasoning.effort,
