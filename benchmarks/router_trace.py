@@ -12,6 +12,7 @@ from pathlib import Path
 from statistics import mean
 from string import ascii_lowercase
 
+import psutil
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from benchmarks.servers import start_server
@@ -60,6 +61,11 @@ def start_vllm_router(program, servers, stack):
     return client
 
 
+def cpu_seconds(servers):
+    fronts = [psutil.Process(server.process.popen.pid) for server in servers]
+    return sum(sum(each.cpu_times()[:2]) for front in fronts for each in (front, *front.children()))
+
+
 def replay(label, front, servers, rows, options, joint_rate=None):
     """Each replay has a salt of its own, and begins with empty caches."""
     prompts = TextPrompts(len(WORDS), 0)
@@ -70,7 +76,9 @@ def replay(label, front, servers, rows, options, joint_rate=None):
     excerpt = Replay(limit=None, tokens_per_id=options.tokens_per_id, max_output_tokens=None)
     calls = FixedCalls(Call(call.pieces, REPLY_TOKENS) for call in trace_calls(rows, excerpt, prompts))
     before = [Counter(server.client.metrics()) for server in servers]
+    cpu_before = cpu_seconds(servers)
     exchanges = Driver([front], prompts, options.concurrency).run(calls)
+    cpu_s = (cpu_seconds(servers) - cpu_before) / len(exchanges)
     added = [Counter(server.client.metrics()) - old for server, old in zip(servers, before, strict=True)]
     hits = Hits.of(exchanges, BLOCK)
     device = hits.rate_by_source.get("device", 0)
@@ -81,6 +89,7 @@ def replay(label, front, servers, rows, options, joint_rate=None):
     print(
         f"{label}: {device:.1%} device hits ({device / (joint_rate or device):.0%} of the joint cache's), "
         f"{hits.rate:.1%} in all; busiest server {requests:.2f}x the mean requests, {computed:.2f}x the mean prefill; "
+        f"{cpu_s * 1e3:.1f} ms of the servers' CPU for a request; "
         f"mean first token {mean(each.reply.first_token_s for each in exchanges) * 1e3:.0f} ms",
         flush=True,
     )

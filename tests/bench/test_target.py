@@ -25,7 +25,7 @@ def test_a_file_tunes_the_pool_of_only_the_servers_that_have_one(tmp_path):
 
 
 def test_each_policy_gets_a_server_with_the_same_cache():
-    caches = [target(cache_tokens=64).settings_for(plan, {}, 0).kv_cache_config for (plan,) in policy_setups().values()]
+    caches = [target(cache_tokens=64).settings_for(*each.plans, {}, 0).kv_cache_config for each in policy_setups()]
     assert [each.block_reuse_config.policy for each in caches] == ["all_reusable", "per_request", "per_conversation"]
     assert {each.max_tokens for each in caches} == {64}
 

@@ -59,6 +59,15 @@ def test_a_turn_extends_the_real_reply_and_goes_to_the_next_server(mock_server, 
         assert places in ((0, 1, 0, 1), (1, 0, 1, 0))
 
 
+def test_sticky_conversations_go_on_from_their_earlier_turns(mock_server):
+    before, after = [mock_server(), mock_server()], [mock_server(), mock_server()]
+    earlier = drive(before, lambda prompts: Conversations(replace(LOAD, turns=1), prompts, "sticky"))
+    drive(after, lambda prompts: Conversations(LOAD, prompts, "sticky", earlier))
+    for old, new, names in zip(before, after, (["c0", "c2"], ["c1", "c3"]), strict=True):
+        assert [body["conversation_params"]["conversation_id"] for body in old.bodies + new.bodies] == names * 4
+        assert [body["prompt"][:17] for body in new.bodies] == [body["prompt"] for body in old.bodies[2:]] * 2
+
+
 def test_the_order_of_turns(mock_server):
     def speakers(order, seed):
         exchanges = drive(

@@ -35,6 +35,13 @@ def test_fields_and_the_headers_that_matter_are_passed_on(route, mock):
     assert [seen.headers[name] for name in ("authorization", "x-session-id", "cookie")] == ["Bearer k", "s", None]
 
 
+def test_a_trace_goes_on_and_a_byte_order_mark_does_not(route, mock):
+    router, body = route(server := mock("a")), b'{"prompt": [1,  2]}'
+    router.post("/v1/completions", content=b"\xef\xbb\xbf" + body, headers={"traceparent": "00-1-2-01"})
+    (seen,) = server.requests
+    assert (seen.headers["traceparent"], int(seen.headers["content-length"])) == ("00-1-2-01", len(body))
+
+
 def test_lookups_are_relayed_and_take_no_turn(route, mock):
     router = route(a := mock("a"), b := mock("b"))
     assert router.who_answers() == "a"

@@ -1,7 +1,7 @@
 """The servers that a benchmark measures, whether running or started here, and the conditions that it reports."""
 
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -84,13 +84,23 @@ class Target:
 
     @contextmanager
     def start(self, plans: Sequence[ServerPlan]) -> Iterator[tuple[Cluster, list[Server]]]:
+        with self.launcher(plans) as (cluster, launch):
+            yield cluster, launch()
+
+    @contextmanager
+    def launcher(self, plans: Sequence[ServerPlan]) -> Iterator[tuple[Cluster, Callable[[], list[Server]]]]:
+        """Each call of the function starts new servers, on the same pool."""
         # One download, not several.
         resolve_model(self.options.model, self.settings.revision, weights=self.settings.load_format != "dummy")
         with Cluster({"KVRELAY_HANDOFF_SECRET": secrets.token_hex()}) as cluster:
             pool = cluster.start_pool(self.options.store, self._pool_bytes) if any(p.pooled for p in plans) else {}
             num_lenders = sum(plan.pooled and plan.lends for plan in plans)
-            started = [cluster.serve(plan.name, self.settings_for(plan, pool, num_lenders)) for plan in plans]
-            yield cluster, [server.wait_ready() for server in started]
+
+            def launch() -> list[Server]:
+                started = [cluster.serve(plan.name, self.settings_for(plan, pool, num_lenders)) for plan in plans]
+                return [server.wait_ready() for server in started]
+
+            yield cluster, launch
 
     def prompts(self, server: ServerClient) -> Prompts:
         vocab_size = server.engine.get("vocab_size") or ModelShape.read(self.options.model, "auto").vocab_size

@@ -191,14 +191,22 @@ def multiturn(
     policies: Annotated[
         bool, Option("--policies", help="Compare the reuse policies, on one server with no pool.")
     ] = False,
+    restart: Annotated[
+        bool, Option("--restart", help="Replace the servers halfway, and measure the turns after that.")
+    ] = False,
+    sticky: Annotated[bool, Option("--sticky", help="With --server, keep each conversation on one server.")] = False,
 ) -> None:
-    """Send conversations round-robin over servers, without and with a pool."""
+    """Compare conversations with no pool, sticky or not, and with a pool."""
+    if restart and bench.server:
+        raise BadParameter("it cannot restart servers that it did not start", param_hint="--restart")
+    if sticky and not bench.server:
+        raise BadParameter("it needs --server, without which one run is sticky anyway", param_hint="--sticky")
     if policies and (bench.server or servers):
         raise BadParameter(
             "it starts one server for each policy, so drop --server and --servers", param_hint="--policies"
         )
     num_servers = 1 if policies else bench.count_servers(servers)
-    from kvrelay.bench.load.multiturn import Multiturn, policy_setups, pool_setups, run_multiturn
+    from kvrelay.bench.load.multiturn import Multiturn, Setup, policy_setups, pool_setups, run_multiturn
 
     load = Multiturn(
         conversations=conversations,
@@ -209,8 +217,11 @@ def multiturn(
         concurrency=min(concurrency, conversations),
         order=order.value,
         servers=num_servers,
+        restart=restart,
     )
     setups = policy_setups() if policies else pool_setups(num_servers, baseline=baseline)
+    if bench.server:
+        setups = [Setup([], {"the servers": "sticky" if sticky else "alternating"})]
     bench.show(run_multiturn(bench.target, load, setups))
 
 

@@ -1,5 +1,6 @@
 """A client's request, as it is passed on."""
 
+import codecs
 import re
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -8,6 +9,7 @@ from urllib.parse import quote, urlencode
 from pydantic import RootModel
 from pydantic_core import to_json
 from starlette.requests import Request
+from starlette.types import Message
 
 from kvrelay.errors import RequestError
 from kvrelay.router.prompt import Prompt, read_prompt
@@ -17,7 +19,8 @@ from kvrelay.web.response_ids import ResponseId, item_type
 
 Json = dict[str, Any]
 
-_PASSED_HEADERS = ("authorization", "x-api-key", "x-cache-salt", "x-request-id", *CONVERSATION_HEADERS)
+_TRACE_HEADERS = ("traceparent", "tracestate")
+_PASSED_HEADERS = ("authorization", "x-api-key", "x-cache-salt", "x-request-id", *_TRACE_HEADERS, *CONVERSATION_HEADERS)
 _TAKE_IMAGES = ("/v1/chat/completions", "/v1/responses", "/v1/messages", "/tokenize")
 _UNFIT_FOR_A_HEADER = re.compile("[\x00-\x08\x0a-\x1f\x7f\udc80-\udcff]")
 
@@ -31,6 +34,8 @@ class Call:
     body: Json | None
     method: str = "POST"
     query: str = ""
+    as_sent: bytes | None = None
+    """The body, while it is unchanged. To encode token ids again would double the router's work."""
 
     @classmethod
     async def read(cls, request: Request) -> Self:
@@ -38,9 +43,9 @@ class Call:
         if ".." in path.split("/"):  # in a model's name, it would lead to any route of the server
             raise RequestError("model", "a model's name cannot have '..' between slashes")
         max_bytes = body_limit(path.startswith(_TAKE_IMAGES))  # only a server knows whether its model reads images
-        body = (await read_body(request, RootModel[Json], max_bytes)).root if request.method == "POST" else None
+        body, as_sent = await _read_json(request, max_bytes) if request.method == "POST" else (None, None)
         headers = [(name, _as_text(name, value)) for name, value in request.headers.items() if name in _PASSED_HEADERS]
-        return cls(quote(path), headers, body, request.method, urlencode(request.query_params.multi_items()))
+        return cls(quote(path), headers, body, request.method, urlencode(request.query_params.multi_items()), as_sent)
 
     @property
     def fields(self) -> Json:
@@ -82,11 +87,25 @@ class Call:
         return isinstance(prompt, list) and len(prompt) > 1 and isinstance(prompt[0], str | list)
 
     def changed(self, *removed: str, **added: object) -> Self:
-        return replace(self, body={name: value for name, value in self.fields.items() if name not in removed} | added)
+        kept = {name: value for name, value in self.fields.items() if name not in removed}
+        return replace(self, body=kept | added, as_sent=None)
 
     def encoded_body(self) -> bytes | None:
+        if self.as_sent or self.body is None:
+            return self.as_sent
         # NaN stays NaN, for the server to refuse. As null it would ask for the default.
-        return None if self.body is None else to_json(self.body, inf_nan_mode="constants")
+        return to_json(self.body, inf_nan_mode="constants")
+
+
+async def _read_json(request: Request, max_bytes: int) -> tuple[Json, bytes]:
+    pieces = []
+
+    async def receive() -> Message:
+        pieces.append((message := await request.receive()).get("body", b""))
+        return message
+
+    body = await read_body(Request(request.scope, receive), RootModel[Json], max_bytes)
+    return body.root, b"".join(pieces).removeprefix(codecs.BOM_UTF8)
 
 
 def _is_a_name(value: object) -> bool:

@@ -70,8 +70,8 @@ class Hits:
     """Of the follow-up turns, those that were served all that the ideal cache would have."""
 
     @classmethod
-    def of(cls, exchanges: Sequence[Exchange], block_tokens: int) -> Self:
-        ideal = ideal_hits(exchanges, block_tokens)
+    def of(cls, exchanges: Sequence[Exchange], block_tokens: int, earlier: Sequence[Exchange] = ()) -> Self:
+        ideal = ideal_hits([*earlier, *exchanges], block_tokens)[len(earlier) :]
         total = sum(each.call.prompt_tokens for each in exchanges)
         cached = sum(each.reply.cached_tokens for each in exchanges)
         by_source = sum((Counter(each.reply.cached_by_source) for each in exchanges), Counter[str]())

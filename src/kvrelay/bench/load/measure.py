@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 from kvrelay.bench.client import ServerClient
-from kvrelay.bench.load.driver import Call, Driver, FixedCalls, Workload, distinct_calls
+from kvrelay.bench.load.driver import Call, Driver, Exchange, FixedCalls, Workload, distinct_calls
 from kvrelay.bench.load.figures import Drafts, Hits, Speed
 from kvrelay.bench.load.report import Run
 from kvrelay.bench.output import Steps
@@ -36,22 +36,28 @@ def measure(
     typical_prompt_tokens: int,
     steps: Steps,
     beside: AbstractContextManager[object] | None = None,
+    *,
+    through: Driver | None = None,
+    earlier: Sequence[Exchange] = (),
 ) -> Run:
-    """`beside` is entered for the time of the workload."""
+    """`beside` is entered for the time of the workload, and `through` sends it to a router in front of the servers.
+
+    The ideal cache begins with what the `earlier` exchanges computed.
+    """
     steps.begin(f"{label}: warming up")
     _warm_up(driver, typical_prompt_tokens)
     ours = [server for server in driver.servers if server.engine]
     before = _counters(ours)
     steps.begin(label)
     with beside or nullcontext():
-        exchanges = driver.run(workload, steps.count)
+        exchanges = (through or driver).run(workload, steps.count)
     drain_s = _drain(ours)
     counters = _counters(ours) - before
     return Run(
         label=label,
         cache_tokens=min((server.engine["cache_tokens"] for server in ours), default=None),
         speed=Speed.of(exchanges),
-        hits=Hits.of(exchanges, driver.servers[0].block_tokens),
+        hits=Hits.of(exchanges, driver.servers[0].block_tokens, earlier),
         drain_s=drain_s if counters["pool_pages_saved_total"] else None,
         counters=dict(counters),
         drafts=Drafts.of(counters, exchanges),
