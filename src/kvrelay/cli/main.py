@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from kvrelay import __version__
-from kvrelay.cli import bench
+from kvrelay.cli import bench, pool
 from kvrelay.cli.demo import demo
 from kvrelay.cli.mooncake import mooncake_master, mooncake_pool_report
 from kvrelay.cli.plan import plan
@@ -31,6 +31,7 @@ app.command()(demo)
 app.command()(mooncake_master)
 app.command()(mooncake_pool_report)
 app.command()(plan)
+app.add_typer(pool.app, name="pool")
 app.add_typer(bench.app, name="bench")
 
 

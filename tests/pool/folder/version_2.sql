@@ -41,6 +41,17 @@ CREATE TABLE claims (
     slots TEXT NOT NULL
 );
 
+CREATE TABLE deletions (
+    tenant TEXT PRIMARY KEY,
+    deleted_at INTEGER NOT NULL
+) WITHOUT ROWID;
+CREATE TABLE pins (
+    name TEXT NOT NULL,
+    key TEXT NOT NULL,
+    until INTEGER NOT NULL,
+    PRIMARY KEY (name, key)
+) WITHOUT ROWID;
+CREATE INDEX pins_by_key ON pins (key);
 CREATE TRIGGER count_kept AFTER UPDATE OF priority ON pages WHEN (old.priority IS NULL) != (new.priority IS NULL)
 BEGIN
     UPDATE pool SET kept_bytes = kept_bytes + iif(new.priority IS NULL, -new.size, new.size);

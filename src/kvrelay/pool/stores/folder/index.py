@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from kvrelay.pool.stores.base import KEPT_SHARE, Write
 from kvrelay.pool.stores.folder.database import Sql
+from kvrelay.pool.stores.folder.deletions import Deletions, erase
 from kvrelay.pool.stores.folder.files import Extent, Files, slot_bytes
 from kvrelay.pool.stores.folder.members import Members
 from kvrelay.pool.stores.folder.pages import NewPage, Pages, Victim
@@ -35,6 +36,7 @@ class Index:
         self.pages, self.space = Pages(sql), Space(sql, files)
         self._now = time.time_ns()
         self._num_evicted = 0
+        self._files, self._deletions = files, Deletions(sql, self._now)
 
     @property
     def max_bytes(self) -> int:
@@ -59,20 +61,24 @@ class Index:
         member = self._members.join()
         if self.space.has_claims_of_others(member):
             self.space.free_claims_except([member, *self._members.others()])
-        stored = self.pages.find([page.key for page in pages])
-        new = sorted((page for page in pages if page.key not in stored), key=lambda page: -page.used_at)
+        deleted = self._deletions.covering(pages)
+        unwanted = deleted.union(self.pages.find([page.key for page in pages]))
+        new = sorted((page for page in pages if page.key not in unwanted), key=lambda page: -page.used_at)
         max_bytes = max(self.max_bytes, self.space.total_bytes() + extra_bytes if extra_bytes else 0)
         slots = self._find_slots(new, slot_bytes(size), max_bytes, may_evict=not extra_bytes)
         places = {page: slot._replace(size=size) for page, slot in zip(new, sorted(slots), strict=False)}
         refused = {page.key: self._why_refused(page) for page in new[len(slots) :]}
+        refused |= dict.fromkeys(deleted, Write.DECLINED)
         return Claim(self.space.claim(member, slots) if slots else 0, places, refused, self._num_evicted)
 
     def publish(self, claim: Claim) -> None:
         """The first writer of a key wins."""
         if self.space.end_claim(claim.id):
-            stored = self.pages.find([page.key for page in claim.places])
-            self.pages.add({page: at for page, at in claim.places.items() if page.key not in stored}, self._now)
-            self.space.free(slot for page, slot in zip(claim.places, claim.slots, strict=True) if page.key in stored)
+            deleted = self._deletions.covering(list(claim.places))
+            erase(self._files, [at for page, at in claim.places.items() if page.key in deleted])
+            unwanted = deleted.union(self.pages.find([page.key for page in claim.places]))
+            self.pages.add({page: at for page, at in claim.places.items() if page.key not in unwanted}, self._now)
+            self.space.free(slot for page, slot in zip(claim.places, claim.slots, strict=True) if page.key in unwanted)
 
     def abandon(self, claim: Claim) -> None:
         if self.space.end_claim(claim.id):

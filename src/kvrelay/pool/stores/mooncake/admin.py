@@ -1,0 +1,96 @@
+"""A Mooncake pool as its operator sees it. Only the master's HTTP port can list keys and segments."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import httpx
+import numpy as np
+
+from kvrelay.errors import ConfigError
+from kvrelay.pool.config import MooncakeStoreConfig
+from kvrelay.pool.inspection import Deletion, ModelPages, Page, Status, key_prefix
+from kvrelay.pool.keys import FORMAT_VERSION
+from kvrelay.pool.stores.base import StoreError
+from kvrelay.pool.stores.mooncake.client_config import render, wait_for_master
+from kvrelay.pool.stores.mooncake.member import Member
+
+NO_SALTS = "Mooncake keeps no record of a page's salt, so one salt's pages cannot be deleted from it"
+
+_OURS = f"kv{FORMAT_VERSION}-"
+_NOT_FOUND = -704
+_MASTER_SECONDS, _HTTP_SECONDS = 1.0, 30.0
+_MAX_FAILED_READS = 64
+_failed_reads: list[Page] = []
+"""Never freed, since a read that failed may write to its buffer later."""
+
+
+class MooncakeAdmin:
+    def __init__(self, config: MooncakeStoreConfig) -> None:
+        self._config = config.model_copy(update={"master_timeout": _MASTER_SECONDS})
+        self._manifest = wait_for_master(self._config)
+
+    def status(self) -> Status:
+        counts = Counter(map(key_prefix, self._keys()))
+        segments = self._get("get_segments_detail").json().get("segments", ())
+        return Status(
+            store="mooncake",
+            pages=counts.total(),
+            used_bytes=sum(segment["allocator_used_bytes"] for segment in segments),
+            max_bytes=sum(segment["allocator_capacity_bytes"] for segment in segments),
+            members=len(segments),
+            models=[ModelPages(key_prefix=prefix, pages=pages) for prefix, pages in sorted(counts.items())],
+            notes=["Mooncake records no ages, salts or pins. Only members that lend memory are counted."],
+        )
+
+    def read_pages(self) -> Iterator[tuple[str, Page | None]]:
+        keys = self._keys()
+        with self._client() as store:
+            for key in keys:
+                if (size := store.get_size(key)) <= 0:
+                    if store.batch_is_exist([key])[0] < -800:
+                        raise StoreError("the master no longer answers")
+                    continue  # it was evicted, or is still being written
+                page = np.empty(size, np.uint8)
+                [code] = store.batch_get_into([key], [page.ctypes.data], [size])
+                if code == size:
+                    yield key, page
+                elif code != _NOT_FOUND:
+                    _failed_reads.append(page)
+                    if len(_failed_reads) > _MAX_FAILED_READS:
+                        raise StoreError(f"more than {_MAX_FAILED_READS} pages cannot be read (error {code})")
+                    yield key, None
+
+    def delete_all(self) -> Deletion:
+        with self._client() as store:
+            if (count := store.remove_by_regex(f"^{_OURS}", True)) < 0:
+                raise StoreError(f"the master did not remove the pages (error {count})")
+        return Deletion(deleted_pages=count, notes=["Mooncake frees the pages' memory, and does not overwrite it."])
+
+    def delete_tenant(self, tenant: str) -> Deletion:
+        raise ConfigError(f"{NO_SALTS}; nothing was deleted")
+
+    def _keys(self) -> list[str]:
+        return [key for key in self._get("get_all_keys").text.splitlines() if key.startswith(_OURS)]
+
+    def _get(self, route: str) -> httpx.Response:
+        manifest = self._manifest
+        if manifest.metrics_port is None:
+            raise ConfigError("listing a Mooncake pool needs the master's HTTP port; name the pool as file://MANIFEST")
+        host = manifest.metrics_host or manifest.master_server_address.rpartition(":")[0]
+        try:
+            url = httpx.URL(scheme="http", host=host, port=manifest.metrics_port, path=f"/{route}")
+            return httpx.get(url, timeout=_HTTP_SECONDS, trust_env=False).raise_for_status()
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            where = f"the master's HTTP port, {host}:{manifest.metrics_port}"
+            raise StoreError(f"cannot ask {where} ({error}); run this on the master's host") from None
+
+    @contextmanager
+    def _client(self) -> Iterator[Any]:
+        config = self._config.model_copy(update={"segment_size": 0})
+        member = Member(render(config, self._manifest).model_copy(update={"global_segment_size": 0}))
+        try:
+            yield member.store
+        finally:
+            member.close(in_use=False)
