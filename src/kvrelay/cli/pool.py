@@ -32,10 +32,10 @@ def status(pool: Pool, as_json: AsJson = False) -> None:
 @app.command()
 def verify(pool: Pool, as_json: AsJson = False) -> None:
     """Read every page and check its checksums. Exits 1 if any is damaged."""
-    from kvrelay.pool import inspection
+    from kvrelay.pool import verification
 
     with _opened(pool) as admin:
-        result = inspection.verify(admin)
+        result = verification.verify(admin)
     lines = [f"damaged: {key!a}" for key in result.damaged_keys]
     lines.append(f"{result.checked_pages:,} pages checked, {len(lines):,} damaged")
     echo(result.model_dump_json(indent=2) if as_json else "\n".join(lines))

@@ -31,18 +31,19 @@ class TwoLevelStore:
 
     def locate(self, keys: Sequence[str]) -> list[Location | None]:
         places = self._memory.locate(keys)
-        lacking = [index for index, place in enumerate(places) if place is None]
-        found = _or_else(lambda: self._disk.locate([keys[index] for index in lacking]), []) if lacking else []
-        for index, place in zip(lacking, found, strict=False):
-            places[index] = place and Location(place.size, DISK, source="disk")
+        if lacking := [index for index, place in enumerate(places) if place is None]:
+            wanted = [keys[index] for index in lacking]
+            found = _or_else(lambda: self._disk.locate(wanted), [places[index] for index in lacking])
+            for index, place in zip(lacking, found, strict=True):
+                places[index] = place and Location(place.size, DISK, source="disk")
         return places
 
     def read(self, keys: Sequence[str], addresses: Sequence[int], size: int) -> list[Read]:
         results = self._memory.read(keys, addresses, size)
         if lacking := [index for index, result in enumerate(results) if result is Read.MISSING]:
             wanted, targets = [keys[index] for index in lacking], [addresses[index] for index in lacking]
-            found = _or_else(lambda: self._disk.read(wanted, targets, size), [])
-            for index, result in zip(lacking, found, strict=False):
+            found = _or_else(lambda: self._disk.read(wanted, targets, size), [Read.MISSING] * len(lacking))
+            for index, result in zip(lacking, found, strict=True):
                 results[index] = result
         return results
 

@@ -127,7 +127,8 @@ class FolderAdmin:
                 end = start + _BATCH_BYTES
                 with _transaction(database) as sql:
                     rest = "holes WHERE file = ? AND start < ? AND start + size > ?"
-                    holes = [(max(at, start), min(at + n, end)) for at, n in sql.rows("start, size", rest, file, end, start)]
+                    rows = sql.rows("start, size", rest, file, end, start)
+                    holes = [(max(at, start), min(at + length, end)) for at, length in rows]
                     erase(self._files, [Extent(file, first, last - first) for first, last in holes])
                 time.sleep(_PAUSE_SECONDS if holes else 0)
             with suppress(FileNotFoundError), (self._root / DATA / str(file)).open("rb") as data:
