@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import threading
 from pathlib import Path
 from typing import Annotated
 
@@ -27,8 +26,8 @@ def mooncake_master(
     segment_size: Annotated[str, Option(metavar="SIZE", help="Memory to lend, which outlives the servers.")] = "0",
 ) -> None:
     """Run the master of a Mooncake pool."""
-    stop = threading.Event()
-    handle_stop_signals(lambda *_: stop.set())
+    signals: set[int] = set()  # to set an `Event`, the handler would need a lock that its own thread may hold
+    handle_stop_signals(lambda number, _: signals.add(number))
     from kvrelay.pool.stores.mooncake.master import MasterOptions, run_master
     from kvrelay.system.files import expand_user
 
@@ -49,7 +48,7 @@ def mooncake_master(
     )
     status = 1
     try:
-        run_master(options, stop)
+        run_master(options, lambda: signals)
         status = 0
     finally:
         if lent:  # or Mooncake's exit handler spends ten seconds unmounting from a master that is gone

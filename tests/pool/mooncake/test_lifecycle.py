@@ -27,7 +27,7 @@ def run_here(pool_file, **ports):
     plain = {"protocol": "tcp", "namespace": None, "eviction_ratio": 0.05, "run_dir": None, "segment_size": 0}
     stopped = threading.Event()
     stopped.set()
-    run_master(MasterOptions(pool_file, "127.0.0.1", **ports, **plain), stopped)
+    run_master(MasterOptions(pool_file, "127.0.0.1", **ports, **plain), lambda: True)
 
 
 @pytest.mark.parametrize("port", ["rpc_port", "metrics_port"])

@@ -8,7 +8,7 @@ import subprocess
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,8 +46,8 @@ class MasterOptions:
     """Apart from `host`, since that port has routes that remove pages and no server needs it."""
 
 
-def run_master(options: MasterOptions, stop: threading.Event) -> None:
-    """Returns once `stop` is set. Raises if the master dies, so that whatever started us can tell."""
+def run_master(options: MasterOptions, should_stop: Callable[[], object]) -> None:
+    """Returns once it should stop. Raises if the master dies, so that whatever started us can tell."""
     _check_vacant(options)
     host = _own_address() if options.host == "0.0.0.0" else options.host
     manifest = Manifest(
@@ -65,8 +65,9 @@ def run_master(options: MasterOptions, stop: threading.Event) -> None:
         manifest = _join(options, manifest, stack)
         stack.enter_context(_published(options.pool_file, manifest))
         log.info("the master is at %s; manifest: %s", manifest.master_server_address, options.pool_file)
-        while not stop.wait(0.1):
+        while not should_stop():
             process.check_alive()
+            time.sleep(0.1)
 
 
 class _MasterProcess:
