@@ -19,6 +19,7 @@ pytest_plugins = [
     "tests.support.image_fixtures",
     "tests.support.kernel_fixtures",
     "tests.support.server_fixtures",
+    "tests.support.small_pools",
     "tests.support.quick",
 ]
 

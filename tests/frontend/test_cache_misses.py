@@ -11,6 +11,7 @@ from kvrelay.config.settings import Settings
 from kvrelay.core.request import CachedTokens, CacheMiss, Request, Token
 from kvrelay.core.stats import Stats
 from kvrelay.frontend.cache_misses import CacheMisses
+from kvrelay.frontend.history import History
 from tests.support.adapters import save_adapter
 from tests.support.models import random_prompt
 
@@ -95,7 +96,7 @@ def test_a_scored_prompt(ask):
 
 def second_miss(engine, cached=0, meanwhile=lambda: None, ticket=None, **settings):
     """Of a prompt that left another at token 64, and of which the engine found `cached` tokens."""
-    misses = CacheMisses(Settings(model="any", **settings), engine, 32)
+    misses = CacheMisses(Settings(model="any", **settings), engine, 32, History())
     misses.begin(Request(0, [5] * 100, GREEDY), explains=False).add(Token(0, 5, finish_reason="length"))
     turn = misses.begin(Request(1, changed([5] * 100, 64), GREEDY, ticket=ticket), explains=True)
     meanwhile()

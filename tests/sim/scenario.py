@@ -2,9 +2,11 @@
 
 import random
 from collections import Counter
+from dataclasses import replace
 
 from kvrelay.connector import PATIENCE_SECONDS
 from kvrelay.core.retention import Retention, TokenRangeRetention
+from kvrelay.core.steering import Steering
 from tests.sim.fakes import VOCAB
 from tests.sim.world import World, make_spec
 
@@ -93,8 +95,17 @@ def _run_traffic(world, rng, hands_off):
             cancelled.add(answer.id)
         if rng.random() < 0.015:
             server.engine.reset_cache()
+        if rng.random() < 0.03:
+            _steer(world, rng, server)
         server.tick(rng.choice((0.0005, 0.002, 0.02, 0.1)))
     return cancelled
+
+
+def _steer(world, rng, server):
+    """The fake store cannot delete, so a deletion takes from the device what requests and loads are counting on."""
+    request = world.make_request(**_random_request(world, rng))
+    action = rng.choice(("lookup", "delete", "delete"))
+    server.engine.steer(replace(request, prompt=[]) if rng.random() < 0.3 else request, Steering(action))
 
 
 def _pass_ticket_on(world, rng, context, prefill, request):
@@ -131,6 +142,8 @@ def _judge(meddler, cancelled):
     counts = Counter(preemptions=server.metric("preemptions_total"), quarantined=len(server.quarantined))
     counts.update(rejected=server.metric("pool_pages_rejected_total"), shed=server.metric("pool_pages_shed_total"))
     counts.update(trims=server.trims, loads_on_ranks=bool(server.followers) * server.metric("pool_pages_loaded_total"))
+    for steered in server.engine.take_answers():
+        counts.update(deleted_pages=steered.count, looked_up_tokens=steered.cached.pool)
     for name in (
         "draft_tokens_proposed",
         "draft_tokens_accepted",

@@ -26,6 +26,7 @@ from kvrelay.pool.keys import KeySpace, checksum_seed
 from kvrelay.pool.memory import Device, no_pinning
 from kvrelay.pool.scheduler import PoolScheduler
 from kvrelay.pool.shards import seed_from
+from kvrelay.pool.steering import PoolSteering
 from kvrelay.pool.worker import PoolWorker
 from tests.sim.clock import VirtualBackground, VirtualLoop
 from tests.sim.fakes import VOCAB, FakeMover, FakeStore, Memory, Truth
@@ -138,7 +139,7 @@ class SimServer(Driver):
             *(kind(self) if callable(kind) else self.pool_halves(kind, config, layout.num_spare_pages > 0, rank))
         )
         joined.worker.register_kv_cache_layout(layout)
-        return joined
+        return joined if callable(kind) else replace(joined, steering=PoolSteering(joined.worker._connection))
 
     def _handoff_worker(self, rank):
         world, timeout = self.world, self.settings.cache_transceiver_config.kv_transfer_timeout_ms / 1000

@@ -8,6 +8,7 @@ from kvrelay.connector.values import never_wake
 from kvrelay.core.request import CachedTokens, CacheMiss, Failure, Request
 from kvrelay.core.sampling import SamplingParams
 from kvrelay.core.stats import SERIES
+from kvrelay.core.steering import Steering
 from kvrelay.engine.runtime.build import build_engine
 from tests.support.settings import waiting_settings
 from tests.support.waiting import eventually
@@ -62,6 +63,14 @@ class Driver:
         self.answers[answer.id] = answer
         self.engine.submit(Request(answer.id, list(prompt), params, **fields))
         return answer
+
+    def steer(self, action, prompt=(), ttl_seconds=600, **fields):
+        answers = []
+        self.engine.steer(
+            Request(next(self._ids), list(prompt), SamplingParams(), **fields), Steering(action, ttl_seconds)
+        )
+        self.run_until(lambda: answers.extend(self.engine.take_answers()) or answers)
+        return answers[0]
 
     def step(self):
         if not self.engine.step():

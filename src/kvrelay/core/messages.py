@@ -8,6 +8,7 @@ import msgspec
 
 from kvrelay.core.request import Failure, Request, Token
 from kvrelay.core.stats import Stats
+from kvrelay.core.steering import Steered, Steering
 
 
 class Message(msgspec.Struct, tag=True, frozen=True):
@@ -27,6 +28,11 @@ class Submit(Message, frozen=True):
 
     def unpack(self) -> Request:
         return replace(self.request, prompt=array("I", self.prompt))
+
+
+class Steer(Message, frozen=True):
+    prefix: Submit
+    steering: Steering
 
 
 class Abort(Message, frozen=True):
@@ -70,6 +76,7 @@ class Update(Message, frozen=True):
     tokens: list[Token]
     failures: list[Failure]
     stats: Stats
+    answers: list[Steered]
 
 
 class Died(Message, frozen=True):
@@ -79,7 +86,7 @@ class Died(Message, frozen=True):
     bad_config: bool
 
 
-Command = Submit | Abort | ReleaseHandoff | ResetCache | Stop
+Command = Submit | Steer | Abort | ReleaseHandoff | ResetCache | Stop
 Event = Ready | Update | Died
 
 encode = msgspec.msgpack.encode

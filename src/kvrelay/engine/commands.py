@@ -2,15 +2,18 @@
 
 from typing import Protocol
 
-from kvrelay.core.messages import Abort, Command, ReleaseHandoff, ResetCache, Stop, Submit, Update
+from kvrelay.core.messages import Abort, Command, ReleaseHandoff, ResetCache, Steer, Stop, Submit, Update
 from kvrelay.core.request import Failure, Output, Request, Token
 from kvrelay.core.stats import Stats
+from kvrelay.core.steering import Steered, Steering
 
 
 class Commandable(Protocol):
     """An `Engine`, or several that pose as one."""
 
     def submit(self, request: Request) -> None: ...
+
+    def steer(self, request: Request, steering: Steering) -> None: ...
 
     def abort(self, request_id: int) -> None: ...
 
@@ -24,6 +27,8 @@ class Commandable(Protocol):
 
     def take_outputs(self) -> list[Output]: ...
 
+    def take_answers(self) -> list[Steered]: ...
+
     @property
     def is_idle(self) -> bool: ...
 
@@ -36,6 +41,8 @@ def dispatch(engine: Commandable, command: Command) -> None:
     match command:
         case Submit():
             engine.submit(command.unpack())
+        case Steer(prefix, steering):
+            engine.steer(prefix.unpack(), steering)
         case Abort(request_id):
             engine.abort(request_id)
         case ReleaseHandoff(ticket):
@@ -49,4 +56,5 @@ def dispatch(engine: Commandable, command: Command) -> None:
 def take_update(engine: Commandable) -> Update:
     outputs = engine.take_outputs()
     tokens = [output for output in outputs if isinstance(output, Token)]
-    return Update(tokens, [output for output in outputs if isinstance(output, Failure)], engine.stats())
+    failures = [output for output in outputs if isinstance(output, Failure)]
+    return Update(tokens, failures, engine.stats(), engine.take_answers())

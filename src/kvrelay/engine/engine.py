@@ -8,6 +8,7 @@ from kvrelay.connector.halves import KvCacheConnectorWorker
 from kvrelay.connector.values import SchedulerOutput
 from kvrelay.core.request import Failure, Output, Request
 from kvrelay.core.stats import Stats, add_values
+from kvrelay.core.steering import Steered, Steering
 from kvrelay.core.step import StepPlan, StepResult
 from kvrelay.engine.handoff.orders import TakesHandoffs
 from kvrelay.engine.scheduler.connector import Connector
@@ -59,6 +60,9 @@ class Engine:
         except OverloadedError as error:
             self._refusals.append(Failure(request.id, "overloaded", str(error)))
 
+    def steer(self, request: Request, steering: Steering) -> None:
+        self._scheduler.steering.add(request, steering)
+
     def abort(self, request_id: int) -> None:
         self._scheduler.abort(request_id)
 
@@ -76,6 +80,7 @@ class Engine:
     def step(self) -> bool:
         """Move everything on, waiting for one step at most. False means that only time can bring progress."""
         self._collect_transfers()
+        self._scheduler.steering.advance()
         plan, transfers = self._scheduler.plan()
         worker_is_involved = self._start_transfers(transfers)
         self._start_handoffs()
@@ -98,11 +103,14 @@ class Engine:
         outputs, self._refusals = self._refusals, []
         return outputs + self._scheduler.take_outputs()
 
+    def take_answers(self) -> list[Steered]:
+        return self._scheduler.steering.take_answers()
+
     @property
     def is_idle(self) -> bool:
         """No request, step or transfer is left, and everything computed is stored or given up."""
         scheduler, connector = self._scheduler, self._connector
-        if scheduler.has_requests or self._launched or scheduler.loads or scheduler.saves:
+        if scheduler.has_requests or self._launched or scheduler.loads or scheduler.saves or scheduler.steering:
             return False
         is_saving = connector is not None and (connector.has_meta() or connector.worker.num_pending_saves())
         return scheduler.handoffs.is_idle and not is_saving

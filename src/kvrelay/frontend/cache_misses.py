@@ -41,8 +41,8 @@ class TurnInProgress:
 class CacheMisses:
     """Every request is remembered, and explained by those before it."""
 
-    def __init__(self, settings: Settings, engine: EngineClient, tokens_per_block: int) -> None:
-        self._engine, self._size, self._history = engine, tokens_per_block, History()
+    def __init__(self, settings: Settings, engine: EngineClient, tokens_per_block: int, history: History) -> None:
+        self._engine, self._size, self._history = engine, tokens_per_block, history
         self._reuses = settings.kv_cache_config.enable_block_reuse
         self._looks_ahead = settings.speculative_config is not None
 

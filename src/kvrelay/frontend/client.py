@@ -22,6 +22,7 @@ from kvrelay.core.messages import (
     Ready,
     ReleaseHandoff,
     ResetCache,
+    Steer,
     Stop,
     Submit,
     Update,
@@ -30,6 +31,7 @@ from kvrelay.core.messages import (
 )
 from kvrelay.core.request import Failure, Output, Request
 from kvrelay.core.stats import METRICS, Stats
+from kvrelay.core.steering import Steered, Steering
 from kvrelay.core.tickets import Signer
 from kvrelay.errors import ConfigError, EngineError, KvRelayError, OverloadedError, RequestError
 from kvrelay.system.sizes import MIB
@@ -56,6 +58,7 @@ class EngineClient:
         self._hands_off = settings.cache_transceiver_config is not None
         self._ready: Future[Ready] = Future()
         self._open: dict[int, Deliver] = {}
+        self._calls: dict[int, Future[Steered]] = {}
         self._lock = threading.RLock()
         self._engine = _EngineProcess(settings, log_level)
         self._reader = threading.Thread(target=self._read, name="kvrelay-reader", daemon=True)
@@ -72,6 +75,14 @@ class EngineClient:
             self._require_running()
             self._engine.send(Submit.of(request))
             self._open[request.id] = deliver
+
+    def steer(self, request: Request, steering: Steering) -> Future[Steered]:
+        with self._lock:
+            self._require_running()
+            self._engine.send(Steer(Submit.of(request), steering))
+            answer = self._calls[request.id] = Future()
+            answer.set_running_or_notify_cancel()  # it has been sent, and cannot be recalled
+            return answer
 
     def abort(self, request_id: int) -> None:
         """Drop a request, unless it has ended already."""
@@ -102,6 +113,8 @@ class EngineClient:
             for request_id, deliver in list(self._open.items()):
                 self.abort(request_id)
                 deliver(Failure(request_id, "engine", self.stop_reason))
+            while self._calls:
+                self._calls.popitem()[1].set_exception(EngineError(self.stop_reason))
 
     def close(self) -> None:
         self.end_requests("the engine was shut down")
@@ -144,6 +157,9 @@ class EngineClient:
                 self._route(token, is_last=token.finish_reason is not None)
             for failure in update.failures:
                 self._route(failure, is_last=True)
+            for answer in update.answers:
+                if call := self._calls.pop(answer.request_id, None):
+                    call.set_result(answer)
 
     def _route(self, output: Output, *, is_last: bool) -> None:
         find = self._open.pop if is_last else self._open.get

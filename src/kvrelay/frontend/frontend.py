@@ -1,19 +1,23 @@
 """A running engine and its tokenizer: all that the server and the Python API need to serve a model."""
 
 import itertools
+from concurrent.futures import Future
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from kvrelay.checkpoint.files import resolve_model
 from kvrelay.config.settings import Settings
 from kvrelay.core.request import Image, Request
 from kvrelay.core.retention import Retention
 from kvrelay.core.sampling import SamplingParams
+from kvrelay.core.steering import Steered, Steering
 from kvrelay.errors import RequestError
 from kvrelay.frontend.cache_misses import CacheMisses
 from kvrelay.frontend.client import Deliver, EngineClient
 from kvrelay.frontend.formats.reply_format import ReplyFormat
 from kvrelay.frontend.generation import Generation
+from kvrelay.frontend.history import History, Turn
 from kvrelay.frontend.images.budget import ImageBudget
 from kvrelay.frontend.images.prompter import load_image_prompter
 from kvrelay.frontend.metrics import RequestMetrics
@@ -81,6 +85,7 @@ class Frontend:
         self._requires_salt = settings.require_cache_salt
         self._request_ids = itertools.count()
         self._image_budget = ImageBudget()
+        self._history = History()
         self.metrics = RequestMetrics()
         with ExitStack() as on_failure:
             with signals_deferred():
@@ -92,7 +97,7 @@ class Frontend:
             self.info = self.engine.wait_ready()
             self.prompts = PromptEncoder(self.tokenizer, images, self.info)
             self._rules = TokenRuleEncoder(self.tokenizer, self.prompts)
-            self._misses = CacheMisses(settings, self.engine, self.info.tokens_per_block)
+            self._misses = CacheMisses(settings, self.engine, self.info.tokens_per_block, self._history)
             on_failure.pop_all()
 
     def truncator(self, truncation: Truncation, params: SamplingParams) -> Truncator:
@@ -124,8 +129,35 @@ class Frontend:
         turn = self._misses.begin(request, explains=cache.explain)
         return Generation(request, self._abort, self.tokenizer, extras.form, turn)
 
+    def steer(self, job: Job, steering: Steering) -> Future[Steered]:
+        self._check(job)
+        if job.prompt:
+            self.prompts.check_ids("prompt", job.prompt)
+        request = self._naming(job)
+        answer = self.engine.steer(request, steering)
+        if steering.action == "delete":
+            answer.add_done_callback(partial(self._delete_turns, request))
+        return answer
+
+    def last_turn(self, cache: CacheOptions, extras: Extras) -> list[int] | None:
+        """The prompt and reply of a conversation's last request here, unless it is forgotten or had images."""
+        return self._history.last_tokens(Turn.of(self._naming(Job([], SamplingParams(), cache, extras))))
+
     def close(self) -> None:
         self.engine.close()
+
+    def _delete_turns(self, request: Request, answer: Future[Steered]) -> None:
+        """Or a conversation's id could bring back what was deleted. Until then it is needed, to try again."""
+        if answer.exception() is None and answer.result().refusal is None:
+            for adapter in [request.adapter] if request.prompt else [None, *self.info.adapters]:
+                self._history.delete(Turn.of(replace(request, adapter=adapter)))
+
+    def _naming(self, job: Job) -> Request:
+        """A request with only what its keys depend on."""
+        images = tuple(replace(image, data=b"") for image in job.extras.images)
+        labels = job.cache.cache_salt, job.cache.conversation_id
+        params = self.defaults.fill(job.params)
+        return Request(next(self._request_ids), job.prompt, params, *labels, adapter=job.extras.adapter, images=images)
 
     def _submit(self, request: Request, deliver: Deliver) -> None:
         with ExitStack() as on_failure:

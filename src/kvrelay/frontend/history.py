@@ -26,6 +26,7 @@ class Turn(NamedTuple):
     """A digest of the salt and the adapter, and then the tokens. Each image's first token is a piece of its digest."""
     request_id: int
     conversation: bytes | None
+    has_images: bool = False
 
     @classmethod
     def of(cls, request: Request, reply: Sequence[int] = ()) -> Self:
@@ -35,7 +36,8 @@ class Turn(NamedTuple):
             tokens[image.start] = int.from_bytes((image.digest or secrets.token_bytes())[:_TOKEN_BYTES])
         salt, name = request.cache_salt, request.conversation_id
         conversation = None if name is None else digest(salt=salt, conversation=name)
-        return cls(digest(salt=salt, adapter=request.adapter) + tokens.tobytes(), request.id, conversation)
+        content = digest(salt=salt, adapter=request.adapter) + tokens.tobytes()
+        return cls(content, request.id, conversation, bool(request.images))
 
     @property
     def num_tokens(self) -> int:
@@ -89,6 +91,20 @@ class History:
         # Of two that share as much, the shorter may be one that the prompt continues.
         nearest = max(overlaps, key=lambda each: (each.shared_tokens, -each.earlier_tokens), default=None)
         return Precedents(last and _overlap(turn, last), nearest)
+
+    def last_tokens(self, start: Turn) -> list[int] | None:
+        """Of the last turn of `start`'s conversation, if it continues `start` and its tokens say all of it."""
+        with self._lock:
+            last = self._last.get(start.conversation)
+        if last is None or last.has_images or not last.content.startswith(start.content):
+            return None
+        return array("I", last.content[_ROOT_BYTES:]).tolist()
+
+    def delete(self, start: Turn) -> None:
+        """Forgets the turns that begin with `start`."""
+        with self._lock:
+            for turn in [each for each in self._sorted if each.content.startswith(start.content)]:
+                self._forget(turn)
 
     def _neighbours(self, turn: Turn) -> list[Turn]:
         index = bisect_left(self._sorted, turn)

@@ -23,6 +23,8 @@ _LOWEST_PRIORITY = 19
 MAX_INDEX_CALLS = 8
 MAX_DATA_CALLS = 16
 MAX_COPIES = 8
+_MAX_STORE_CALLS = MAX_INDEX_CALLS + MAX_DATA_CALLS + 1
+"""The last is for steering."""
 
 
 class IndexCall(partial[T]):
@@ -85,7 +87,7 @@ class Background:
     def __init__(self, *, demotes: bool = True) -> None:
         self.loop = asyncio.new_event_loop()
         # Separate, so that calls stuck in the store cannot keep pages from being let go.
-        self._store_threads = StoreThreads(self.loop, MAX_INDEX_CALLS + MAX_DATA_CALLS, demotes=demotes)
+        self._store_threads = StoreThreads(self.loop, _MAX_STORE_CALLS, demotes=demotes)
         self._copy_threads = ThreadPoolExecutor(MAX_COPIES, "kvrelay-copy")
         self._thread = threading.Thread(target=self.loop.run_forever, name="kvrelay-pool", daemon=True)
         self._thread.start()

@@ -45,12 +45,15 @@ class PendingWrites:
         self._counts -= Counter(page.key for page in pages)
         self._some_ended.set()
 
-    async def wait_for(self, keys: Sequence[str], timeout: float) -> None:
+    async def wait_for(self, keys: Sequence[str], timeout: float) -> bool:
+        """Gives whether none of them is pending any more."""
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 while not self._counts.keys().isdisjoint(keys):
                     self._some_ended.clear()
                     await self._some_ended.wait()
+            return True
+        return False
 
 
 class StoreClient:

@@ -10,11 +10,14 @@ from kvrelay.errors import ConfigError
 from kvrelay.pool.background import Background
 from kvrelay.pool.client import StoreClient
 from kvrelay.pool.config import FolderStoreConfig, MooncakeStoreConfig, PoolConfig
+from kvrelay.pool.inspection import Deleting
 from kvrelay.pool.keys import KeySpace
 from kvrelay.pool.load_state import LoadState
 from kvrelay.pool.memory import Device, no_pinning
+from kvrelay.pool.pins import PINNED_SHARE
 from kvrelay.pool.stores.base import KEPT_SHARE, Store
 from kvrelay.pool.stores.folder import FolderStore
+from kvrelay.pool.stores.folder.admin import FolderAdmin
 from kvrelay.pool.stores.folder.files import slot_bytes
 from kvrelay.pool.stores.mooncake.client_config import ClientConfig, render, wait_for_master
 from kvrelay.pool.stores.mooncake.library import import_store
@@ -55,6 +58,12 @@ class Connection:
         self.description = ""
         self.evictions: Callable[[], dict[str, int]] = dict
         """The pages that this process has evicted, by tier. In Mooncake it is the master that evicts."""
+        self.levels: list[Deleting] = []
+        self.knows_salts = True
+        self.folder: FolderAdmin | None = None
+        """A pool that is a folder keeps its pins itself."""
+        self.pin_quota: Callable[[], int] | None = None
+        """In bytes. None where nothing can be pinned."""
         self.host: str | None = None
         """Our address, as a Mooncake pool knows it."""
         self.background.start(self.client.watch())
@@ -101,7 +110,13 @@ def _connect_folder(config: FolderStoreConfig, context: ConnectorContext, device
     connection.description = f"folder {config.path} of up to {_capacity(store.max_bytes, context)}, role {config.role}"
     connection.description += _describe_disk(config, disk, context)
     connection.evictions = lambda: _evictions(pool=store, disk=disk)
+    connection.folder, connection.pin_quota = FolderAdmin(config.path), lambda: int(store.max_bytes * PINNED_SHARE)
+    connection.levels = [connection.folder, *_disk_level(config)]
     return connection
+
+
+def _disk_level(config: PoolConfig) -> list[Deleting]:
+    return [FolderAdmin(config.disk_path)] if config.disk_path else []
 
 
 def _open_disk(
@@ -148,11 +163,11 @@ def _connect_mooncake(config: MooncakeStoreConfig, context: ConnectorContext, de
     if config.run_dir:
         metrics = {"metrics_host": manifest.metrics_host, "metrics_port": manifest.metrics_port}
         member.keep_record(config.run_dir, role=config.role, page_bytes=context.spec.page_bytes, **metrics)
+    own_bytes = _own_bytes(client, manifest, context)
     has_groups = len(context.spec.groups) * context.tensor_parallel_size > 1
-    pinner, kept = device.pinner if device else no_pinning, _max_kept_pages(config, client, manifest, context)
-    store: Store = MooncakeStore(member, config, manifest, pinner, has_groups=has_groups, max_kept_pages=kept)
-    if disk:
-        store = TwoLevelStore(store, disk)
+    pinner, kept = device.pinner if device else no_pinning, _max_kept_pages(config, own_bytes, context)
+    memory = MooncakeStore(member, config, manifest, pinner, has_groups=has_groups, max_kept_pages=kept)
+    store: Store = TwoLevelStore(memory, disk) if disk else memory
     if not writes_to_gpu:  # the host puts resharded pages together, and cannot write to the device
         store = _resharded(store, config, context)
     connection = Connection(context, config, store, in_place=in_place)
@@ -162,6 +177,8 @@ def _connect_mooncake(config: MooncakeStoreConfig, context: ConnectorContext, de
         f"lending {format_size(client.global_segment_size)}{_describe_disk(config, disk, context)}"
     )
     connection.evictions = lambda: _evictions(disk=disk)
+    connection.levels, connection.knows_salts = [memory, *_disk_level(config)], False
+    connection.pin_quota = lambda: int(own_bytes * PINNED_SHARE) // config.replica_num
     return connection
 
 
@@ -169,12 +186,13 @@ def _evictions(**folders: FolderStore | None) -> dict[str, int]:
     return {tier: folder.num_evicted for tier, folder in folders.items() if folder}
 
 
-def _max_kept_pages(
-    config: MooncakeStoreConfig, client: ClientConfig, manifest: Manifest, context: ConnectorContext
-) -> int:
+def _own_bytes(client: ClientConfig, manifest: Manifest, context: ConnectorContext) -> int:
     """Servers do not know what the others keep, so each keeps a share of what it lends. Rank 0 keeps for all ranks."""
-    lent = client.global_segment_size * context.tensor_parallel_size or manifest.master_segment_bytes // _BORROWERS
-    size = int(lent * KEPT_SHARE) if config.max_kept_size == "auto" else config.max_kept_size
+    return client.global_segment_size * context.tensor_parallel_size or manifest.master_segment_bytes // _BORROWERS
+
+
+def _max_kept_pages(config: MooncakeStoreConfig, own_bytes: int, context: ConnectorContext) -> int:
+    size = int(own_bytes * KEPT_SHARE) if config.max_kept_size == "auto" else config.max_kept_size
     return size // (context.spec.page_bytes * config.replica_num)
 
 

@@ -1,6 +1,6 @@
 """What an operator can learn of a pool without a model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal, Protocol
 
 import numpy as np
@@ -39,6 +39,14 @@ class Status(BaseModel):
 class Deletion(BaseModel):
     deleted_pages: int
     notes: list[str] = []
+
+
+class Deleting(Protocol):
+    """One level of a pool, as a server deletes from it."""
+
+    def delete_pages(self, keys: Sequence[str]) -> Deletion: ...
+
+    def delete_tenant(self, tenant: str) -> Deletion: ...
 
 
 class Inspectable(Protocol):

@@ -53,6 +53,13 @@ class KeySpace:
         """`size` keys for each (layer group, block hash)."""
         return [prefix + block_hash.hex() for group, block_hash in pages for prefix in self._shard_prefixes[group]]
 
+    def at_all_sizes(self, pages: Iterable[tuple[int, bytes]]) -> list[str]:
+        """The keys that servers of any tensor-parallel size would give these pages."""
+        total = self.total_heads
+        widths = [width for width in range(1, total + 1) if total % width == 0]
+        shards = [range(first, first + width) for width in widths for first in range(0, total, width)]
+        return [self._page_prefix(group, heads) + block_hash.hex() for group, block_hash in pages for heads in shards]
+
     def whole(self, group: int, block_hash: bytes) -> str:
         """The key of all heads together, which is the same at every size."""
         return self._page_prefix(group, range(self.total_heads)) + block_hash.hex()

@@ -8,6 +8,7 @@ from kvrelay.pool.config import PoolConfig
 from kvrelay.pool.connection import Connection
 from kvrelay.pool.memory import Device
 from kvrelay.pool.scheduler import PoolScheduler
+from kvrelay.pool.steering import PoolSteering
 from kvrelay.pool.stores.tiers import TierStore
 from kvrelay.pool.worker import PoolWorker
 from kvrelay.system.memory import available_memory
@@ -33,7 +34,7 @@ class TierWorker(PoolWorker):
 
 def open_tiers(
     context: ConnectorContext, device: Device, host_bytes: int, disk_bytes: int, disk_path: Path | None
-) -> tuple[TierScheduler, TierWorker]:
+) -> tuple[TierScheduler, TierWorker, PoolSteering]:
     page_bytes = context.spec.page_bytes
     if host_bytes > (free := available_memory()):
         raise ConfigError(f"host_cache_size is {format_size(host_bytes)}, but {format_size(free)} is free")
@@ -43,5 +44,5 @@ def open_tiers(
     store = TierStore(page_bytes, host_bytes, disk_bytes, disk_path, device.pinner)
     # Here waiting saves a recompute for certain, so only a disk that has stalled is given up on.
     connection = Connection(context, PoolConfig(wait_for_pool=True), store)
-    connection.evictions = store.evictions.copy
-    return TierScheduler(connection, store), TierWorker(connection, device)
+    connection.evictions, connection.levels = store.evictions.copy, [store]
+    return TierScheduler(connection, store), TierWorker(connection, device), PoolSteering(connection)

@@ -43,6 +43,14 @@ def _add_relayed_routes(app: FastAPI, router: Router) -> None:
     async def look_up(request: Request) -> Response:
         return Responder(partial(router.look_up, await Call.read(request)))
 
+    @app.post("/cache/lookup")
+    @app.post("/cache/prefetch")
+    @app.post("/cache/pin")
+    @app.post("/cache/release")
+    @app.post("/cache/delete")
+    async def steer(request: Request) -> Response:
+        return Responder(partial(router.steer, await Call.read(request)))
+
     @app.get("/v1/responses/{response_id}")
     @app.delete("/v1/responses/{response_id}")
     @app.get("/v1/responses/{response_id}/input_items")

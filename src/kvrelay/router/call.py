@@ -21,7 +21,7 @@ Json = dict[str, Any]
 
 _TRACE_HEADERS = ("traceparent", "tracestate")
 _PASSED_HEADERS = ("authorization", "x-api-key", "x-cache-salt", "x-request-id", *_TRACE_HEADERS, *CONVERSATION_HEADERS)
-_TAKE_IMAGES = ("/v1/chat/completions", "/v1/responses", "/v1/messages", "/tokenize")
+_TAKE_IMAGES = ("/v1/chat/completions", "/v1/responses", "/v1/messages", "/tokenize", "/cache/")
 _UNFIT_FOR_A_HEADER = re.compile("[\x00-\x08\x0a-\x1f\x7f\udc80-\udcff]")
 
 

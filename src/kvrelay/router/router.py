@@ -13,6 +13,7 @@ from kvrelay.router.disaggregation import Disaggregation
 from kvrelay.router.fleet import Fleet
 from kvrelay.router.members import Members
 from kvrelay.router.policies import POLICIES, LeastLoad
+from kvrelay.router.steering import steer
 from kvrelay.router.stored_responses import StoredResponses
 from kvrelay.web.responder import Writer
 
@@ -40,6 +41,7 @@ class Router:
             {context: options.context_servers, self._servers: options.servers, self._for_lookups: options.servers},
             lambda url: Backend(url, session, options.reply_timeout_s, options.api_key),
         )
+        self._computing = context if options.context_servers else self._servers
         self.stored = StoredResponses(self._servers)
         self.disaggregation = Disaggregation(context, self._servers) if options.context_servers else None
 
@@ -57,6 +59,9 @@ class Router:
 
     async def look_up(self, call: Call, writer: Writer) -> None:
         await self._for_lookups.relay(await self.stored.with_items(call), writer)
+
+    async def steer(self, call: Call, writer: Writer) -> None:
+        await steer(self.backends, self._computing, call, writer)
 
     async def watch_servers(self) -> None:
         """Returns once each has been checked."""

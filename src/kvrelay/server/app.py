@@ -26,6 +26,7 @@ from kvrelay.server.responses.body import ResponsesBody, StoredItemsBody
 from kvrelay.server.responses.routes import Responses
 from kvrelay.server.responses.store import ResponseStore
 from kvrelay.server.responses.stored_routes import StoredRoutes
+from kvrelay.server.steering import STEERING_BODIES, steering_routes
 from kvrelay.web.drain import is_stopping
 from kvrelay.web.guards import add_guards
 from kvrelay.web.request import body_limit, read_body, read_field_names
@@ -42,6 +43,7 @@ _BODIES: dict[str, type[BaseModel]] = {
     "/tokenize": TokenizeBody,
     "/detokenize": DetokenizeBody,
     "/release_handoff": ReleaseBody,
+    **STEERING_BODIES,
 }
 
 
@@ -60,6 +62,7 @@ def create_app(
     app.include_router(_completion_routes(preparer))
     app.include_router(_response_routes(preparer, ResponseStore(store_bytes)))
     app.include_router(_message_routes(preparer))
+    app.include_router(steering_routes(preparer))
     app.include_router(_model_routes(model))
     app.include_router(_operator_routes(frontend, metrics))
 

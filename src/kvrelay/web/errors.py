@@ -4,6 +4,9 @@ from starlette.exceptions import HTTPException
 
 from kvrelay.errors import ContextLengthError, KvRelayError, OverloadedError, RequestError
 
+UNKNOWN_CONVERSATION = "conversation_not_found"
+"""The code on which a router asks its other servers."""
+
 
 class HttpError(KvRelayError):
     """A refusal that only HTTP has a word for."""

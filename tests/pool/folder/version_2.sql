@@ -57,6 +57,10 @@ BEGIN
     UPDATE pool SET kept_bytes = kept_bytes + iif(new.priority IS NULL, -new.size, new.size);
 END;
 
+CREATE TRIGGER unpin AFTER DELETE ON pages WHEN old.priority IS NOT NULL
+BEGIN
+    DELETE FROM pins WHERE key = old.key;
+END;
 CREATE TRIGGER uncount_kept AFTER DELETE ON pages WHEN old.priority IS NOT NULL
 BEGIN
     UPDATE pool SET kept_bytes = kept_bytes - old.size;

@@ -24,6 +24,7 @@ class PageAllocator:
         """By cause."""
         self._holders = [0] * total
         self._keys: list[PageKey | None] = [None] * total
+        self._tenants: list[str | None] = [None] * total
         self._priorities = [NORMAL] * total
         self._index: dict[PageKey, int] = {}
         self._transient: set[int] = set()
@@ -85,7 +86,7 @@ class PageAllocator:
             else:
                 self._cached.push(page, self._priorities[page])
 
-    def publish(self, page: int, key: PageKey, *, transient: bool = False) -> None:
+    def publish(self, page: int, key: PageKey, *, transient: bool = False, tenant: str | None = None) -> None:
         """Make a held page findable. A transient one turns blank when its last holder lets go."""
         twin = self._index.get(key)
         if twin is not None and self._holders[twin]:
@@ -95,7 +96,7 @@ class PageAllocator:
             # The newer copy takes over, so that a head is never older than the tail computed behind it.
             self._priorities[page], transient = self._priorities[twin], False
             self.drop(key)
-        self._keys[page], self._index[key] = key, page
+        self._keys[page], self._index[key], self._tenants[page] = key, page, tenant
         if transient:
             self._transient.add(page)
 
@@ -122,11 +123,22 @@ class PageAllocator:
                 self.evictions[cause] += 1
 
     def clear(self) -> None:
-        """Forget all content. Held pages stay with their holders, but can no longer be found."""
-        self.evictions["reset"] += len(self._index)
-        for key, page in list(self._index.items()):
+        self.evictions["reset"] += self.forget(self._index)
+
+    def forget(self, keys: Iterable[PageKey]) -> int:
+        """Gives how many there were. Held pages stay with their holders, but can no longer be found."""
+        pages = {key: self._index[key] for key in keys if key in self._index}
+        for key, page in pages.items():
             self.drop(key)
             self._unkey(page)
+        return len(pages)
+
+    def tenant(self, page: int) -> str | None:
+        """Of a page that has a key."""
+        return self._tenants[page]
+
+    def keys_of(self, tenant: str | None) -> list[PageKey]:
+        return [key for key, page in self._index.items() if self._tenants[page] == tenant]
 
     def begin_spill(self) -> tuple[int, PageKey] | None:
         """Hold the next page that eviction would take."""

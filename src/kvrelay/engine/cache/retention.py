@@ -63,15 +63,15 @@ class RetentionPolicy:
 
     def publish(self, table: PageTable, ref: PageRef) -> None:
         passing = self._policy != "all_reusable" and self.is_passing(table.content, ref)
-        self._allocator.publish(ref.page, (ref.group, ref.block_hash), transient=passing or not self._reuses)
+        self._publish(table.content, ref, transient=passing)
         if table.on_probation and self._allocator.priority(ref.page) == NORMAL:
             self._allocator.set_priority(ref.page, PROBATION)
         self._apply_rule(table.content, ref)
 
     def publish_loaded(self, content: Content, refs: Sequence[PageRef]) -> None:
         """They serve a hit at once, so none is passing."""
-        for group, _, block_hash, page in refs:
-            self._allocator.publish(page, (group, block_hash), transient=not self._reuses)
+        for ref in refs:
+            self._publish(content, ref, transient=False)
         self._reward(content, refs)
 
     def reuse(self, content: Content, refs: Sequence[PageRef]) -> None:
@@ -99,6 +99,11 @@ class RetentionPolicy:
             return False
         in_reply = ref.block >= content.prompt_length // spec.tokens_per_block
         return in_reply or ref.block in spec.skipped_blocks(ref.group, self._earliest_follow_up(content))
+
+    def _publish(self, content: Content, ref: PageRef, *, transient: bool) -> None:
+        if not content.is_deleted:
+            key = ref.group, ref.block_hash
+            self._allocator.publish(ref.page, key, transient=transient or not self._reuses, tenant=content.tenant)
 
     def _earliest_follow_up(self, content: Content) -> int:
         """With a draft head the last block's key covers the token after it, which a follow-up may not share."""

@@ -34,6 +34,8 @@ class Content:
         self.shareable_blocks = next(unnamed, traits.max_seq_len) // tokens_per_block
         """No other request can ever have the hashes of the rest."""
         self.tenant = tenant_of(request.cache_salt)
+        self.is_deleted = False
+        """Its salt or its prefix was deleted after it arrived, so none of its pages is cached or saved any more."""
         self.begun_at: float | None = None
         """When it was first considered for the batch."""
         self._size = tokens_per_block

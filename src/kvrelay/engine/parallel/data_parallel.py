@@ -1,6 +1,7 @@
 """Attention data parallelism: each rank has a whole engine, and rank 0 deals the requests out among them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import msgspec
 import torch
@@ -10,6 +11,7 @@ from kvrelay.core.messages import (
     Command,
     ReleaseHandoff,
     ResetCache,
+    Steer,
     Stop,
     Submit,
     Update,
@@ -18,6 +20,7 @@ from kvrelay.core.messages import (
 )
 from kvrelay.core.request import Output, Request, Token
 from kvrelay.core.stats import Stats, add_values
+from kvrelay.core.steering import Steered, Steering
 from kvrelay.core.step import StepPlan
 from kvrelay.engine.commands import dispatch, take_update
 from kvrelay.engine.engine import Engine
@@ -87,9 +90,18 @@ class DataParallelEngine:
         self._num_sent = [0] * len(links)
         self._statuses: dict[int, _Status] = {}
         self._outputs: list[Output] = []
+        self._calls: dict[int, tuple[int, list[Steered]]] = {}
+        """Of each steering call: how many owners were asked, and their answers so far."""
 
     def submit(self, request: Request) -> None:
         self._tell(self._chooser.choose(request), Submit.of(request))
+
+    def steer(self, request: Request, steering: Steering) -> None:
+        """Each owner has a cache of its own. Pins are the pool's, so one owner keeps them all."""
+        owners = range(1 if steering.action in ("pin", "release") else 1 + len(self._links))
+        self._calls[request.id] = len(owners), []
+        for owner in owners:
+            self._tell(owner, Steer(Submit.of(request), steering))
 
     def abort(self, request_id: int) -> None:
         self._chooser.end(request_id)
@@ -107,11 +119,14 @@ class DataParallelEngine:
 
     def step(self) -> bool:
         progressed = self._own.step() | self._lockstep.end_round()
-        outputs = self._own.take_outputs()
+        outputs, answers = self._own.take_outputs(), self._own.take_answers()
         for index, link in enumerate(self._links):
             for status in map(_decode_status, link.receive()):
                 self._statuses[index] = status
                 outputs += [*status.update.tokens, *status.update.failures]
+                answers += status.update.answers
+        for answer in answers:
+            self._calls[answer.request_id][1].append(answer)
         for output in outputs:
             if not isinstance(output, Token) or output.finish_reason:
                 self._chooser.end(output.request_id)
@@ -121,6 +136,10 @@ class DataParallelEngine:
     def take_outputs(self) -> list[Output]:
         outputs, self._outputs = self._outputs, []
         return outputs
+
+    def take_answers(self) -> list[Steered]:
+        done = [request_id for request_id, (asked, answers) in self._calls.items() if len(answers) == asked]
+        return [_merged(self._calls.pop(request_id)[1]) for request_id in done]
 
     @property
     def is_idle(self) -> bool:
@@ -148,6 +167,12 @@ class DataParallelEngine:
         else:
             self._links[owner - 1].send(encode(command))
             self._num_sent[owner - 1] += 1
+
+
+def _merged(answers: list[Steered]) -> Steered:
+    """Any refusal, or else the longest hit and the sum of the counts."""
+    best = max(answers, key=lambda each: (each.refusal is not None, each.cached.total, each.cached.device))
+    return replace(best, count=sum(each.count for each in answers))
 
 
 def serve_as_owner(engine: Engine, lockstep: Lockstep, link: Link) -> None:

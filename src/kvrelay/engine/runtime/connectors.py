@@ -22,6 +22,7 @@ from kvrelay.pool.config import KvConnectorConfig
 from kvrelay.pool.keys import KeySpace
 from kvrelay.pool.memory import Device
 from kvrelay.pool.scheduler import PoolScheduler
+from kvrelay.pool.steering import PoolSteering
 from kvrelay.pool.tiers import open_tiers
 from kvrelay.pool.transfer.devices import pool_device
 from kvrelay.pool.worker import PoolWorker
@@ -65,7 +66,8 @@ def connect(config: KvConnectorConfig, context: ConnectorContext, memory: KvMemo
         return ConnectorSetup(connector, f"connector {config.connector_module}")
     device = pool_device(memory.pages.device)
     pool = connection.connect(config.store, context, device)
-    return ConnectorSetup(join(PoolScheduler(pool), PoolWorker(pool, device)), pool.description, pool.keys, pool.host)
+    connector = replace(join(PoolScheduler(pool), PoolWorker(pool, device)), steering=PoolSteering(pool))
+    return ConnectorSetup(connector, pool.description, pool.keys, pool.host)
 
 
 def start_workers(
@@ -81,9 +83,10 @@ def start_workers(
     connector = pool.connector if pool and not capacity else None
     if cache.has_tiers:
         private = ConnectorContext(context.spec, "private", wake=context.wake)
-        connector = join(
-            *open_tiers(private, device, cache.host_cache_size, cache.disk_cache_size, cache.disk_cache_path)
+        scheduler, worker, steering = open_tiers(
+            private, device, cache.host_cache_size, cache.disk_cache_size, cache.disk_cache_path
         )
+        connector = replace(join(scheduler, worker), steering=steering)
     if connector:
         connector.worker.register_kv_cache_layout(layout)
     if not (signer and (config := settings.cache_transceiver_config)):

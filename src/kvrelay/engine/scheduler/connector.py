@@ -8,6 +8,7 @@ from kvrelay.connector.halves import KvCacheConnectorScheduler, KvCacheConnector
 from kvrelay.connector.values import ConnectorRequest, Offer, SchedulerOutput
 from kvrelay.core.layout import PageRef
 from kvrelay.errors import ConfigError
+from kvrelay.pool.steering import PoolSteering
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +20,7 @@ class Connector:
     has_meta: Callable[[], bool]
     vet: Callable[[Sequence[PageRef]], list[PageRef]] = list
     """Gives those of the pages that arrived which may be used, for a connector that is not known to check them."""
+    steering: PoolSteering | None = None
 
     @property
     def is_lower_tier(self) -> bool:

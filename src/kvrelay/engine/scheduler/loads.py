@@ -121,6 +121,10 @@ class Loads:
         size = self._cache.spec.page_bytes
         return {LOADED_BYTES.key(tier): pages * size for tier, pages in self._loaded_pages.items()}
 
+    def sequences(self) -> list[Sequence]:
+        """A load may outlive its request."""
+        return [load.seq for load in self._open.values()]
+
     def reserve(self, seq: Sequence, start: int) -> Reservation | None:
         """What the connector can add to a local hit of `start` tokens, or None if it cannot say yet."""
         seq.content.begun_at = seq.content.begun_at or self._clock()

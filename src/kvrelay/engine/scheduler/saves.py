@@ -34,10 +34,10 @@ class Saves:
         return len(self._holds)
 
     def offer(self, content: Content, refs: Iterable[PageRef], *, reused: bool = False) -> None:
-        for ref in refs if self._when == "computed" else ():
+        for ref in refs if self._when == "computed" and not content.is_deleted else ():
             if ref.page not in self._pages and ref.block < content.shareable_blocks:
                 self._allocator.hold(ref.page)
-                self._add(ref, reused, self._cache.retention.is_passing(content, ref), content)
+                self._add(ref, reused, self._cache.retention.is_passing(content, ref), content.begun_at, content.tenant)
 
     def spill(self, pages_wanted: int) -> None:
         """Send the oldest pages down ahead of need, so that no step waits for the copy."""
@@ -46,7 +46,7 @@ class Saves:
         target = max(self._spill_ahead, self._allocator.num_ready + pages_wanted)
         while self._allocator.num_ready + len(self._holds) < target and (victim := self._allocator.begin_spill()):
             page, (group, block_hash) = victim
-            self._add(PageRef(group, 0, block_hash, page), reused=False, expendable=False)
+            self._add(PageRef(group, 0, block_hash, page), False, False, self._clock(), self._allocator.tenant(page))
 
     def take(self) -> tuple[PageSave, ...]:
         saves, self.undelivered = tuple(self.undelivered), []
@@ -66,12 +66,14 @@ class Saves:
         now, holders = self._clock(), self._allocator.holders
         return tuple(key for key, hold in self._holds.items() if holders(hold.ref.page) == 1 and now < hold.overdue_at)
 
+    def holds_any(self, block_hashes: Iterable[bytes]) -> bool:
+        return not {hold.ref.block_hash for hold in self._holds.values()}.isdisjoint(block_hashes)
+
     def any_may_end(self) -> bool:
         now = self._clock()
         return any(now < hold.overdue_at for hold in self._holds.values())
 
-    def _add(self, ref: PageRef, reused: bool, expendable: bool, content: Content | None = None) -> None:
-        begun_at, tenant = (content.begun_at, content.tenant) if content else (None, None)
+    def _add(self, ref: PageRef, reused: bool, expendable: bool, begun_at: float | None, tenant: str | None) -> None:
         save = PageSave(next(self._ids), ref, reused, expendable, self._allocator.priority(ref.page), begun_at, tenant)
         self._holds[save.save_id] = _Hold(ref, self._clock() + PATIENCE_SECONDS)
         self._pages.add(ref.page)

@@ -12,6 +12,7 @@ from kvrelay.core.stats import EVICTED_PAGES
 from kvrelay.core.step import StepPlan, StepResult
 from kvrelay.core.traits import ModelTraits
 from kvrelay.engine.cache.manager import CacheManager
+from kvrelay.engine.cache.table import Content
 from kvrelay.engine.handoff.orders import HandoffOrders, Tickets
 from kvrelay.engine.scheduler.admission import Admission, Verdict
 from kvrelay.engine.scheduler.batch import Batch, StepsInFlight, add_chunk
@@ -25,6 +26,7 @@ from kvrelay.engine.scheduler.prefixes import InFlightPrefixes
 from kvrelay.engine.scheduler.saves import Saves
 from kvrelay.engine.scheduler.sequence import Sequence
 from kvrelay.engine.scheduler.settling import Settling
+from kvrelay.engine.scheduler.steering import SteeringCalls
 from kvrelay.errors import OverloadedError
 
 log = logging.getLogger(__name__)
@@ -71,6 +73,7 @@ class Scheduler:
         self._counts: Counter[str] = Counter()
         self._saved_seconds = 0.0
         self._settling = Settling(cache, self.saves, self.handoffs, self._counts)
+        self.steering = SteeringCalls(settings, self._intake, cache, self.saves, connector, self._contents, clock)
 
     # Requests
 
@@ -116,6 +119,9 @@ class Scheduler:
             "requests_waiting": len(self._waiting),
             "handoffs_held": len(self.handoffs.holds),
         }
+
+    def _contents(self) -> list[Content]:
+        return [seq.content for seq in (*self._waiting.values(), *self._running.values(), *self.loads.sequences())]
 
     # Planning
 

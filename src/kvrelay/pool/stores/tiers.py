@@ -7,12 +7,23 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from kvrelay.core.eviction import EvictionQueue, Priority
 from kvrelay.errors import ConfigError
+from kvrelay.pool.inspection import Deletion
 from kvrelay.pool.memory import HostMemory, Pinner
 from kvrelay.pool.stores.base import Location, PageWrite, Read, Write, view
+
+_REMEMBERED_SECONDS = 600
+"""How long a deletion is remembered. No save is under way for so long."""
+
+
+class _Entry(NamedTuple):
+    slot: int
+    priority: Priority
+    tenant: str | None
 
 
 class _Lease:
@@ -27,20 +38,20 @@ class _Slots:
         self._count = count
         self._free: list[int] = []
         self._order: EvictionQueue[str] = EvictionQueue(time.monotonic)
-        self.by_key: dict[str, tuple[int, Priority]] = {}
+        self.by_key: dict[str, _Entry] = {}
 
     def touch(self, key: str) -> bool:
         if key in self.by_key:
-            self._order.push(key, self.by_key[key][1])
+            self._order.push(key, self.by_key[key].priority)
         return key in self.by_key
 
-    def add(self, key: str, priority: Priority) -> int | None:
-        """A slot for `key`, if one is free."""
+    def add(self, page: PageWrite) -> int | None:
+        """A slot for `page`, if one is free."""
         if len(self.by_key) == self._count:
             return None
         slot = self._free.pop() if self._free else len(self.by_key)
-        self.by_key[key] = (slot, priority)
-        self._order.push(key, priority)
+        self.by_key[page.key] = _Entry(slot, page.priority, page.tenant)
+        self._order.push(page.key, page.priority)
         return slot
 
     def victim(self) -> str | None:
@@ -54,7 +65,7 @@ class _Slots:
 
     def remove(self, key: str) -> None:
         if key in self.by_key:
-            self._free.append(self.by_key.pop(key)[0])
+            self._free.append(self.by_key.pop(key).slot)
             self._order.discard(key)
 
 
@@ -65,6 +76,7 @@ class TierStore:
         self._size = page_bytes
         self.evictions = {"host": 0, "disk": 0}
         self._lock = threading.Lock()
+        self._deleted_at: dict[str, float] = {}
         self._leases: WeakValueDictionary[str, _Lease] = WeakValueDictionary()
         self._host = _Slots(host_bytes // page_bytes, self._leases)
         self._disk = _Slots(disk_bytes // page_bytes, self._leases)
@@ -97,6 +109,20 @@ class TierStore:
     def clear(self) -> None:
         self.remove([*self._host.by_key, *self._disk.by_key])
 
+    def delete_pages(self, keys: Sequence[str]) -> Deletion:
+        count = sum(self.contains(keys))
+        self.remove(keys)
+        return Deletion(deleted_pages=count)
+
+    def delete_tenant(self, tenant: str) -> Deletion:
+        """Pages that are on their way down are declined."""
+        with self._lock:
+            now = time.monotonic()
+            self._deleted_at = {each: at for each, at in self._deleted_at.items() if at > now - _REMEMBERED_SECONDS}
+            self._deleted_at[tenant] = now
+            keys = [key for key, entry in (self._host.by_key | self._disk.by_key).items() if entry.tenant == tenant]
+        return self.delete_pages(keys)
+
     def register(self, address: int, size: int) -> None:
         """Copies need no notice."""
 
@@ -109,25 +135,27 @@ class TierStore:
             return None
         lease = self._leases.setdefault(key, _Lease())
         if key in self._host.by_key:
-            return Location(self._size, "host", self._address(self._host.by_key[key][0]), lease, "host")
+            return Location(self._size, "host", self._address(self._host.by_key[key].slot), lease, "host")
         return Location(self._size, "disk", None, lease, "disk")
 
     def _read_from_disk(self, key: str, buffer: memoryview) -> Read:
         with suppress(KeyError, OSError):
-            if os.preadv(self._file, [buffer], self._disk.by_key[key][0] * self._size) == self._size:
+            if os.preadv(self._file, [buffer], self._disk.by_key[key].slot * self._size) == self._size:
                 return Read.DONE
         return Read.MISSING
 
     def _write(self, page: PageWrite) -> Write:
         with self._lock:
+            if page.tenant in self._deleted_at and (page.begun_at or 0) <= self._deleted_at[page.tenant]:
+                return Write.DECLINED
             if self._host.touch(page.key) or self._disk.touch(page.key):
                 return Write.DONE
             if (victim := self._host.victim()) is not None:
-                slot, priority = self._host.by_key[victim]
-                self._write_to_disk(PageWrite(victim, "", self._address(slot), priority))
+                slot, priority, tenant = self._host.by_key[victim]
+                self._write_to_disk(PageWrite(victim, "", self._address(slot), priority, tenant=tenant))
                 self._host.remove(victim)
                 self.evictions["host"] += 1
-            if (free := self._host.add(page.key, page.priority)) is None:
+            if (free := self._host.add(page)) is None:
                 return self._write_to_disk(page)
             view(self._address(free), self._size)[:] = view(page.address, self._size)
             return Write.DONE
@@ -136,7 +164,7 @@ class TierStore:
         if (victim := self._disk.victim()) is not None:
             self._disk.remove(victim)
             self.evictions["disk"] += 1
-        if (slot := self._disk.add(page.key, page.priority)) is None:
+        if (slot := self._disk.add(page)) is None:
             return Write.NO_ROOM
         with suppress(OSError):
             if os.pwrite(self._file, view(page.address, self._size), slot * self._size) == self._size:

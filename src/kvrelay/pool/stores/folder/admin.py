@@ -4,7 +4,7 @@ import os
 import shutil
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from itertools import accumulate
 from pathlib import Path
@@ -22,7 +22,8 @@ from kvrelay.pool.stores.folder.files import Extent, Files
 from kvrelay.pool.stores.folder.index import stored_limit
 from kvrelay.pool.stores.folder.members import Members
 from kvrelay.pool.stores.folder.migration import OLD_LAYOUT
-from kvrelay.pool.stores.folder.pages import Pages
+from kvrelay.pool.stores.folder.pages import IS_LISTED, Pages
+from kvrelay.pool.stores.folder.pins import Pins
 from kvrelay.pool.stores.folder.session import DATA, INDEX, MEMBERS
 from kvrelay.pool.stores.folder.space import Space
 from kvrelay.pool.stores.folder.store import LAYOUT
@@ -72,6 +73,20 @@ class FolderAdmin:
                 for [last] in sorted(rows):
                     yield from self._read(Pages(sql), last)
 
+    def pin(self, name: str, keys: Sequence[str], seconds: float, max_bytes: int) -> set[str]:
+        with self._open() as database, _transaction(database) as sql:
+            return Pins(sql, time.time_ns()).pin(name, keys, seconds, max_bytes)
+
+    def release(self, name: str, keys: Sequence[str]) -> int:
+        with self._open() as database, _transaction(database) as sql:
+            return Pins(sql, time.time_ns()).release(name, keys)
+
+    def delete_pages(self, keys: Sequence[str]) -> Deletion:
+        with self._open() as database:
+            with database.reading() as sql:
+                stored = list(Pages(sql).find(keys))
+            return Deletion(deleted_pages=self._delete(database, IS_LISTED, stored))
+
     def delete_all(self) -> Deletion:
         count = 0
         if has_old := self._old.is_dir():
@@ -81,6 +96,7 @@ class FolderAdmin:
         if (self._root / INDEX).exists() or not has_old:
             with self._open() as database:
                 count += self._delete(database, "saved_at <= ?", self._newest(database))
+                self._erase_holes(database)
         return Deletion(deleted_pages=count)
 
     def delete_tenant(self, tenant: str) -> Deletion:
@@ -89,6 +105,7 @@ class FolderAdmin:
                 Deletions(sql, time.time_ns()).add(tenant)
                 unknown = sql.value("SELECT count(*) FROM pages WHERE tenant IS NULL")
             count = self._delete(database, "saved_at <= ? AND tenant = ?", self._newest(database), tenant)
+            self._erase_holes(database)
         note = (
             f"{unknown} pages have no salt on record, and were left. Their requests had none, "
             "or they were stored by version 0.1 or by an engine that does not pass the salt on."
@@ -113,7 +130,6 @@ class FolderAdmin:
                 erase(self._files, slots)
                 space.free(slots)
             if not keys:
-                self._erase_holes(database)
                 return count
             count += len(keys)
             time.sleep(_PAUSE_SECONDS)

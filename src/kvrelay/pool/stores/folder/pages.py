@@ -10,7 +10,7 @@ from kvrelay.pool.stores.folder.files import Extent, slot_bytes
 
 _BATCH = 4096
 """The most pages whose priority ends in one transaction, so that none holds the lock for long."""
-_IS_LISTED = "key IN (SELECT value FROM json_each(?))"
+IS_LISTED = "key IN (SELECT value FROM json_each(?))"
 _END_PRIORITY = "UPDATE pages SET priority = NULL, kept_until = NULL WHERE rowid IN"
 
 
@@ -37,7 +37,7 @@ class Pages:
         return [index in found for index in range(len(keys))]
 
     def find(self, keys: Sequence[str]) -> dict[str, Extent]:
-        rows = self._sql.rows("key, file, start, size", f"pages WHERE {_IS_LISTED}", list(keys))
+        rows = self._sql.rows("key, file, start, size", f"pages WHERE {IS_LISTED}", list(keys))
         return {key: Extent(file, start, size) for key, file, start, size in rows}
 
     def add(self, pages: dict[NewPage, Extent], now: int) -> None:
@@ -54,7 +54,7 @@ class Pages:
     def remove(self, keys: Sequence[str]) -> list[Extent]:
         """Gives their slots."""
         places = self.find(keys).values()
-        self._sql.run(f"DELETE FROM pages WHERE {_IS_LISTED}", list(keys))
+        self._sql.run(f"DELETE FROM pages WHERE {IS_LISTED}", list(keys))
         return [place._replace(size=slot_bytes(place.size)) for place in places]
 
     def oldest(self, count: int) -> list[Victim]:
@@ -64,9 +64,10 @@ class Pages:
         return sorted(Victim(at, key, Extent(file, start, slot_bytes(size))) for at, key, file, start, size in rows)
 
     def keep(self, keys: Sequence[str], priority: float, until: int) -> None:
-        """One request cannot take away what another asked for."""
+        """One request cannot take away what another asked for, nor make a pin last longer."""
         changes = "priority = max(coalesce(priority, 0), ?), kept_until = max(coalesce(kept_until, 0), ?)"
-        self._sql.run(f"UPDATE pages SET {changes} WHERE {_IS_LISTED}", priority, until, list(keys))
+        unpinned = f"coalesce(priority, 0) <= {MAX_PRIORITY}"
+        self._sql.run(f"UPDATE pages SET {changes} WHERE {unpinned} AND {IS_LISTED}", priority, until, list(keys))
 
     def expire(self, now: int) -> None:
         self._sql.run(f"{_END_PRIORITY} (SELECT rowid FROM pages WHERE kept_until <= ? LIMIT ?)", now, _BATCH)

@@ -1,11 +1,13 @@
 """Mooncake Store as the pool's store. It stays the index, allocator and evictor, even for pages read in place."""
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 from kvrelay.core.eviction import Priority
 from kvrelay.errors import ConfigError
 from kvrelay.pool.config import MooncakeStoreConfig
+from kvrelay.pool.inspection import Deletion
 from kvrelay.pool.memory import Pinner
 from kvrelay.pool.stores.base import Location, PageWrite, Read, StoreError, Write, is_kept, keep_as_asked
 from kvrelay.pool.stores.mooncake.kept import KeptPages
@@ -70,6 +72,16 @@ class MooncakeStore:
     def keep(self, keys: Sequence[str], priority: Priority) -> None:
         if is_kept(priority):
             self._kept.add(keys, priority)
+
+    def delete_pages(self, keys: Sequence[str]) -> Deletion:
+        """A page that is being written is not stored yet, and so is left."""
+        stored = list(compress(keys, self.contains(keys))) if keys else []
+        if stored:
+            self.remove(stored)
+        return Deletion(deleted_pages=len(stored))
+
+    def delete_tenant(self, tenant: str) -> Deletion:
+        raise StoreError("Mooncake keeps no record of a page's salt")
 
     def remove(self, keys: Sequence[str]) -> None:
         _checked(self._store.batch_remove(list(keys), True))  # by force: our own lookup has just leased them
