@@ -20,6 +20,7 @@ def test_no_seed_violates_an_invariant():
     totals = sum(map(simulate, SEEDS), Counter())
     events = {"device_tokens", "loaded_tokens", "preemptions", "rejected", "shed", "trims", "loads_on_ranks"}
     events |= {"draft_tokens_accepted", "handoff_pages_received", "handoff_failures", "handoffs_expired"}
+    events |= {"deleted_pages", "looked_up_tokens"}
     assert events <= set(totals)
     assert totals["draft_tokens_accepted"] < totals["draft_tokens_proposed"]
 
