@@ -38,9 +38,9 @@ COMMANDS = get_group(bench.app).commands
 
 def listing():
     lines = ["Usage: python -m benchmarks NAME [OPTIONS]", "", "Installed with kvrelay, as `kvrelay bench NAME`:"]
-    lines += [f"  {name:16}{command.help}" for name, command in COMMANDS.items()]
+    lines += [f"  {name:20}{command.help}" for name, command in COMMANDS.items()]
     lines += ["", "For developers, in a checkout:"]
-    lines += [f"  {name:16}{summary(name)}" for name in MODULES]
+    lines += [f"  {name:20}{summary(name)}" for name in MODULES]
     return "\n".join(lines)
 
 

@@ -2,7 +2,6 @@
 
 import threading
 from contextlib import closing
-from types import SimpleNamespace
 
 import anthropic
 import openai
@@ -24,7 +23,7 @@ KEY = {"x-api-key": "k"}
 def listening(folder, name):
     server = ApiServer(folder)
     server.says(name)
-    server.engine.stop_reason, server.engine.stats = None, SimpleNamespace(pool=None)  # for /health
+    server.engine.stop_reason = None  # for /health
     with closing(Listener("127.0.0.1", 0)) as listener:
         app = create_app(server.frontend, MODEL_NAME, "k")
         web = uvicorn.Server(uvicorn.Config(app, lifespan="off", ws="none", log_config=None))

@@ -260,7 +260,7 @@ def test_nothing_private_is_shown(server, collector):
     for method, path in [("GET", "/v1/responses/private-id?private=1"), ("GET", "/private"), ("private", "/version")]:
         httpx.request(method, server.url + path, headers={"x-api-key": KEY})
     last = complete(server, [5], {"traceparent": f"00-{'12' * 16}-{CLIENT_SPAN}-01", "tracestate": "private"})
-    trace(collector, "12" * 16, 6)
+    trace(collector, "12" * 16, 5)
     logged(server, last.headers["x-request-id"])
     shown = [httpx.get(f"{server.url}/metrics").text, server.process.log_file.read_text(), str(collector.spans)]
     assert [("/v1/responses/{response_id}" in text, "private" in text.lower()) for text in shown] == [(True, False)] * 3
