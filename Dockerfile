@@ -8,7 +8,7 @@ RUN apt-get update \
 
 COPY pyproject.toml constraints.txt README.md LICENSE /usr/src/kvrelay/
 COPY src /usr/src/kvrelay/src
-RUN pip install --no-cache-dir --constraint /usr/src/kvrelay/constraints.txt '/usr/src/kvrelay[grpc,tracing]'
+RUN pip install --no-cache-dir --constraint /usr/src/kvrelay/constraints.txt '/usr/src/kvrelay[events,grpc,tracing]'
 
 RUN useradd --uid 10001 --user-group --create-home kvrelay
 USER 10001:10001

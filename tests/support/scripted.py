@@ -22,7 +22,7 @@ EOS = 2
 
 
 class ScriptedEngine:
-    def __init__(self, settings, log_level):
+    def __init__(self, settings, log_level, events):
         self.script, self.requests, self.released = [], [], []
         self.stats = Stats("none", {})
         self.cached = []

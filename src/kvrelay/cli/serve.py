@@ -1,5 +1,6 @@
 """`kvrelay serve`."""
 
+import json
 import re
 from contextlib import suppress
 from decimal import Decimal
@@ -101,6 +102,10 @@ def serve(
     otlp_traces_endpoint: Annotated[
         str | None, Option(metavar="URL", help="Send traces to this OpenTelemetry collector, by OTLP over HTTP.")
     ] = None,
+    kv_events_config: Annotated[
+        Any,
+        Option(metavar="JSON", parser=json.loads, help="Publish the cache's changes, with vLLM's keys."),
+    ] = None,
     enforce_eager: Annotated[bool, Option("--enforce-eager", help="Neither compile nor use CUDA graphs.")] = False,
 ) -> None:
     """Serve a model over an OpenAI-compatible API."""
@@ -137,6 +142,7 @@ def serve(
             tool_call_parser=tool_call_parser,
             reasoning_parser=reasoning_parser,
             otlp_traces_endpoint=otlp_traces_endpoint,
+            kv_events_config=kv_events_config,
             enforce_eager=enforce_eager or None,
         )
         launch = launch_of_this_process()

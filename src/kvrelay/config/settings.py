@@ -105,6 +105,19 @@ class CacheTransceiverConfig(Section):
     device_name: str | None = None
 
 
+class KvEventsConfig(Section):
+    """The keys are vLLM's."""
+
+    enable_kv_cache_events: bool = False
+    publisher: Annotated[Literal["zmq", "null"], AnyCase] = "zmq"
+    endpoint: str = "tcp://127.0.0.1:5557"
+    replay_endpoint: str | None = None
+    buffer_steps: PositiveInt = 10_000
+    hwm: Annotated[int, Field(ge=1, le=1 << 30)] = 100_000
+    max_queue_size: PositiveInt = 100_000
+    topic: str = ""
+
+
 class Settings(Section):
     model: str
     revision: Annotated[str, Field(min_length=1)] | None = None
@@ -126,6 +139,7 @@ class Settings(Section):
     context_parallel_size: Annotated[int, _only(1, "context parallelism")] = 1
     enable_attention_dp: bool = False
     kv_cache_config: KvCacheConfig = KvCacheConfig()
+    kv_events_config: KvEventsConfig = KvEventsConfig()
     scheduler_config: SchedulerConfig = SchedulerConfig()
     kv_connector_config: KvConnectorConfig | None = None
     speculative_config: SpeculativeConfig | None = None

@@ -38,7 +38,7 @@ _QUANTIZED_CACHE = Lacking(
     "a cache in another dtype than the model's", off=("auto",), instead="give auto, or the same as dtype"
 )
 _DRAFT_TREE = Lacking("drafting a tree")
-_KV_EVENTS = Lacking("publishing cache events")
+_KV_EVENTS = Lacking("this way to ask for cache events", instead="use kv_events_config, at the top level")
 
 LACKING = {
     "backend": Lacking("a backend other than pytorch", off=("pytorch",)),

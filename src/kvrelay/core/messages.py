@@ -6,6 +6,7 @@ from typing import Self
 
 import msgspec
 
+from kvrelay.core.changes import CacheChanges
 from kvrelay.core.request import Failure, Request, Token
 from kvrelay.core.stats import Stats
 from kvrelay.core.steering import Steered, Steering
@@ -77,6 +78,7 @@ class Update(Message, frozen=True):
     failures: list[Failure]
     stats: Stats
     answers: list[Steered]
+    changes: list[CacheChanges]
 
 
 class Died(Message, frozen=True):

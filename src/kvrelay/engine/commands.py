@@ -2,6 +2,7 @@
 
 from typing import Protocol
 
+from kvrelay.core.changes import CacheChanges
 from kvrelay.core.messages import Abort, Command, ReleaseHandoff, ResetCache, Steer, Stop, Submit, Update
 from kvrelay.core.request import Failure, Output, Request, Token
 from kvrelay.core.stats import Stats
@@ -28,6 +29,8 @@ class Commandable(Protocol):
     def take_outputs(self) -> list[Output]: ...
 
     def take_answers(self) -> list[Steered]: ...
+
+    def take_changes(self) -> list[CacheChanges]: ...
 
     @property
     def is_idle(self) -> bool: ...
@@ -57,4 +60,4 @@ def take_update(engine: Commandable) -> Update:
     outputs = engine.take_outputs()
     tokens = [output for output in outputs if isinstance(output, Token)]
     failures = [output for output in outputs if isinstance(output, Failure)]
-    return Update(tokens, failures, engine.stats(), engine.take_answers())
+    return Update(tokens, failures, engine.stats(), engine.take_answers(), engine.take_changes())

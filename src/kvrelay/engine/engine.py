@@ -6,6 +6,7 @@ from typing import Protocol
 
 from kvrelay.connector.halves import KvCacheConnectorWorker
 from kvrelay.connector.values import SchedulerOutput
+from kvrelay.core.changes import CacheChanges
 from kvrelay.core.request import Failure, Output, Request
 from kvrelay.core.stats import Stats, add_values
 from kvrelay.core.steering import Steered, Steering
@@ -105,6 +106,9 @@ class Engine:
 
     def take_answers(self) -> list[Steered]:
         return self._scheduler.steering.take_answers()
+
+    def take_changes(self) -> list[CacheChanges]:
+        return self._scheduler.take_changes()
 
     @property
     def is_idle(self) -> bool:

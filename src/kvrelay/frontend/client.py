@@ -34,6 +34,7 @@ from kvrelay.core.stats import METRICS, Stats
 from kvrelay.core.steering import Steered, Steering
 from kvrelay.core.tickets import Signer
 from kvrelay.errors import ConfigError, EngineError, KvRelayError, OverloadedError, RequestError
+from kvrelay.frontend.events.log import EventLog
 from kvrelay.system.sizes import MIB
 
 log = logging.getLogger(__name__)
@@ -50,11 +51,12 @@ Deliver = Callable[[Output], None]
 class EngineClient:
     """Safe to use from any thread. Every request that is not aborted gets a last token or a `Failure`."""
 
-    def __init__(self, settings: Settings, log_level: str) -> None:
+    def __init__(self, settings: Settings, log_level: str, events: EventLog | None = None) -> None:
         self.stats = Stats("none" if settings.kv_connector_config is None else "ok", {})
         """At least as new as any output delivered."""
         self.stop_reason: str | None = None
         """Why requests are no longer taken."""
+        self._events = events
         self._hands_off = settings.cache_transceiver_config is not None
         self._ready: Future[Ready] = Future()
         self._open: dict[int, Deliver] = {}
@@ -152,6 +154,9 @@ class EngineClient:
 
     def _apply(self, update: Update) -> None:
         self.stats = update.stats
+        if self._events:
+            for changes in update.changes:
+                self._events.add(changes)
         with self._lock:
             for token in update.tokens:
                 self._route(token, is_last=token.finish_reason is not None)

@@ -2,19 +2,20 @@
 
 import itertools
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
 
 from kvrelay.checkpoint.files import resolve_model
-from kvrelay.config.settings import Settings
+from kvrelay.config.settings import KvEventsConfig, Settings
 from kvrelay.core.request import Image, Request
 from kvrelay.core.retention import Retention
 from kvrelay.core.sampling import SamplingParams
 from kvrelay.core.steering import Steered, Steering
-from kvrelay.errors import RequestError
+from kvrelay.errors import ConfigError, RequestError
 from kvrelay.frontend.cache_misses import CacheMisses
 from kvrelay.frontend.client import Deliver, EngineClient
+from kvrelay.frontend.events.log import EventLog
 from kvrelay.frontend.formats.reply_format import ReplyFormat
 from kvrelay.frontend.generation import Generation
 from kvrelay.frontend.history import History, Turn
@@ -87,18 +88,19 @@ class Frontend:
         self._image_budget = ImageBudget()
         self._history = History()
         self.metrics = RequestMetrics()
-        with ExitStack() as on_failure:
+        with ExitStack() as cleanup:
+            self.events = _start_events(settings.kv_events_config, cleanup)
             with signals_deferred():
                 resolved = settings.model_copy(update={"model": str(folder), "revision": None})
-                self.engine = EngineClient(resolved, log_level)
-                on_failure.callback(self.close)
+                self.engine = EngineClient(resolved, log_level, self.events)
+                cleanup.callback(self.engine.close)
             self.tokenizer = load_tokenizer(folder, overrides)  # while the engine loads the model
             images = load_image_prompter(folder, settings.allowed_media_hosts)
             self.info = self.engine.wait_ready()
             self.prompts = PromptEncoder(self.tokenizer, images, self.info)
             self._rules = TokenRuleEncoder(self.tokenizer, self.prompts)
             self._misses = CacheMisses(settings, self.engine, self.info.tokens_per_block, self._history)
-            on_failure.pop_all()
+            self._cleanup = cleanup.pop_all()
 
     def truncator(self, truncation: Truncation, params: SamplingParams) -> Truncator:
         return Truncator(self.prompts, self.info, truncation, params.max_tokens)
@@ -144,7 +146,7 @@ class Frontend:
         return self._history.last_tokens(Turn.of(self._naming(Job([], SamplingParams(), cache, extras))))
 
     def close(self) -> None:
-        self.engine.close()
+        self._cleanup.close()
 
     def _delete_turns(self, request: Request, answer: Future[Steered]) -> None:
         """Or a conversation's id could bring back what was deleted. Until then it is needed, to try again."""
@@ -185,3 +187,16 @@ class Frontend:
                 raise RequestError("grammar", "this model has no tokenizer to follow a schema or grammar with")
         if (adapter := job.extras.adapter) is not None and adapter not in self.info.adapters:
             raise RequestError("adapter", f"there is no adapter {adapter!r}, only {list(self.info.adapters)}")
+
+
+def _start_events(config: KvEventsConfig, cleanup: ExitStack) -> EventLog | None:
+    if not config.enable_kv_cache_events:
+        return None
+    events = EventLog(config.buffer_steps)
+    if config.publisher == "zmq":
+        try:
+            from kvrelay.frontend.events.zeromq import Publisher
+        except ModuleNotFoundError as error:
+            raise ConfigError(f"KV events need an optional extra: pip install 'kvrelay[events]' ({error})") from None
+        events.on_batch = cleanup.enter_context(closing(Publisher(config, events))).publish
+    return events

@@ -65,10 +65,10 @@ def test_the_tokenizer_can_be_rebuilt_from_what_is_sent(server, tokenizer, tmp_p
     assert not list(tmp_path.glob("*.safetensors"))
 
 
-def test_embeddings_and_cache_events_are_unimplemented(server):
+def test_embeddings_and_cache_events_that_are_off_are_unimplemented(server):
     assert server.stub.Embed.future(pb.EmbedRequest()).code() == StatusCode.UNIMPLEMENTED
     events = server.stub.SubscribeKvEvents(common_pb2.SubscribeKvEventsRequest())
-    assert failure_of(events) == (StatusCode.UNIMPLEMENTED, "cache events are not supported")
+    assert failure_of(events) == (StatusCode.UNIMPLEMENTED, "cache events are off; kv_events_config turns them on")
 
 
 def test_the_port_is_not_shared(server):

@@ -7,6 +7,7 @@ from kvrelay.core.eviction import Clock
 from kvrelay.core.hashing import digest
 from kvrelay.core.layout import CacheSpec, HasPage, PageRef
 from kvrelay.core.step import NO_PAGE, PageCopy
+from kvrelay.engine.cache.changes import ChangeTracker
 from kvrelay.engine.cache.pages import PageAllocator
 from kvrelay.engine.cache.partial import PartialIndex
 from kvrelay.engine.cache.retention import RetentionPolicy
@@ -17,10 +18,19 @@ Hole = tuple[int, int]
 
 
 class CacheManager:
-    def __init__(self, spec: CacheSpec, allocator: PageAllocator, config: KvCacheConfig, clock: Clock) -> None:
+    def __init__(
+        self,
+        spec: CacheSpec,
+        allocator: PageAllocator,
+        config: KvCacheConfig,
+        clock: Clock,
+        *,
+        tracks_changes: bool = False,
+    ) -> None:
         self.spec = spec
         self.allocator = allocator
-        self.retention = RetentionPolicy(spec, allocator, config, clock)
+        self.changes = ChangeTracker(spec, allocator) if tracks_changes else None
+        self.retention = RetentionPolicy(spec, allocator, config, clock, self.changes)
         self.reuses = config.enable_block_reuse
         self._groups = range(len(spec.groups))
         self._partial = PartialIndex(allocator.capacity) if self.reuses and config.enable_partial_reuse else None

@@ -1,7 +1,7 @@
 """Every page of the device cache: who holds it, and what it can be found by."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from kvrelay.core.eviction import NORMAL, Clock, EvictionQueue, Priority
 
@@ -22,6 +22,7 @@ class PageAllocator:
         self.spills = spills
         self.evictions: Counter[str] = Counter()
         """By cause."""
+        self.on_forget: Callable[[PageKey], None] | None = None
         self._holders = [0] * total
         self._keys: list[PageKey | None] = [None] * total
         self._tenants: list[str | None] = [None] * total
@@ -172,5 +173,7 @@ class PageAllocator:
         key = self._keys[page]
         if key is not None:
             del self._index[key]
+            if self.on_forget:
+                self.on_forget(key)
         self._keys[page], self._priorities[page] = None, NORMAL
         self.keep(page)

@@ -9,6 +9,7 @@ from kvrelay.core.eviction import NORMAL, Clock, Priority
 from kvrelay.core.layout import CacheSpec, PageRef
 from kvrelay.core.request import Request
 from kvrelay.core.retention import DEFAULT_PRIORITY
+from kvrelay.engine.cache.changes import ChangeTracker
 from kvrelay.engine.cache.conversations import Conversations, Plan
 from kvrelay.engine.cache.pages import PageAllocator
 from kvrelay.engine.cache.table import Content, PageTable
@@ -45,9 +46,16 @@ class RecentPrompts:
 class RetentionPolicy:
     """The reuse policy, `kv_cache_retention` and probation, applied to pages as they are published and reused."""
 
-    def __init__(self, spec: CacheSpec, allocator: PageAllocator, config: KvCacheConfig, clock: Clock) -> None:
+    def __init__(
+        self,
+        spec: CacheSpec,
+        allocator: PageAllocator,
+        config: KvCacheConfig,
+        clock: Clock,
+        changes: ChangeTracker | None,
+    ) -> None:
         self._spec, self._allocator, self._clock = spec, allocator, clock
-        self._reuses = config.enable_block_reuse
+        self._reuses, self._changes = config.enable_block_reuse, changes
         self._policy = config.block_reuse_config.policy
         self._recent = RecentPrompts(allocator.capacity)
         self.conversations = Conversations(allocator, config.block_reuse_config.max_num_turns)
@@ -104,6 +112,8 @@ class RetentionPolicy:
         if not content.is_deleted:
             key = ref.group, ref.block_hash
             self._allocator.publish(ref.page, key, transient=transient or not self._reuses, tenant=content.tenant)
+            if self._changes:
+                self._changes.published(content, ref)
 
     def _earliest_follow_up(self, content: Content) -> int:
         """With a draft head the last block's key covers the token after it, which a follow-up may not share."""

@@ -6,6 +6,7 @@ from dataclasses import replace
 import msgspec
 import torch
 
+from kvrelay.core.changes import CacheChanges
 from kvrelay.core.messages import (
     Abort,
     Command,
@@ -90,6 +91,7 @@ class DataParallelEngine:
         self._num_sent = [0] * len(links)
         self._statuses: dict[int, _Status] = {}
         self._outputs: list[Output] = []
+        self._changes: list[CacheChanges] = []
         self._calls: dict[int, tuple[int, list[Steered]]] = {}
         """Of each steering call: how many owners were asked, and their answers so far."""
 
@@ -125,6 +127,7 @@ class DataParallelEngine:
                 self._statuses[index] = status
                 outputs += [*status.update.tokens, *status.update.failures]
                 answers += status.update.answers
+                self._changes += status.update.changes
         for answer in answers:
             self._calls[answer.request_id][1].append(answer)
         for output in outputs:
@@ -140,6 +143,10 @@ class DataParallelEngine:
     def take_answers(self) -> list[Steered]:
         done = [request_id for request_id, (asked, answers) in self._calls.items() if len(answers) == asked]
         return [_merged(self._calls.pop(request_id)[1]) for request_id in done]
+
+    def take_changes(self) -> list[CacheChanges]:
+        changes, self._changes = self._changes, []
+        return changes + self._own.take_changes()
 
     @property
     def is_idle(self) -> bool:

@@ -196,7 +196,8 @@ def make_engine(
     connector = workers.connector
     spills, clock = connector is not None and connector.is_lower_tier, time.monotonic
     pages = PageAllocator(components.num_pages, clock, num_spare=components.num_spare, spills=spills)
-    cache = CacheManager(components.executor.memory.spec, pages, settings.kv_cache_config, clock)
+    spec, has_events = components.executor.memory.spec, settings.kv_events_config.enable_kv_cache_events
+    cache = CacheManager(spec, pages, settings.kv_cache_config, clock, tracks_changes=has_events)
     traits, compile_grammar = components.traits, components.compiler.prepare
     scheduler = Scheduler(settings, traits, cache, connector, clock, workers.tickets, compile_grammar)
     if components.timing:

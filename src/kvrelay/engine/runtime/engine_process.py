@@ -94,7 +94,7 @@ class EngineLoop:
 
     def _send_update(self) -> None:
         update = take_update(self._engine)
-        if update.tokens or update.failures or update.answers or update.stats != self._sent:
+        if update.tokens or update.failures or update.answers or update.changes or update.stats != self._sent:
             _send(self._connection, update)
             self._sent = update.stats
 

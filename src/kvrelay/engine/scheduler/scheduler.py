@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from kvrelay.config.settings import Settings
 from kvrelay.connector.values import SchedulerOutput
+from kvrelay.core.changes import CacheChanges
 from kvrelay.core.eviction import Clock
 from kvrelay.core.request import Failure, Output, Request, Token
 from kvrelay.core.stats import EVICTED_PAGES
@@ -106,6 +107,9 @@ class Scheduler:
     def take_outputs(self) -> list[Output]:
         outputs, self._outputs = self._outputs, []
         return outputs
+
+    def take_changes(self) -> list[CacheChanges]:
+        return self._cache.changes.take() if self._cache.changes else []
 
     def stats(self) -> dict[str, float]:
         return {

@@ -8,6 +8,7 @@ from functools import cache, partial
 from grpc import StatusCode
 from grpc.aio import ServicerContext
 from smg_grpc_proto.generated import trtllm_service_pb2 as pb
+from smg_grpc_proto.generated.common_pb2 import SubscribeKvEventsRequest
 
 from kvrelay.config.settings import Settings
 from kvrelay.errors import KvRelayError, OverloadedError, RequestError
@@ -15,6 +16,7 @@ from kvrelay.frontend.frontend import Frontend, Job
 from kvrelay.frontend.text.tokenizer import has_tokenizer
 from kvrelay.server.delta_stream import MergedStream
 from kvrelay.server.grpc import info
+from kvrelay.server.grpc.events import subscribe
 from kvrelay.server.grpc.replies import Replies
 from kvrelay.server.grpc.request import FIELD_NAMES, read_jobs
 from kvrelay.web.drain import STOP_REASON, Drain
@@ -50,8 +52,7 @@ class Service:
         return pb.AbortResponse(success=found, message="aborted" if found else "no open request has this id")
 
     async def HealthCheck(self, request: object, context: ServicerContext) -> pb.HealthCheckResponse:
-        is_down = self.drain.is_stopping or self._frontend.engine.stop_reason
-        return pb.HealthCheckResponse(status="UNAVAILABLE" if is_down else "OK")
+        return pb.HealthCheckResponse(status="UNAVAILABLE" if self._is_down() else "OK")
 
     async def GetModelInfo(self, request: object, context: ServicerContext) -> pb.GetModelInfoResponse:
         return self._model_info
@@ -69,8 +70,16 @@ class Service:
     async def Embed(self, request: object, context: ServicerContext) -> None:
         await context.abort(StatusCode.UNIMPLEMENTED, "embeddings are not supported")
 
-    async def SubscribeKvEvents(self, request: object, context: ServicerContext) -> None:
-        await context.abort(StatusCode.UNIMPLEMENTED, "cache events are not supported")
+    async def SubscribeKvEvents(self, request: SubscribeKvEventsRequest, context: ServicerContext) -> None:
+        if (events := self._frontend.events) is None:  # on this status, gateways stop asking
+            await context.abort(StatusCode.UNIMPLEMENTED, "cache events are off; kv_events_config turns them on")
+            return
+        async with _errors_as_status(context):
+            async for batch in subscribe(events, request.start_sequence_number, self._is_down):
+                await _write(context, batch)
+
+    def _is_down(self) -> bool:
+        return bool(self.drain.is_stopping or self._frontend.engine.stop_reason)
 
     @asynccontextmanager
     async def _reporting(self, request: pb.GenerateRequest, context: ServicerContext) -> AsyncIterator[None]:

@@ -1,0 +1,1 @@
+"""KV events, from which other routers learn what this server has cached."""

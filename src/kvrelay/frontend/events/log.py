@@ -1,0 +1,115 @@
+"""Numbers the cache's changes, and keeps what a subscriber needs to catch up."""
+
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from operator import attrgetter
+from typing import NamedTuple
+
+from kvrelay.core.changes import Block, BlockName, CacheChanges
+
+MAX_KEPT_CHANGES = 1 << 19
+"""Blocks stored or removed, in all the batches that are kept."""
+
+
+class Batch(NamedTuple):
+    """Its parts apply in this order."""
+
+    number: int
+    time: float
+    clears: bool
+    removed: list[BlockName]
+    stored: list[Block]
+
+    @property
+    def num_changes(self) -> int:
+        return len(self.removed) + len(self.stored)
+
+
+class EventLog:
+    """One thread adds, and any may read. Several attention-DP owners appear as one cache, as they have one address."""
+
+    def __init__(self, max_batches: int) -> None:
+        self.on_batch: Callable[[Batch], None] = lambda batch: None
+        self._max_batches, self._num_changes = max_batches, 0
+        self._batches = deque([Batch(0, time.time(), True, [], [])])  # whatever an earlier server here held is gone
+        self._blocks: dict[BlockName, Block] = {}
+        self._copies: Counter[BlockName] = Counter()
+        self._lock = threading.Lock()
+
+    def add(self, changes: CacheChanges) -> None:
+        with self._lock:
+            removed = list(filter(self._remove, changes.removed))
+            clears = bool(removed) and not self._blocks
+            stored = list(filter(self._store, changes.stored))
+            if not (removed or stored):
+                return
+            batch = Batch(self._batches[-1].number + 1, time.time(), clears, [] if clears else removed, stored)
+            self._keep(batch)
+        self.on_batch(batch)
+
+    def since(self, number: int) -> list[Batch] | None:
+        """The batches from `number` on. None if they are no longer kept, or the number is an earlier server's."""
+        with self._lock:
+            count = self._batches[-1].number + 1 - number
+            return list(islice(reversed(self._batches), count))[::-1] if 0 <= count <= len(self._batches) else None
+
+    def snapshot(self) -> Batch:
+        """Stands for all batches so far."""
+        with self._lock:
+            number, blocks = self._batches[-1].number, self._blocks.copy()
+        return Batch(number, time.time(), True, [], list(_parents_first(blocks)))
+
+    def _store(self, block: Block) -> bool:
+        self._copies[block.name] += 1
+        self._blocks.setdefault(block.name, block)
+        return self._copies[block.name] == 1
+
+    def _remove(self, name: BlockName) -> bool:
+        self._copies[name] -= 1
+        if self._copies[name]:
+            return False
+        del self._copies[name], self._blocks[name]
+        return True
+
+    def _keep(self, batch: Batch) -> None:
+        batches = self._batches
+        while batches and (len(batches) >= self._max_batches or self._num_changes > MAX_KEPT_CHANGES):
+            self._num_changes -= batches.popleft().num_changes
+        batches.append(batch)
+        self._num_changes += batch.num_changes
+
+
+def runs(blocks: Iterable[Block]) -> list[list[Block]]:
+    """Each is of one layer group, and each block in it follows the one before."""
+    found: list[list[Block]] = []
+    for block in sorted(blocks, key=attrgetter("group")):
+        if found and found[-1][-1].name == (block.group, block.parent):
+            found[-1].append(block)
+        else:
+            found.append([block])
+    return found
+
+
+def by_group(names: Iterable[BlockName]) -> dict[int, list[int]]:
+    hashes: dict[int, list[int]] = {}
+    for group, block_hash in names:
+        hashes.setdefault(group, []).append(block_hash)
+    return hashes
+
+
+def attention_kind(block: Block) -> str:
+    """As vLLM names it."""
+    return "full_attention" if block.window is None else "sliding_window"
+
+
+def _parents_first(blocks: dict[BlockName, Block]) -> Iterator[Block]:
+    """Routers drop a block whose parent they do not know yet. This empties `blocks`."""
+    for name in list(blocks):
+        chain, block = [], blocks.pop(name, None)
+        while block:
+            chain.append(block)
+            block = None if block.parent is None else blocks.pop((block.group, block.parent), None)
+        yield from reversed(chain)
