@@ -66,5 +66,10 @@ def abandon(server, prompt, seconds, **fields):
         return
 
 
+def steer(server, action, **body):
+    """Gives the status."""
+    return _http.post(f"{server.url}/cache/{action}", json=body).status_code
+
+
 def pool_health(server):
     return _http.get(f"{server.url}/health").json()["pool"]

@@ -10,7 +10,7 @@ from statistics import median
 import torch
 
 from benchmarks.servers import complete, pool_health
-from benchmarks.soak_faults import Chaos, FolderMember, MasterMember, OwnerMember, ServerMember
+from benchmarks.soak_faults import Chaos, FolderMember, MasterMember, OwnerMember, RouterMember, ServerMember
 from benchmarks.soak_traffic import ANSWER_TOKENS, Traffic, make_corpus
 from kvrelay.bench.cluster import Cluster
 from kvrelay.system.sizes import MIB
@@ -53,14 +53,16 @@ def _soak(options, folder, stack):
     corpus = make_corpus(model, rng)
     for server in servers:
         server.wait_ready()
-    chaos = Chaos([*others, *servers], rng)
+    router = RouterMember(stack.enter_context(Cluster()), servers)
+    chaos = Chaos([*others, *servers, router], rng)
     memory = MemoryWatch([server for server in servers if "kill" not in server.faults])
     began = time.monotonic()
-    with Traffic(servers, corpus, rng) as traffic:
+    with Traffic([*servers, router], corpus, rng) as traffic:
         while time.monotonic() - began < 60 * options.minutes and not traffic.problems:
             faults = chaos.episode()
             print(f"{time.monotonic() - began:5.0f} s  {memory.sample()}  after: {faults}", flush=True)
     problems = traffic.problems + memory.problems() + _final_problems(servers, corpus[-1][0], rng)
+    problems += [f"{each.name} logged a traceback" for each in (*servers, router) if _has_traceback(each)]
     if not traffic.counts["requests with a pool hit"]:
         problems.append("no request had a pool hit")
     _print_counts({**traffic.counts, **chaos.counts}, servers, memory)
@@ -100,9 +102,11 @@ def _final_problems(servers, turn, rng):
     for server in servers:
         if not _comes_true(_is_at_rest, server.live):
             problems.append(f"{server.name} holds pages, or its pool is degraded: {server.live.client.metrics()}")
-        if any("Traceback" in log.read_text(errors="replace") for log in server.logs):
-            problems.append(f"{server.name} logged a traceback")
     return problems
+
+
+def _has_traceback(member):
+    return any("Traceback" in log.read_text(errors="replace") for log in member.logs)
 
 
 def _shares(writer, reader, turn, rng):

@@ -14,7 +14,7 @@ from tests.support.servers import engine_process
 _OUTAGE_SECONDS = (0.3, 1, 2, 4, 13)
 """The longest is enough for the master to give up on a member."""
 _CALM_SECONDS = (2, 8)
-_CHANCE = {"master": 0.25, "owner": 0.3, "server": 0.08, "folder": 0.03}
+_CHANCE = {"master": 0.25, "owner": 0.3, "server": 0.08, "folder": 0.03, "router": 0.08}
 """That a member is among the victims of an episode."""
 
 
@@ -87,6 +87,25 @@ class FolderMember:
 
     def recover(self, fault):
         """The servers make it again."""
+
+
+class RouterMember:
+    """A server that has restarted has a new port, which the router learns when it is next restarted itself."""
+
+    kind = name = "router"
+    faults = ("kill",)
+
+    def __init__(self, cluster, servers):
+        self._cluster, self._servers, self.logs = cluster, servers, []
+        self.recover(None)
+
+    def fail(self, fault):
+        router, self.live = self.live, None
+        router.process.popen.kill()
+
+    def recover(self, fault):
+        self.live = self._cluster.start_router([each.live for each in self._servers]).wait_ready()
+        self.logs.append(self.live.process.log_file)
 
 
 class ServerMember:

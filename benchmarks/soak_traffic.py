@@ -8,7 +8,7 @@ from typing import NamedTuple
 import httpx
 import torch
 
-from benchmarks.servers import abandon, complete
+from benchmarks.servers import abandon, complete, steer
 from tests.support.models import VOCAB, reference_model
 
 ANSWER_TOKENS = 10
@@ -20,6 +20,8 @@ _TURNS = 4
 _CLIENTS = 4
 _MEAN_PAUSE_SECONDS = 0.7
 _STYLES = {"whole": 4, "streamed": 4, "dropped": 1, "abandoned": 1}
+_STEERING = {"lookup": {}, "prefetch": {"compute": True}, "pin": {"ttl_seconds": 20}, "release": {}, "delete": {}}
+_STEERING_CHANCE = 0.3
 _MAX_PROBLEMS = 20
 
 
@@ -103,10 +105,13 @@ class Traffic:
             if self._stop.wait(rng.expovariate(1 / _MEAN_PAUSE_SECONDS)):
                 return
             member, server = rng.choice([(each, server) for each in self._servers if (server := each.live)])
+            involved = {each: each.live for each in self._servers} if member.kind == "router" else {member: server}
             try:
                 self._ask(server, turn, salt, salt == new_salt and index == 0, rng)
+                if rng.random() < _STEERING_CHANCE:
+                    self._steer(server, turn, salt, rng)
             except httpx.HTTPError as error:
-                if member.live is server:
+                if member.live is server and all(each.live is was for each, was in involved.items() if was):
                     self._problem("failed requests", f"{member.name}: {error!r}")
                 else:
                     self._count("requests cut off by their server's death")
@@ -131,6 +136,15 @@ class Traffic:
             self._count("requests with a pool hit", reply.cached["pool"] > 0)
             if must_miss and any(reply.cached.values()):
                 self._problem("hits across salts", f"{server.process.name}: {reply.cached}")
+
+    def _steer(self, server, turn, salt, rng):
+        """A pool that is failing or full may refuse. Mooncake always refuses to delete a whole salt."""
+        action = rng.choice(list(_STEERING))
+        named = {} if action == "delete" and salt and rng.random() < 0.5 else {"prompt": turn.prompt}
+        status = steer(server, action, cache_salt=salt, **named, **_STEERING[action])
+        self._count(f"steering: {action}{'' if named else ' a salt'}, {status}")
+        if status not in (200, 429, 503) and (named or status != 400):
+            raise httpx.HTTPError(f"{action} got {status}")
 
     def _count(self, name, amount=1):
         with self._lock:
