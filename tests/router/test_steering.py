@@ -109,8 +109,9 @@ def test_a_call_that_does_not_say_what_it_means_is_refused(fleet, action, body, 
     assert steer(fleet.router, action, 400, **body)["error"]["param"] == param
 
 
-def test_a_deletion_that_misses_a_server_says_so(fleet):
+def test_a_deletion_or_release_that_misses_a_server_says_so(fleet, route):
     gone = fleet.cluster.start_router([fleet.a]).wait_ready()
+    router = SimpleNamespace(url=route(fleet.a, gone).base_url)
     gone.process.stop()
-    router = fleet.cluster.start_router([fleet.a, gone]).wait_ready()
+    assert "1 of 2 servers did not release" in steer(router, "release", 503, prompt=[5])["error"]["message"]
     assert "1 of 2 servers did not delete" in steer(router, "delete", 503, cache_salt="s")["error"]["message"]

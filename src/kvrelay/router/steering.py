@@ -51,21 +51,26 @@ async def _look_up(backends: Sequence[Backend], call: Call) -> Json:
 
 
 async def _release(backends: Sequence[Backend], call: Call) -> Json:
-    answers, errors = await _ask_all([each for each in backends if each.is_up], call)
-    if not answers or any(error.code != UNKNOWN_CONVERSATION for error in errors):
-        raise _worst(errors)
+    answers = await _done_by_all([each for each in backends if each.is_up], call, "release the pin")
     return {"released_pages": sum(each["released_pages"] for each in answers)}
 
 
 async def _delete(backends: Sequence[Backend], call: Call) -> Json:
-    """Fails unless every server has done it, even one that seems to be down: it may come back with its cache."""
-    answers, errors = await _ask_all(backends, call)
-    if not answers:
-        raise _worst(errors)
-    if failures := [error for error in errors if error.code != UNKNOWN_CONVERSATION]:
-        raise HttpError(503, f"{len(failures)} of {len(backends)} servers did not delete the pages: {_worst(failures)}")
+    """Even a server that seems to be down must do it, since it may come back with its cache."""
+    answers = await _done_by_all(backends, call, "delete the pages")
     notes = dict.fromkeys(note for each in answers for note in each["notes"])
     return {"deleted_pages": sum(each["deleted_pages"] for each in answers), "notes": list(notes)}
+
+
+async def _done_by_all(backends: Sequence[Backend], call: Call, what: str) -> list[Json]:
+    """All but those that do not know the call's conversation."""
+    answers, errors = await _ask_all(backends, call)
+    failures = [error for error in errors if error.code != UNKNOWN_CONVERSATION]
+    if not answers and not any(isinstance(error, ServerFault) for error in errors):
+        raise _worst(errors)
+    if failures:
+        raise HttpError(503, f"{len(failures)} of {len(backends)} servers did not {what}: {_worst(failures)}")
+    return answers
 
 
 async def _ask_all(backends: Sequence[Backend], call: Call) -> tuple[list[Json], list[HttpError]]:

@@ -9,7 +9,8 @@ from kvrelay.pool.stores.folder.files import Extent, Files
 from kvrelay.pool.stores.folder.pages import NewPage
 from kvrelay.system.sizes import MIB
 
-_ZEROS_BYTES = 4 * MIB
+_ZEROS = np.zeros(MIB, np.uint8)
+"""Made once. One for each call would stay in the heap of every thread that has erased."""
 _REMEMBERED_NS = 7 * 86_400 * 10**9
 """Longer than any request lasts."""
 
@@ -36,10 +37,9 @@ class Deletions:
 
 def erase(files: Files, extents: Iterable[Extent]) -> None:
     pieces = [
-        Extent(file, at, min(_ZEROS_BYTES, start + size - at))
+        Extent(file, at, min(_ZEROS.size, start + size - at))
         for file, start, size in extents
-        for at in range(start, start + size, _ZEROS_BYTES)
+        for at in range(start, start + size, _ZEROS.size)
     ]
     if pieces:
-        zeros = np.zeros(_ZEROS_BYTES, np.uint8)
-        files.write(pieces, [zeros.ctypes.data] * len(pieces))
+        files.write(pieces, [_ZEROS.ctypes.data] * len(pieces))
