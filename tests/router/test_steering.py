@@ -8,7 +8,7 @@ import pytest
 from kvrelay.bench.cluster import Cluster
 from kvrelay.system.sizes import MIB
 from tests.support.models import random_prompt, reference_tokens
-from tests.support.servers import cached, chat, complete, start_server, token_ids
+from tests.support.servers import MODEL_NAME, cached, chat, complete, start_server, token_ids
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +45,7 @@ def test_a_prefetched_prompt_is_a_device_hit(fleet, model):
 
 def test_the_router_sends_a_request_where_it_prefetched(fleet):
     for seed in range(10, 14):
-        steer(fleet.router, "prefetch", prompt=(prompt := random_prompt(200, seed)), compute=True)
+        steer(fleet.router, "prefetch", prompt=(prompt := random_prompt(200, seed)), model=MODEL_NAME, compute=True)
         assert cached(complete(fleet.router, prompt)) == {"device": 192}
 
 
