@@ -1,6 +1,9 @@
 """A save that is under way when its salt is deleted."""
 
+import gc
 import time
+
+import psutil
 
 from kvrelay.pool.stores.base import Write
 from kvrelay.pool.stores.folder.admin import FolderAdmin
@@ -15,6 +18,21 @@ def test_only_requests_that_began_after_the_deletion_are_saved(open_store, in_me
     write(store, ["other"], tenant="u", begun_at=began)
     write(store, ["new"], tenant="t")
     assert held(store, ["late", "other", "new"]) == ["other", "new"]
+
+
+def test_a_call_leaves_no_file_open_for_the_collector(open_store, in_memory):
+    write(open_store(), ["page"])
+
+    def open_after_a_call():
+        FolderAdmin(in_memory).pin("name", ["page"], 60, 1 << 30)
+        return sum(str(in_memory) in file.path for file in psutil.Process().open_files())
+
+    gc.disable()
+    try:
+        counts = [open_after_a_call() for _ in range(20)]
+    finally:
+        gc.enable()
+    assert counts[-1] <= counts[0]
 
 
 def test_a_page_that_is_being_written_is_erased(open_store, in_memory, monkeypatch):

@@ -93,7 +93,9 @@ class Database:
         if self._writer:
             self._writer.close()
             self._writer = None
-        self._readers.clear()
+        with suppress(IndexError):
+            while True:  # a connection that is only dropped stays open until the collector finds it
+                self._readers.pop().close()
 
     def _open_reader(self) -> Sql:
         sql = Sql(self._path, "ro")
