@@ -110,7 +110,7 @@ def add_options(parser):
 def main(options, stack):
     rows = read_trace(options.trace, options.limit)
     model = save_model(stack.enter_context(tempfile.TemporaryDirectory()))
-    cluster = stack.enter_context(Cluster())
+    cluster = stack.enter_context(Cluster({"OMP_NUM_THREADS": "1"}))  # more would spin on each other's cores
     pool = {} if options.no_pool else cluster.start_pool("folder", GIB // 2)
 
     def start(name, tokens, **settings):
