@@ -13,6 +13,7 @@ from kvrelay.core.request import Request, Token
 from kvrelay.errors import OverloadedError
 from kvrelay.frontend.frontend import Job
 from kvrelay.frontend.generation import Generation
+from kvrelay.frontend.metrics import RequestMetrics
 from kvrelay.frontend.text.tokenizer import NoTokenizer
 from kvrelay.server.delta_stream import MAX_UNREAD_TOKENS, MergedStream
 from tests.support.models import random_prompt
@@ -37,7 +38,7 @@ def stream_with_backlog(count, abort):
             deliver(Token(7, 3, finish_reason="length" if number == count else None))
         return Generation(Request(7, job.prompt, job.params), abort, NoTokenizer())
 
-    deltas = MergedStream(SimpleNamespace(start=start))
+    deltas = MergedStream(SimpleNamespace(start=start, metrics=RequestMetrics()))
     deltas.submit([Job([3], SamplingParams())])
     return deltas
 
