@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from kvrelay.cli.main import app
-from kvrelay.errors import ConfigError
+from kvrelay.errors import ConfigError, KvRelayError
 from tests.support.engines import BLOCK
 from tests.support.folders import check_accounts, make_version_1
 from tests.support.models import random_prompt
@@ -84,6 +84,15 @@ def test_a_folder_with_no_pool_is_refused_and_left_alone(tmp_path):
         with pytest.raises(ConfigError, match="holds no pool"):
             run(*command, tmp_path)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_folder_that_others_can_write_to_needs_shared(llama, start_engine, tmp_path):
+    pool_hit(start_engine(llama, pool=tmp_path), None)
+    (tmp_path / "kvrelay-v2").chmod(0o777)
+    for command in (["status"], ["verify"], ["delete", "--all"]):
+        with pytest.raises(KvRelayError, match="other users can write to"):
+            run(*command, tmp_path)
+    assert run("delete", tmp_path, "--all", "--shared", "--json")["deleted_pages"] == 4
 
 
 def test_a_version_1_folder_is_named_and_can_be_emptied(tmp_path):

@@ -159,6 +159,16 @@ def test_mooncake_refuses_to_delete_a_salt_and_deletes_nothing(pool, llama, star
     assert engine.generate(A, cache_salt="s").cached.device == 8 * BLOCK
 
 
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_folder_that_others_can_write_to_is_changed_only_if_it_is_shared(shared, llama, start_engine, tmp_path):
+    engine = start_engine(llama, kv_connector_config={"folder_store": {"path": tmp_path, "shared": shared}})
+    engine.generate(A, max_tokens=1, cache_salt="s")
+    (tmp_path / "kvrelay-v2").chmod(0o777)
+    answers = [engine.steer(*call, cache_salt="s") for call in (("release", A), ("delete",))]
+    assert [each.refusal is None for each in answers] == [shared] * 2
+    assert len(stored_pages(tmp_path)) == (0 if shared else 8)
+
+
 def test_a_store_that_fails_costs_the_call_and_not_the_engine(llama, start_engine, tmp_path):
     engine = start_engine(llama, pool=tmp_path)
     engine.generate(A, cache_salt="s")

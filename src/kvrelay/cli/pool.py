@@ -17,24 +17,25 @@ app = Typer(no_args_is_help=True, help="See what a pool holds, check it, or dele
 
 Pool = Annotated[str, Argument(help="As for --pool: dir://FOLDER, file://MANIFEST or HOST:PORT.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON instead of text.")]
+IsShared = Annotated[bool, Option("--shared", help="Trust a folder that other users control.")]
 
 _SERVERS_NOTE = "Running servers keep their own caches, and save those pages again when a request uses them."
 
 
 @app.command()
-def status(pool: Pool, as_json: AsJson = False) -> None:
+def status(pool: Pool, as_json: AsJson = False, shared: IsShared = False) -> None:
     """Show a pool's size, age, models, pins and members."""
-    with _opened(pool) as admin:
+    with _opened(pool, shared) as admin:
         found = admin.status()
     echo(found.model_dump_json(indent=2) if as_json else "\n".join(_describe(found)))
 
 
 @app.command()
-def verify(pool: Pool, as_json: AsJson = False) -> None:
+def verify(pool: Pool, as_json: AsJson = False, shared: IsShared = False) -> None:
     """Read every page and check its checksums. Exits 1 if any is damaged."""
     from kvrelay.pool import verification
 
-    with _opened(pool) as admin:
+    with _opened(pool, shared) as admin:
         result = verification.verify(admin)
     lines = [f"damaged: {key!a}" for key in result.damaged_keys]
     lines.append(f"{result.checked_pages:,} pages checked, {len(lines):,} damaged")
@@ -48,6 +49,7 @@ def delete(
     salt: Annotated[str | None, Option(help="Delete the pages of this cache_salt.")] = None,
     everything: Annotated[bool, Option("--all", help="Delete every page.")] = False,
     as_json: AsJson = False,
+    shared: IsShared = False,
 ) -> None:
     """Delete the pages of one salt, or all pages."""
     from kvrelay.connector import tenant_of
@@ -56,7 +58,7 @@ def delete(
         raise BadParameter("it is empty", param_hint="--salt")
     if everything == (salt is not None):
         raise BadParameter("give either --salt or --all")
-    with _opened(pool) as admin:
+    with _opened(pool, shared) as admin:
         result = admin.delete_tenant(tenant) if (tenant := tenant_of(salt)) else admin.delete_all()
     result.notes.append(_SERVERS_NOTE)
     lines = [f"{result.deleted_pages:,} pages deleted", *result.notes]
@@ -64,7 +66,7 @@ def delete(
 
 
 @contextmanager
-def _opened(pool: str) -> Iterator["Inspectable"]:
+def _opened(pool: str, shared: bool) -> Iterator["Inspectable"]:
     from kvrelay.config.load import load_pool_settings
     from kvrelay.pool.config import FolderStoreConfig
     from kvrelay.pool.stores.base import StoreError
@@ -73,7 +75,10 @@ def _opened(pool: str) -> Iterator["Inspectable"]:
 
     config = load_pool_settings({"pool": pool})
     try:
-        yield FolderAdmin(config.path) if isinstance(config, FolderStoreConfig) else MooncakeAdmin(config)
+        if isinstance(config, FolderStoreConfig):
+            yield FolderAdmin(config.path, shared=shared)
+        else:
+            yield MooncakeAdmin(config)
     except StoreError as error:
         raise KvRelayError(str(error)) from None
 

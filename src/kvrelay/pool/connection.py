@@ -110,13 +110,14 @@ def _connect_folder(config: FolderStoreConfig, context: ConnectorContext, device
     connection.description = f"folder {config.path} of up to {_capacity(store.max_bytes, context)}, role {config.role}"
     connection.description += _describe_disk(config, disk, context)
     connection.evictions = lambda: _evictions(pool=store, disk=disk)
-    connection.folder, connection.pin_quota = FolderAdmin(config.path), lambda: int(store.max_bytes * PINNED_SHARE)
-    connection.levels = [connection.folder, *_disk_level(config)]
+    connection.folder = FolderAdmin(config.path, shared=config.shared)
+    connection.levels = [connection.folder, *_disk_level(config, shared=config.shared)]
+    connection.pin_quota = lambda: int(store.max_bytes * PINNED_SHARE)
     return connection
 
 
-def _disk_level(config: PoolConfig) -> list[Deleting]:
-    return [FolderAdmin(config.disk_path)] if config.disk_path else []
+def _disk_level(config: PoolConfig, *, shared: bool = False) -> list[Deleting]:
+    return [FolderAdmin(config.disk_path, shared=shared)] if config.disk_path else []
 
 
 def _open_disk(

@@ -37,9 +37,10 @@ _TOTALS = "count(*), coalesce(sum(size), 0)"
 
 
 class FolderAdmin:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, shared: bool = False) -> None:
+        self._is_shared = shared
         self._path, self._root, self._old = path, path / LAYOUT, path / OLD_LAYOUT
-        access = Private(path, self._root, ())
+        access = self._access = Private(path, self._root, (self._root / DATA, self._root / MEMBERS))
         self._files, self._members = Files(self._root / DATA, access), Members(self._root / MEMBERS, access)
 
     def status(self) -> Status:
@@ -91,6 +92,8 @@ class FolderAdmin:
         count = 0
         if has_old := self._old.is_dir():
             with self._reporting():
+                if not self._is_shared:
+                    Private(self._path, self._old, ()).check()
                 count = sum(1 for _ in self._old.glob("pages/*"))
                 shutil.rmtree(self._old)
         if (self._root / INDEX).exists() or not has_old:
@@ -171,6 +174,8 @@ class FolderAdmin:
     @contextmanager
     def _open(self) -> Iterator[Database]:
         with self._reporting():
+            if not self._is_shared:  # another user's index could have us overwrite any file that it links to
+                self._access.check()
             if not (self._root / INDEX).exists():
                 raise ConfigError(" ".join([f"{self._path} holds no pool's index.", *self._old_pages_note()]))
             with closing(Database(self._root / INDEX)) as database:
