@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from kvrelay.kernels.native import processor_features
 from tests.engines.vllm.engines import BLOCK, assert_right, whole_blocks
 from tests.engines.vllm.models import IMAGE_TOKEN, save_eagle_head, save_llava, save_model
 from tests.support.adapters import peft_model, save_adapter
@@ -46,6 +47,7 @@ def test_salts_and_embeddings(model, folder, start_vllm):
     assert engine.pool_metric("pages_saved") == saved
 
 
+@pytest.mark.skipif("avx512f" not in processor_features(), reason="vLLM's FP8 KV cache needs AVX-512 on a CPU")
 def test_quantized_kv_is_kept_apart_and_comes_back_exactly(model, folder, start_vllm):
     engines = [start_vllm(model("llama"), folder, dtype="bfloat16", kv_cache_dtype=kv) for kv in ("auto", "fp8")]
     for engine in engines:
