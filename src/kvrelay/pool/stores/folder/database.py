@@ -19,6 +19,8 @@ from kvrelay.system.sizes import MIB
 
 LOCK_SECONDS = 2.0
 _MAX_LOG_BYTES = 256 * MIB
+_SCHEMA = resources.files(__package__).joinpath("schema.sql").read_text()
+"""Read with the code, since later the file may be another release's, or closed to a process that has changed user."""
 
 
 class Sql:
@@ -128,10 +130,9 @@ def create(path: Path, access: Access) -> None:
             for suffix in ("", "-wal", "-shm"):
                 Path(f"{name}{suffix}").unlink(missing_ok=True)
         os.close(access.open(draft))  # SQLite gives its other files the mode of this one
-        schema = resources.files(__package__).joinpath("schema.sql").read_text()
         with closing(sqlite3.connect(draft)) as connection:
             connection.executescript(
-                f"PRAGMA journal_mode = OFF; BEGIN; {schema} COMMIT; PRAGMA journal_mode = WAL;",
+                f"PRAGMA journal_mode = OFF; BEGIN; {_SCHEMA} COMMIT; PRAGMA journal_mode = WAL;",
             )
         draft.rename(path)
 
