@@ -127,7 +127,7 @@ class Frontend:
             bad_sequences=self._rules.bad_sequences(tuple(job.params.bad_words)),
             thought_budget=self._rules.thought_budget(job.params.thinking_token_budget, job.prompt, extras.form),
         )
-        self._submit(request, self.metrics.watching(deliver, len(job.prompt), extras.arrived_at))
+        self._submit(request, deliver)
         turn = self._misses.begin(request, explains=cache.explain)
         return Generation(request, self._abort, self.tokenizer, extras.form, turn)
 

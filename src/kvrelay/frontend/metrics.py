@@ -53,9 +53,6 @@ class RequestMetrics:
         model = adapter if adapter and adapter in self._adapters else self._base_model
         return Record(model, prompt_tokens, arrived_at or now, now)
 
-    def watching(self, deliver: Deliver, *_: object) -> Deliver:
-        return deliver
-
     def observing(self, record: Record, deliver: Deliver) -> Deliver:
         gap = self._gap.labels(record.model)
 
