@@ -34,6 +34,10 @@ class ServerFault(HttpError):
     """One server could not answer, so another might. The message is for clients, and names no address."""
 
 
+def no_server() -> ServerFault:
+    return ServerFault(503, "no server is available", code="no_server")
+
+
 class Backend:
     def __init__(self, url: str, session: aiohttp.ClientSession, reply_timeout_s: float, api_key: str | None) -> None:
         self.url = url

@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 from msgspec import Raw
 
-from kvrelay.router.backend import Backend, ServerFault
+from kvrelay.router.backend import Backend, ServerFault, no_server
 from kvrelay.router.call import Call, Json
 from kvrelay.router.placement import Policy
 from kvrelay.router.reply import Reply, parse, read_reply
@@ -65,7 +65,7 @@ class Fleet:
 
     async def _first_reply(self, call: Call, stack: AsyncExitStack) -> Reply:
         tried: list[Backend] = []
-        fault = ServerFault(503, "no server is available", code="no_server")
+        fault = no_server()
         while len(tried) < MAX_ATTEMPTS and (candidates := self._candidates(tried)):
             placement = self._policy.place(candidates, call)
             tried.append(backend := placement.server)

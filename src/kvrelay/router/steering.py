@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kvrelay.router.backend import Backend, ServerFault
+from kvrelay.router.backend import Backend, ServerFault, no_server
 from kvrelay.router.call import Call, Json
 from kvrelay.router.fleet import Fleet, exchange
 from kvrelay.router.reply import object_at, parse
@@ -88,5 +88,4 @@ async def _ask(backend: Backend, call: Call) -> Json | HttpError:
 
 
 def _worst(errors: list[HttpError]) -> HttpError:
-    nobody = ServerFault(503, "no server is available", code="no_server")
-    return max(errors, key=lambda error: error.code != UNKNOWN_CONVERSATION, default=nobody)
+    return max(errors, key=lambda error: error.code != UNKNOWN_CONVERSATION, default=no_server())

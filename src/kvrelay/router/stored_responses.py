@@ -6,7 +6,7 @@ from contextlib import suppress
 from msgspec import Raw
 
 from kvrelay.core.affinity import remember
-from kvrelay.router.backend import Backend, ServerFault
+from kvrelay.router.backend import Backend, ServerFault, no_server
 from kvrelay.router.call import Call, Json
 from kvrelay.router.fleet import Fleet, exchange
 from kvrelay.router.reply import object_at, parse
@@ -26,7 +26,7 @@ class StoredResponses:
 
     async def relay(self, call: Call, response_id: str, writer: Writer) -> None:
         """Passes a call about one response to the server that has it."""
-        error: HttpError = ServerFault(503, "no server is available", code="no_server")
+        error: HttpError = no_server()
         for backend in self._likeliest_first(response_id):
             try:
                 async with exchange(backend, call) as reply:

@@ -19,6 +19,7 @@ from kvrelay.engine.scheduler.connector import Connector
 from kvrelay.engine.scheduler.intake import Intake
 from kvrelay.engine.scheduler.saves import Saves
 from kvrelay.errors import OverloadedError, RequestError
+from kvrelay.pool.inspection import NO_SALTS
 from kvrelay.pool.steering import Found
 
 MAX_OPEN_CALLS = 64
@@ -100,7 +101,7 @@ class SteeringCalls:
         if is_of_salt and request.cache_salt is None:
             raise RequestError("cache_salt", "name a prompt, a conversation or a cache_salt to delete")
         if is_of_salt and self._pool and not self._pool.knows_salts:
-            raise RequestError("cache_salt", "Mooncake keeps no record of a page's salt, so nothing was deleted")
+            raise RequestError("cache_salt", f"{NO_SALTS}, so nothing was deleted")
 
     def _forget_salt(self, request: Request) -> int:
         tenant = tenant_of(request.cache_salt)

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from smg_grpc_proto.generated import common_pb2 as pb
 
 from kvrelay.core.changes import Block
+from kvrelay.core.layout import ceil_div
 from kvrelay.frontend.events.log import Batch, EventLog, attention_kind, by_group, runs
 
 _POLL_S = 0.01
@@ -33,7 +34,7 @@ async def subscribe(events: EventLog, first: int, is_over: Callable[[], object])
 def _in_chunks(snapshot: Batch) -> Iterator[pb.KvEventBatch]:
     """Their numbers must lead up to the snapshot's, so there cannot be more of them than there were batches."""
     blocks = snapshot.stored
-    size = max(_SNAPSHOT_BLOCKS, -(-len(blocks) // (snapshot.number or 1)))
+    size = max(_SNAPSHOT_BLOCKS, ceil_div(len(blocks), snapshot.number or 1))
     starts = range(0, len(blocks) or 1, size)
     for index, start in enumerate(starts):
         number = snapshot.number - len(starts) + 1 + index

@@ -10,13 +10,11 @@ import numpy as np
 
 from kvrelay.errors import ConfigError
 from kvrelay.pool.config import MooncakeStoreConfig
-from kvrelay.pool.inspection import Deletion, ModelPages, Page, Status, key_prefix
+from kvrelay.pool.inspection import NO_SALTS, Deletion, ModelPages, Page, Status, key_prefix
 from kvrelay.pool.keys import FORMAT_VERSION
 from kvrelay.pool.stores.base import StoreError
 from kvrelay.pool.stores.mooncake.client_config import render, wait_for_master
 from kvrelay.pool.stores.mooncake.member import Member
-
-NO_SALTS = "Mooncake keeps no record of a page's salt, so one salt's pages cannot be deleted from it"
 
 _OURS = f"kv{FORMAT_VERSION}-"
 _NOT_FOUND = -704
@@ -69,7 +67,7 @@ class MooncakeAdmin:
         return Deletion(deleted_pages=count, notes=["Mooncake frees the pages' memory, and does not overwrite it."])
 
     def delete_tenant(self, tenant: str) -> Deletion:
-        raise ConfigError(f"{NO_SALTS}; nothing was deleted")
+        raise ConfigError(f"{NO_SALTS}, so one salt's pages cannot be deleted from it; nothing was deleted")
 
     def _keys(self) -> list[str]:
         return [key for key in self._get("get_all_keys").text.splitlines() if key.startswith(_OURS)]

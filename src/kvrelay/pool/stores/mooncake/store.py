@@ -7,7 +7,7 @@ from typing import Any
 from kvrelay.core.eviction import Priority
 from kvrelay.errors import ConfigError
 from kvrelay.pool.config import MooncakeStoreConfig
-from kvrelay.pool.inspection import Deletion
+from kvrelay.pool.inspection import NO_SALTS, Deletion
 from kvrelay.pool.memory import Pinner
 from kvrelay.pool.stores.base import Location, PageWrite, Read, StoreError, Write, is_kept, keep_as_asked
 from kvrelay.pool.stores.mooncake.kept import KeptPages
@@ -81,7 +81,7 @@ class MooncakeStore:
         return Deletion(deleted_pages=len(stored))
 
     def delete_tenant(self, tenant: str) -> Deletion:
-        raise StoreError("Mooncake keeps no record of a page's salt")
+        raise StoreError(NO_SALTS)
 
     def remove(self, keys: Sequence[str]) -> None:
         _checked(self._store.batch_remove(list(keys), True))  # by force: our own lookup has just leased them
