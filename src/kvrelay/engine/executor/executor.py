@@ -31,7 +31,7 @@ class ModelExecutor:
         self._drafter = Drafter(model, memory, max_draws, max_num_tokens) if model.max_drafts else None
         self._runners = [self._runner, *([self._drafter.runner] if self._drafter else [])]
         self._grammars: Grammars | None = None
-        self._images = ImageRows(model.vision)
+        self.images = ImageRows(model.vision)
         self._inserts: Inserts | None = None
 
     @torch.inference_mode()
@@ -85,7 +85,7 @@ class ModelExecutor:
     def _insert_images(self, chunks: Sequence[Chunk], first_rows: Sequence[int], step: RunningStep) -> None:
         """Each rank decodes the images itself. One that fails computes on placeholders, which spoils all ranks' KV."""
         failures = step.known.failures
-        self._inserts, num_encoded = self._images.inserts(chunks, first_rows, failures)
+        self._inserts, num_encoded = self.images.inserts(chunks, first_rows, failures)
         step.known = replace(step.known, images_encoded=num_encoded)
         for chunk in compress(chunks, self.model.on_any_rank([chunk.request_id in failures for chunk in chunks])):
             failures.setdefault(chunk.request_id, "another rank could not encode an image; it may be short of memory")
