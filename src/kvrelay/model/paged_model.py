@@ -70,6 +70,10 @@ class PagedModel:
         return self.config.model_type in DENSE and not (self.attached.tensor_group or self.attached.shared_mlps)
 
     @property
+    def can_be_captured(self) -> bool:
+        return self.is_compiled and self.device.type == "cuda"
+
+    @property
     def weight_bytes(self) -> int:
         modules = [self.module, *([self.attached.draft] if self.attached.draft else [])]
         return sum(parameter.nbytes for module in modules for parameter in module.parameters())
