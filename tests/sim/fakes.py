@@ -27,6 +27,11 @@ class Truth:
     def slot(self, position, group, rank):
         return self.prints[position] + group + 16 * rank
 
+    def slots(self, start, end, group, rank):
+        """Fewer than were asked for, if they reach beyond the reply."""
+        offset = group + 16 * rank
+        return [each + offset for each in self.prints[start:end]]
+
 
 class Memory(dict):
     """By address: a page's slots, and then its seal."""

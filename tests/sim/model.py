@@ -62,15 +62,19 @@ class FakeExecutor:
         return drawn[len(drawn) - len(chunk.draws) :]
 
     def _reads_right(self, chunk, truth):
-        size = self._spec.tokens_per_block
         for group, rank in self._parts:
             layers, pages = self._spec.groups[group], chunk.pages[group]
             first = max(0, chunk.start - layers.window + 1) if layers.window else 0
-            for position in (*range(min(layers.sink_tokens, first)), *range(first, chunk.start)):
-                slot = self.page(pages[position // size], rank)[position % size]
-                if position >= len(truth.prints) or slot != truth.slot(position, group, rank):
+            for start, end in ((0, min(layers.sink_tokens, first)), (first, chunk.start)):
+                if start < end and self._read(pages, start, end, rank) != truth.slots(start, end, group, rank):
                     return False
         return True
+
+    def _read(self, pages, start, end, rank):
+        size, slots = self._spec.tokens_per_block, []
+        for block in range(start // size, (end - 1) // size + 1):
+            slots += self.page(pages[block], rank)[:size]
+        return slots[start % size :][: end - start]
 
     def _write(self, chunk, position, truth):
         size = self._spec.tokens_per_block

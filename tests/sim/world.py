@@ -82,7 +82,9 @@ class World:
         whole = Content(Request(0, truth.tokens, params, request.cache_salt), size, self.traits)
         for block, block_hash in enumerate(whole.hashes.whole):
             for group, (rank, keys) in product(range(len(self.spec.groups)), enumerate(self.keys_by_rank)):
-                slots = [truth.slot(position, group, rank) for position in range(block * size, (block + 1) * size)]
+                slots = truth.slots(block * size, (block + 1) * size, group, rank)
+                if self.expected.get((group, block_hash, rank)) == slots:
+                    continue
                 seed = self.pool_seeds[seed_from(keys.whole(group, block_hash), rank)] = checksum_seed(
                     keys.key(group, block_hash)
                 )
@@ -123,6 +125,7 @@ class SimServer(Driver):
         super().__init__(Engine(self.scheduler, executor, self.connector, handoff_worker=handoff_worker))
         self.quarantined = Counter()
         self.trims = 0
+        self._memory = [_Pages(self.executor, rank) for rank in range(size)]
 
     def pool_halves(self, kind="pool", config=None, in_place=False, rank=0):
         world, context = self.world, self.world.contexts[rank]
@@ -199,22 +202,39 @@ class SimServer(Driver):
     def check(self):
         assert not self.world.background.errors, self.world.background.errors
         self._check_conservation()
-        for (key, page), rank in product(self.pool._index.items(), range(len(self.world.contexts))):
-            slots = self.executor.page(page, rank)[:-1]
-            assert slots == self.world.expected.get((*key, rank), slots), f"page {page} is published with wrong content"
+        for rank, memory in enumerate(self._memory):
+            for (group, block_hash), page in self.pool._index.items():
+                slots = memory[page][:-1]
+                expected = self.world.expected.get((group, block_hash, rank), slots)
+                assert slots == expected, f"page {page} is published with wrong content"
 
     def _check_conservation(self):
         """Each page's count equals the holders that can be found, and the rest are free."""
         scheduler = self.scheduler
-        not_yet = Counter(page for report in scheduler.resumption._held_back.values() for page in report.unsafe_pages)
-        quarantined = self.quarantined - not_yet
-        holders = quarantined.copy()
-        for seq in scheduler._running.values():
-            holders.update(seq.table.tails_first())
-        for batch in scheduler._in_flight:
-            holders.update(batch.held)
-        holders.update(ref.page for load in scheduler.loads._open.values() for ref in load.pages)
-        holders.update(hold.ref.page for hold in scheduler.saves._holds.values())
-        holders.update(ref.page for hold in scheduler.handoffs.holds.values() for ref in hold.pages)
-        assert holders == {page: held for page, held in enumerate(self.pool._holders) if held}, "holds are miscounted"
-        assert len(holders) - len(quarantined) == self.pool.num_held, "pages are lost"
+        quarantined = self.quarantined
+        if quarantined:
+            reports = scheduler.resumption._held_back.values()
+            quarantined = quarantined - Counter(page for report in reports for page in report.unsafe_pages)
+        held = [page for seq in scheduler._running.values() for page in seq.table.tails_first()]
+        held += [page for batch in scheduler._in_flight for page in batch.held]
+        held += [ref.page for load in scheduler.loads._open.values() for ref in load.pages]
+        held += [hold.ref.page for hold in scheduler.saves._holds.values()]
+        held += [ref.page for hold in scheduler.handoffs.holds.values() for ref in hold.pages]
+        held += quarantined.elements()
+        holders = [0] * len(self.pool._holders)
+        for page in held:
+            assert page >= 0, "a hold names no page"
+            holders[page] += 1
+        assert holders == list(self.pool._holders), "holds are miscounted"
+        assert len(set(held)) - len(quarantined) == self.pool.num_held, "pages are lost"
+
+
+class _Pages(dict):
+    """One rank's pages by number, which is quicker than by address. Every tick checks all that are published."""
+
+    def __init__(self, executor, rank):
+        self._executor, self._rank = executor, rank
+
+    def __missing__(self, number):
+        page = self[number] = self._executor.page(number, self._rank)
+        return page
