@@ -1,14 +1,18 @@
 """The benchmarks under load, against real servers."""
 
 import json
+import shutil
 
 import pytest
 from typer.testing import CliRunner
 
+from kvrelay.bench.load.mixes import MIXES
+from kvrelay.checkpoint.files import resolve_model
 from kvrelay.cli.main import app
 from kvrelay.errors import ConfigError
 from tests.support.drafts import save_eagle3_head
 from tests.support.images import save_tiny_vlm
+from tests.support.models import SMOL, save_tiny_model
 
 
 @pytest.fixture
@@ -32,6 +36,23 @@ def test_throughput_starts_a_server_with_a_pool_and_one_without(bench, gemma):
     assert [(run["speed"]["requests"], run["hits"]["rate"]) for run in (off, on)] == [(8, 0), (8, 0)]
     assert (off["saved_share"], on["saved_share"]) == (None, 1)
     assert on["counters"]["pool_pages_saved_total"] == 8 * 3 * 3  # requests, blocks, layer groups
+
+
+def test_the_decode_step_alone_for_every_mix_and_its_floor_afterwards(bench, tmp_path, monkeypatch):
+    monkeypatch.setattr("kvrelay.bench.hardware._memory_bytes_per_s", lambda device: 1.0)
+    model = ("--model", save_tiny_model(tmp_path / "model", "qwen3_moe", vocab_size=49152, eos_token_id=2))
+    shutil.copy(resolve_model(SMOL, weights=False) / "tokenizer.json", tmp_path / "model")
+    sizes = "--decode-batches 1,3 --input-tokens 65 --output-tokens 48"
+    timed = bench(f"throughput --device cpu --mix all {sizes} --plot", tmp_path / "steps.png", *model)
+    waves = bench("throughput --floors-for", tmp_path / "report.json", *model)["waves"]
+    assert [(wave["batch"], wave["mix"]) for wave in waves] == [(batch, mix) for batch in (1, 3) for mix in MIXES]
+    assert {wave["hit_rate"] for wave in waves} == {64 / 65}
+    assert [wave["step_over_greedy"] for wave in waves] == [wave["step_over_greedy"] for wave in timed["waves"]]
+    alone = {wave["mix"]: wave for wave in waves[:6]}
+    assert {wave["decode"]["experts_touched"] for wave in alone.values()} == {2}
+    assert alone["greedy"]["replies"] == alone["logprobs"]["replies"] != alone["schema"]["replies"]
+    assert alone["greedy"]["replies"] != alone["sampled"]["replies"]
+    assert 2 < waves[6]["decode"]["experts_touched"] <= 4
 
 
 def test_every_follow_up_is_hot_on_a_roomy_server(bench, tiny):

@@ -3,17 +3,19 @@
 import os
 import re
 import time
-from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
-from typing import Any
+from socket import socket
+from typing import Any, cast
 from urllib.parse import urlsplit
 
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
+from kvrelay.bench.recording import record
 from kvrelay.errors import KvRelayError
 from kvrelay.system.sizes import MIB
 from kvrelay.web.errors import HttpError
@@ -23,12 +25,14 @@ REPLY_TIMEOUT_S = 1800
 CONNECT_TIMEOUT_S = 10
 SAVE_TIMEOUT_S = 300
 MAX_EVENT_BYTES = 16 * MIB
+MAX_RECORDED_BYTES = 4096 * MIB
 PEER_BLOCK_TOKENS = 256
 """Allowed for on a server that does not state its block size."""
 PEER_SAVE_WAIT_S = 2
 """Given to a server that does not say when its saves are done."""
 PLAIN_SAMPLING = {"temperature": 0, "repetition_penalty": 1.0}
 """A checkpoint's own penalty would apply even to a greedy reply, and change both its tokens and the cost of a step."""
+_COMPLETIONS = "/v1/completions"
 _READ_BYTES = 64 * 1024
 _OUR_PREFIX = re.compile("^(vllm:)?kvrelay_")
 
@@ -149,21 +153,40 @@ class ServerClient:
         reply = TimedReply()
         for _ in self.follow(reply, **fields):
             pass
-        if not (reply.chunk_times_s and reply.usage):
-            raise KvRelayError(f"{self.url} sent a stream with no tokens or no usage")
-        return reply
+        return self._whole(reply)
+
+    def stream_at_once(self, requests: Sequence[Mapping[str, Any]]) -> list[TimedReply]:
+        """Streamed completions. Until the last has ended they are only recorded, which takes one call for a chunk."""
+        bodies = [_stream_body(fields) for fields in requests]
+        headers, replies, sockets = self._headers | {"connection": "close"}, [], []
+        with self._failures(_COMPLETIONS), ExitStack() as connections:
+            for body in bodies:
+                connection = connections.enter_context(closing(self._connect(REPLY_TIMEOUT_S)))
+                replies.append(TimedReply(time.perf_counter()))
+                connection.request("POST", urlsplit(self.url).path + _COMPLETIONS, body, headers)
+                sockets.append(connection.sock)
+            for reply, recording in zip(replies, record(sockets, REPLY_TIMEOUT_S, MAX_RECORDED_BYTES), strict=True):
+                with HTTPResponse(cast(socket, recording)) as response:
+                    response.begin()
+                    self._check_status(_COMPLETIONS, response)
+                    for chunk in self._chunks(response):
+                        reply.record(chunk, recording.arrived_at)
+        return [self._whole(reply) for reply in replies]
 
     def follow(self, reply: TimedReply, /, **fields: Any) -> Generator[None, None, None]:
         """Like `stream`, but pauses after each chunk that it adds to `reply`. Closing it cancels the request."""
-        path = "/v1/chat/completions" if "messages" in fields else "/v1/completions"
-        body = msgspec.json.encode(
-            {**PLAIN_SAMPLING, **fields, "stream": True, "stream_options": {"include_usage": True}}
-        )
+        path = "/v1/chat/completions" if "messages" in fields else _COMPLETIONS
+        body = _stream_body(fields)
         reply.sent_at = time.perf_counter()
         with self._request("POST", path, body) as response:
             for chunk in self._chunks(response):
                 reply.record(chunk, time.perf_counter())
                 yield
+
+    def _whole(self, reply: TimedReply) -> TimedReply:
+        if not (reply.chunk_times_s and reply.usage):
+            raise KvRelayError(f"{self.url} sent a stream with no tokens or no usage")
+        return reply
 
     def _has_our_connector(self) -> bool:
         with suppress(KvRelayError):  # it may have no metrics at all
@@ -182,15 +205,22 @@ class ServerClient:
     def _request(
         self, method: str, path: str, body: bytes | None = None, timeout_s: float = REPLY_TIMEOUT_S
     ) -> Iterator[HTTPResponse]:
+        with self._failures(path), closing(self._connect(timeout_s)) as connection:
+            connection.request(method, urlsplit(self.url).path + path, body, self._headers)
+            with connection.getresponse() as response:
+                self._check_status(path, response)
+                yield response
+
+    def _check_status(self, path: str, response: HTTPResponse) -> None:
+        if response.status != 200:
+            text = response.read(500).decode(errors="replace")
+            kind = RefusedError if 400 <= response.status < 500 else KvRelayError
+            raise kind(f"{self.url}{path} answered {response.status}: {text}")
+
+    @contextmanager
+    def _failures(self, path: str) -> Iterator[None]:
         try:
-            with closing(self._connect(timeout_s)) as connection:
-                connection.request(method, urlsplit(self.url).path + path, body, self._headers)
-                with connection.getresponse() as response:
-                    if response.status != 200:
-                        text = response.read(500).decode(errors="replace")
-                        kind = RefusedError if 400 <= response.status < 500 else KvRelayError
-                        raise kind(f"{self.url}{path} answered {response.status}: {text}")
-                    yield response
+            yield
         except (OSError, ValueError, HTTPException, HttpError, msgspec.DecodeError) as error:
             raise KvRelayError(f"{self.url}{path} failed: {error}") from None
 
@@ -204,3 +234,7 @@ class ServerClient:
         connection.connect()
         connection.sock.settimeout(timeout_s)
         return connection
+
+
+def _stream_body(fields: Mapping[str, Any]) -> bytes:
+    return msgspec.json.encode({**PLAIN_SAMPLING, **fields, "stream": True, "stream_options": {"include_usage": True}})

@@ -9,10 +9,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
+from kvrelay.bench.model_shape import ModelShape
 from kvrelay.checkpoint.files import resolve_model
 from kvrelay.system.sizes import GIB
 
@@ -53,37 +54,71 @@ def copy_floor_s(size_bytes: int, device: torch.device) -> float:
     return min(_seconds(copy, device) for _ in range(COPY_REPEATS))
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DecodeFloor:
+    memory_bytes_per_s: float
+    """Of a large copy on the device, counting bytes read and written."""
+    shared_bytes: int
+    """The weights that every step reads: all but the input embeddings and the routed experts."""
+    bytes_an_expert: int
+    """Of one expert in each layer."""
+    experts_a_token: int
+    shape: ModelShape
+
+    @classmethod
+    def measure(cls, model: str, dtype: str, device: str) -> Self:
+        """It loads no weights, so there is room for it beside a server."""
+        from kvrelay.bench.routing import experts_of  # these import transformers' models, which takes seconds
+        from kvrelay.model import load
+
+        module = load.read_module(resolve_model(model, weights=False), dtype, torch.device("meta"), "dummy", "eager")
+        weights = [weight for part in (module.model.layers, module.lm_head) for weight in part.parameters()]
+        stacked = [weight for experts in experts_of(module) for weight in experts.parameters()]
+        return cls(
+            memory_bytes_per_s=_memory_bytes_per_s(load.pick_device(device)),
+            shared_bytes=sum(weight.nbytes for weight in weights) - sum(weight.nbytes for weight in stacked),
+            bytes_an_expert=sum(weight[0].nbytes for weight in stacked),
+            experts_a_token=getattr(module.config, "num_experts_per_tok", 0),
+            shape=ModelShape.read(model, dtype),
+        )
+
+    def step_bytes(self, context_tokens: int, batch: int = 1, experts: float | None = None) -> float:
+        """`experts` is how many the step touches in a layer. By default, those of one token."""
+        seen = statistics.mean(min(context_tokens, window or context_tokens) for window in self.shape.windows)
+        kv_bytes = batch * seen * self.shape.kv_bytes_per_token
+        return self.shared_bytes + (experts or self.experts_a_token) * self.bytes_an_expert + kv_bytes
+
+    def seconds(self, context_tokens: int, batch: int = 1, experts: float | None = None) -> float:
+        return self.step_bytes(context_tokens, batch, experts) / self.memory_bytes_per_s
+
+
 @dataclass(frozen=True, slots=True)
 class ComputeFloors:
     prefill_s: dict[int, float]
     """By length: transformers' model in one pass, with torch's attention and, on a GPU, compiled layers."""
-    memory_bytes_per_s: float
-    """Of a large copy on the device, counting bytes read and written."""
-    weight_bytes: int
-    """Those that a step reads: all but the input embeddings."""
-    kv_bytes_per_token: int
-
-    def decode_s(self, context_tokens: int, batch: int = 1) -> float:
-        return (self.weight_bytes + batch * context_tokens * self.kv_bytes_per_token) / self.memory_bytes_per_s
+    decode: DecodeFloor
 
 
 @torch.inference_mode()
 def compute_floors(model: str, dtype: str, device: str, load_format: str, lengths: Sequence[int]) -> ComputeFloors:
-    from kvrelay.model import load  # it imports transformers' models, which takes seconds
-
-    where = load.pick_device(device)
-    module = load.load_module(resolve_model(model, weights=load_format != "dummy"), dtype, where, load_format, "sdpa")
-    layers = module.model.layers
-    for layer in layers if where.type == "cuda" else ():
+    module = load_module(model, dtype, device, load_format, "sdpa")
+    for layer in module.model.layers if module.device.type == "cuda" else ():
         layer.forward = torch.compile(layer.forward, dynamic=False)
-    prefill_s = {length: _median_seconds(partial(_prefill, module, length), where) for length in lengths}
-    source, target = torch.ones((2, GIB), dtype=torch.uint8, device=where)
-    bandwidth = 2 * GIB / _median_seconds(lambda: [target.copy_(source) for _ in range(10)], where) * 10
-    weights = sum(parameter.nbytes for part in (layers, module.lm_head) for parameter in part.parameters())
-    kv_bytes = (
-        2 * len(layers) * module.config.num_key_value_heads * layers[0].self_attn.head_dim * module.dtype.itemsize
-    )
-    return ComputeFloors(prefill_s, bandwidth, weights, kv_bytes)
+    prefill_s = {length: _median_seconds(partial(_prefill, module, length), module.device) for length in lengths}
+    return ComputeFloors(prefill_s, DecodeFloor.measure(model, dtype, device))
+
+
+def load_module(model: str, dtype: str, device: str, load_format: str, attention: str) -> Any:
+    """transformers' own model, with the weights that a server has, even if they are random."""
+    from kvrelay.model import load
+
+    folder = resolve_model(model, weights=load_format != "dummy")
+    return load.load_module(folder, dtype, load.pick_device(device), load_format, attention)
+
+
+def _memory_bytes_per_s(device: torch.device) -> float:
+    source, target = torch.ones((2, GIB), dtype=torch.uint8, device=device)
+    return 2 * GIB / _median_seconds(lambda: [target.copy_(source) for _ in range(10)], device) * 10
 
 
 def _prefill(module: Any, length: int) -> None:

@@ -14,13 +14,13 @@ Tokens = NDArray[np.int32]
 
 class Prompts:
     def __init__(self, vocab_size: int, seed: int) -> None:
-        self._vocab_size, self.seed = vocab_size, seed
+        self.vocab_size, self.seed = vocab_size, seed
         self._salt = uuid.uuid4().hex  # the prompts are the same in every run, and must still be cold
 
     def tokens(self, length: int, purpose: str, *numbers: int) -> Tokens:
         """The same for the same purpose and numbers, in whatever order they are asked for."""
         generator = np.random.default_rng([self.seed, zlib.crc32(purpose.encode()), *numbers])
-        return generator.integers(self._vocab_size, size=length, dtype=np.int32)
+        return generator.integers(self.vocab_size, size=length, dtype=np.int32)
 
     def fields(self, server: ServerClient, prompt: Tokens, max_tokens: int) -> dict[str, Any]:
         """Of a greedy completion of exactly `max_tokens`."""

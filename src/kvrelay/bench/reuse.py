@@ -224,5 +224,5 @@ def _report(
         kv_bytes_per_token=token_bytes,
         rows=[Row.of(n, trials, copy_s[n], prefill_s.get(n)) for n, trials in by_length.items()],
         turns=[TurnRow.of(t, trials, copy_s[t.concurrency * t.pooled_tokens]) for t, trials in by_turn.items()],
-        decode=[Decode.of(n, token_s, floors.decode_s(n) if floors else None) for n, token_s in decode_s.items()],
+        decode=[Decode.of(n, token_s, floors.decode.seconds(n) if floors else None) for n, token_s in decode_s.items()],
     )

@@ -5,10 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import wraps
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import BadParameter, Option, Typer
 
+from kvrelay.bench.load.mixes import MIXES
 from kvrelay.cli import options
 from kvrelay.cli.options import DEFAULT_SERVERS, SMALL_MODEL, StoreKind, finite
 from kvrelay.system.signals import interrupt_on_signals
@@ -154,9 +156,33 @@ def throughput(
     decode_input_tokens: Annotated[
         int | None, Option(min=1, help="The prompts' length when the decode step is timed. By default, the same.")
     ] = None,
+    mix: Annotated[
+        str, Option(help=f"How tokens are chosen: {', '.join(MIXES)}. With --decode-batches, several, or all.")
+    ] = "greedy",
+    decode_batches: Annotated[
+        str | None, Option(help="Time only the decode step, on one server, at these batch sizes, such as 1,64.")
+    ] = None,
     compute_floors: ComputeFloors = False,
+    floors_for: Annotated[
+        Path | None, Option(metavar="FILE", help="Only add the floors to the JSON of a run with --decode-batches.")
+    ] = None,
 ) -> None:
-    """Compare a server with a pool and one without, on prompts that never hit."""
+    """Compare a server with a pool and one without, on prompts that never hit. Or time the decode step alone."""
+    mixes = _parse_mixes(mix)
+    from kvrelay.bench.load.decode import Decoding, add_floors, run_decode
+
+    if floors_for:
+        return bench.show(add_floors(bench.target, floors_for))
+    if decode_batches is not None:
+        batches = _parse_counts(decode_batches, 1, "--decode-batches")
+        if batches[-1] > MAX_CONCURRENCY or len(bench.server or ()) > 1:
+            message = f"it takes batches of up to {MAX_CONCURRENCY}, and at most one --server"
+            raise BadParameter(message, param_hint="--decode-batches")
+        length = decode_input_tokens or input_tokens
+        decoding = Decoding(batches=batches, mixes=mixes, input_tokens=length, output_tokens=output_tokens)
+        return bench.show(run_decode(bench.target, decoding, compute_floors))
+    if len(mixes) > 1:
+        raise BadParameter("several mixes need --decode-batches", param_hint="--mix")
     from kvrelay.bench.load.throughput import Throughput, run_throughput
 
     load = Throughput(
@@ -165,8 +191,16 @@ def throughput(
         output_tokens=output_tokens,
         concurrency=concurrency,
         decode_input_tokens=decode_input_tokens or input_tokens,
+        mix=mixes[0],
     )
-    bench.show(run_throughput(bench.target, load, compute_floors))
+    return bench.show(run_throughput(bench.target, load, compute_floors))
+
+
+def _parse_mixes(text: str) -> list[str]:
+    words = MIXES if text == "all" else text.replace(",", " ").split()
+    if not words or not set(words) <= set(MIXES):
+        raise BadParameter(f"choose among {', '.join(MIXES)}, or write all", param_hint="--mix")
+    return [mix for mix in MIXES if mix in words]
 
 
 class Order(StrEnum):

@@ -3,9 +3,9 @@
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -27,6 +27,8 @@ class Call:
     turn: int = 0
     may_end_early: bool = False
     """At the model's end-of-text token, which is otherwise ignored."""
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    """Of the request, beyond those of a greedy completion."""
 
     @property
     def prompt(self) -> Tokens:
@@ -101,22 +103,31 @@ class Driver:
             run.stopped.set()
         return sorted(exchanges, key=lambda exchange: exchange.reply.sent_at)
 
+    def run_at_once(self, calls: Sequence[Call]) -> list[Exchange]:
+        """On the first server, with the replies' token ids. It takes the least processor time while they stream."""
+        server = self.servers[0]
+        replies = server.stream_at_once([self._fields(server, call) | {"return_token_ids": True} for call in calls])
+        return [Exchange(call, _checked(server, call, reply)) for call, reply in zip(calls, replies, strict=True)]
+
     def _send(self, call: Call) -> TimedReply:
         server = self.servers[call.server % len(self.servers)]
+        return _checked(server, call, server.stream(**self._fields(server, call)))
+
+    def _fields(self, server: ServerClient, call: Call) -> dict[str, Any]:
         fields = self.prompts.fields(server, call.prompt, call.max_tokens)
         if call.conversation is not None:
             fields |= {"conversation_params": {"conversation_id": f"c{call.conversation}"}, "return_token_ids": True}
-        reply = server.stream(**fields | {"ignore_eos": not call.may_end_early})
-        lengths = range(1 if call.may_end_early else call.max_tokens, call.max_tokens + 1)
-        if (
-            reply.usage.get("prompt_tokens") != call.prompt_tokens
-            or reply.usage.get("completion_tokens") not in lengths
-        ):
-            raise KvRelayError(
-                f"{server.url} was asked for {call.max_tokens} tokens after {call.prompt_tokens}, "
-                f"but its usage was {reply.usage}"
-            )
-        return reply
+        return {**fields, "ignore_eos": not call.may_end_early, **call.fields}
+
+
+def _checked(server: ServerClient, call: Call, reply: TimedReply) -> TimedReply:
+    lengths = range(1 if call.may_end_early else call.max_tokens, call.max_tokens + 1)
+    if reply.usage.get("prompt_tokens") != call.prompt_tokens or reply.usage.get("completion_tokens") not in lengths:
+        raise KvRelayError(
+            f"{server.url} was asked for {call.max_tokens} tokens after {call.prompt_tokens}, "
+            f"but its usage was {reply.usage}"
+        )
+    return reply
 
 
 class _Run:

@@ -1,5 +1,6 @@
 """Figures that follow from a run's exchanges alone."""
 
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -124,17 +125,16 @@ class DecodeStep:
     """A check on the median, which reads low when chunks arrive in bunches."""
     memory_floor_s: float | None = None
     step_over_memory_floor: float | None = None
+    experts_touched: float | None = None
+    """In one layer by one step, as a mean."""
 
     @classmethod
     def of(cls, wave: Sequence[Exchange]) -> Self | None:
         """The median gap between the last stream's first token and the first stream's end, if there is such a time."""
-        times = [each.reply.chunks_at for each in wave]
-        all_began, one_ended = max(each[0] for each in times), min(each[-1] for each in times)
         steps = [
-            (exchange.call.prompt_tokens + generated, end - start)
-            for exchange, chunks_at in zip(wave, times, strict=True)
-            for generated, (start, end) in enumerate(pairwise(chunks_at), 1)
-            if all_began <= start and end <= one_ended
+            (each.call.prompt_tokens + chunk, each.reply.chunk_times_s[chunk] - each.reply.chunk_times_s[chunk - 1])
+            for each, chunks in zip(wave, timed_chunks(wave), strict=True)
+            for chunk in chunks
         ]
         if not steps:
             return None
@@ -143,6 +143,13 @@ class DecodeStep:
 
     def against(self, memory_floor_s: float) -> Self:
         return replace(self, memory_floor_s=memory_floor_s, step_over_memory_floor=self.step_s / memory_floor_s)
+
+
+def timed_chunks(wave: Sequence[Exchange]) -> list[range]:
+    """Of each stream, the chunks whose whole step lay in the time when all were decoding."""
+    times = [each.reply.chunks_at for each in wave]
+    all_began, one_ended = max(each[0] for each in times), min(each[-1] for each in times)
+    return [range(bisect_left(each, all_began) + 1, bisect_right(each, one_ended)) for each in times]
 
 
 def ideal_hits(exchanges: Iterable[Exchange], block_tokens: int) -> list[int]:

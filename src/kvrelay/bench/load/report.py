@@ -52,6 +52,7 @@ _LINES: Lines = {
     "  mean": ("decode.mean_step_s", ms),
     "  at batch": ("decode.batch", count),
     "  with context": ("decode.context_tokens", count),
+    "  experts touched in a layer": ("decode.experts_touched", "{:.1f}".format),
     "memory floor": ("decode.memory_floor_s", ms),
     "decode step / memory floor": ("decode.step_over_memory_floor", ratio),
 }

@@ -3,10 +3,11 @@
 from dataclasses import asdict, dataclass, replace
 
 from kvrelay.bench.client import ServerClient
-from kvrelay.bench.load.driver import Driver, distinct_calls
-from kvrelay.bench.load.figures import DecodeStep
+from kvrelay.bench.load.driver import Call, Driver, FixedCalls
 from kvrelay.bench.load.measure import STEPS_A_RUN, measure, require_context, warm_up_tokens
+from kvrelay.bench.load.mixes import mix_fields
 from kvrelay.bench.load.report import Report, Run, compare
+from kvrelay.bench.load.waves import Wave, wave_prompts, with_floors
 from kvrelay.bench.output import Steps, progress
 from kvrelay.bench.target import Conditions, ServerPlan, Target, TargetOptions
 
@@ -23,6 +24,7 @@ class Throughput:
     concurrency: int
     decode_input_tokens: int
     """The prompts of the one wave of requests in which the decode step is timed."""
+    mix: str
 
     @property
     def longest_tokens(self) -> int:
@@ -42,23 +44,32 @@ def run_throughput(options: TargetOptions, load: Throughput, compute_floors: boo
         steps.begin("waiting for the servers")
         with target.servers(_SERVERS) as servers:
             require_context(servers, load.longest_tokens)
-            runs = [_run(label, server, target, load, steps) for label, server in zip(labels, servers, strict=True)]
-        conditions = Conditions.of(target, servers[0].card)
+            results = [_run(label, each, target, load, steps) for label, each in zip(labels, servers, strict=True)]
+        conditions, waves = Conditions.of(target, servers[0].card), [wave for _, wave in results]
         if compute_floors:
             steps.begin("measuring the floor")
-            runs = _with_floors(runs, conditions, target)
+            prompts = wave_prompts(target.prompts(servers[0]), load.concurrency, load.decode_input_tokens)
+            waves = with_floors(waves, prompts, target, conditions)
+    runs = [replace(run, decode=wave.decode) for (run, _), wave in zip(results, waves, strict=True)]
     return compare(conditions, asdict(load), runs)
 
 
-def _run(label: str, server: ServerClient, target: Target, load: Throughput, steps: Steps) -> Run:
+def _run(label: str, server: ServerClient, target: Target, load: Throughput, steps: Steps) -> tuple[Run, Wave]:
     driver = Driver([server], target.prompts(server), load.concurrency)
-    calls = distinct_calls(driver.prompts, "throughput", load.requests, load.input_tokens, load.output_tokens)
+    calls = FixedCalls(
+        Call(
+            (driver.prompts.tokens(load.input_tokens, "throughput", number),),
+            load.output_tokens,
+            fields=mix_fields(load.mix, number % load.concurrency, load.output_tokens),
+        )
+        for number in range(load.requests)
+    )
     run = measure(label, driver, calls, load.input_tokens, steps)
     steps.begin(f"{label}: timing the decode step")
-    wave = distinct_calls(driver.prompts, "decode", load.concurrency, load.decode_input_tokens, load.output_tokens)
-    decode = DecodeStep.of(driver.run(wave))
+    prompts = wave_prompts(driver.prompts, load.concurrency, load.decode_input_tokens)
+    wave = Wave.run(driver, prompts, load.mix, load.output_tokens)
     server.wait_for_saves()  # or they would run into the next server's turn
-    return replace(run, decode=decode, saved_share=_saved_share(run, server, load))
+    return replace(run, saved_share=_saved_share(run, server, load)), wave
 
 
 def _saved_share(run: Run, server: ServerClient, load: Throughput) -> float | None:
@@ -67,13 +78,3 @@ def _saved_share(run: Run, server: ServerClient, load: Throughput) -> float | No
         return None
     pages_a_block = server.metrics()["pages_capacity"] // (server.engine["cache_tokens"] // server.block_tokens)
     return float(run.counters.get("pool_pages_saved_total", 0) / (blocks * pages_a_block))
-
-
-def _with_floors(runs: list[Run], conditions: Conditions, target: Target) -> list[Run]:
-    floors = conditions.measure_floors(target, lengths=[])
-    return [
-        replace(run, decode=step.against(floors.decode_s(step.context_tokens, step.batch)))
-        if (step := run.decode)
-        else run
-        for run in runs
-    ]
