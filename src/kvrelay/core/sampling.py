@@ -93,9 +93,8 @@ class SamplingParams:
         return frozenset(name for name in CHECKPOINT_FIELDS if isinstance(getattr(self, name), _UnsetFloat | _UnsetInt))
 
     @property
-    def reads_history(self) -> bool:
-        """Whether a token can be chosen only once all earlier ones are known."""
-        return self.repetition_penalty != 1 or bool(self.presence_penalty or self.frequency_penalty or self.grammar)
+    def has_penalties(self) -> bool:
+        return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
 
     @property
     def token_lists(self) -> dict[str, Collection[int]]:

@@ -28,7 +28,7 @@ class Draw(NamedTuple):
     banned: frozenset[int] = frozenset()
     """Chosen only if nothing else may be."""
     history: Ints | None = None
-    """Every token so far, if `params.reads_history`."""
+    """With penalties or a grammar: the request's own tokens, not a copy. They are only ever added to."""
     forbidden: frozenset[int] = frozenset()
     """Never chosen."""
     forced: int | None = None
@@ -65,13 +65,26 @@ class Chunk(NamedTuple):
     def num_drafts(self) -> int:
         return max(0, len(self.draws) - 1)
 
+    @property
+    def drafts(self) -> Ints:
+        return self.tokens[len(self.tokens) - self.num_drafts :]
+
+    @property
+    def num_known(self) -> int:
+        """If there are draws: the tokens before the first, less one that the step before is still drawing."""
+        return self.start + len(self.tokens) + 1 - len(self.draws) - (self.fed_by is not None)
+
+    @property
+    def prompt_length(self) -> int:
+        """If there are draws."""
+        return self.start + len(self.tokens) - self.draws[-1].generated
+
     def accepted(self, drawn: Sequence[int]) -> Sequence[int]:
         """The leading draws that count: each followed only drafts which the model drew too.
 
         So a reply is the same with and without drafts, however it is sampled.
         """
-        drafts = self.tokens[len(self.tokens) - self.num_drafts :]
-        return drawn[: next((i + 1 for i, draft in enumerate(drafts) if draft != drawn[i]), len(drawn))]
+        return drawn[: next((i + 1 for i, draft in enumerate(self.drafts) if draft != drawn[i]), len(drawn))]
 
 
 class PageCopy(NamedTuple):

@@ -1,16 +1,38 @@
 """The sampler against transformers' logits processors, and through whole engines."""
 
+from array import array
+from collections import Counter
+
 import pytest
 import torch
-from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from kvrelay.core.sampling import SamplingParams
-from kvrelay.core.step import Draw
-from kvrelay.engine.sampling.sampler import sample
+from kvrelay.core.step import Chunk, Draw
+from kvrelay.engine.sampling.sampler import Sampler
 from kvrelay.errors import RequestError
+from tests.engine.test_engine_on_gpu import ON_GPU
+from tests.model.drafts.test_grammars import dictate_drafts
+from tests.support.drafts import KNOWN_PROMPTS, eagle3, save_eagle3_head
 from tests.support.models import random_prompt, reference_model, reference_tokens, save_tiny_model
 
 PROMPT = random_prompt(40)
+CPU = torch.device("cpu")
+
+
+def last_token_of(request_id, draw, length=None):
+    return Chunk(request_id, (length or 1 + draw.generated) - 1, array("i", [0]), (), (draw,))
+
+
+def sample(logits, chunks, sampler=None):
+    sampler = sampler or Sampler(100, 0, logits.shape[1], CPU)
+    return sampler.sample(logits, chunks, torch.zeros(1, dtype=torch.int64), None)
 
 
 @pytest.mark.parametrize(
@@ -23,6 +45,10 @@ PROMPT = random_prompt(40)
         ({"top_p": 0.0}, [TopKLogitsWarper(1)]),
         ({"min_p": 0.2}, [MinPLogitsWarper(0.2)]),
         (
+            {"temperature": 3, "top_p": 0.9, "min_p": 0.5},
+            [TemperatureLogitsWarper(3.0), TopPLogitsWarper(0.9), MinPLogitsWarper(0.5)],
+        ),
+        (
             {"temperature": 2, "top_k": 6, "top_p": 0.8},
             [TemperatureLogitsWarper(2.0), TopKLogitsWarper(6), TopPLogitsWarper(0.8)],
         ),
@@ -34,11 +60,22 @@ def test_draws_follow_the_distribution_that_transformers_samples_from(options, w
         scores = warper(None, scores)
     expected, params = scores.softmax(-1)[0], SamplingParams(**options)
 
-    tokens = sample(logits.expand(8000, -1), [Draw(params, seed % 80, seed // 80) for seed in range(8000)])
+    chunks = [last_token_of(seed, Draw(params, seed, position)) for seed in range(80) for position in range(100)]
+    tokens = sample(logits.expand(8000, -1), chunks)
 
     shares = tokens.bincount(minlength=12) / 8000
     assert torch.equal(shares > 0, expected > 0)
     assert (shares - expected).abs().max() < 0.02
+
+
+def test_draws_are_even_over_a_large_vocabulary_and_unrelated_between_seeds_and_positions():
+    seeds, size = [*range(20), *(seed << 32 for seed in range(1, 19)), -2, 2**63], 4096
+    draws = [(index, Draw(SamplingParams(), seed, at)) for index, seed in enumerate(seeds) for at in range(50)]
+    tokens = sample(torch.zeros(len(draws), size), [last_token_of(*each) for each in draws])
+
+    assert len(tokens.unique()) == pytest.approx(size * (1 - (1 - 1 / size) ** len(draws)), rel=0.03)
+    for bins in (tokens % 16, tokens // 256):
+        assert ((bins.bincount() - 125) ** 2 / 125).sum() < 37.7  # chi-squared, at 0.1%
 
 
 def test_a_seed_fixes_the_answer_whatever_the_batch_the_cache_and_preemption(llama, start_engine):
@@ -70,11 +107,62 @@ def test_the_repetition_penalty_equals_transformers(overlap, llama, start_engine
 
 def test_presence_and_frequency_count_generated_tokens_only():
     def chosen(**options):
-        draw = Draw(SamplingParams(temperature=0, **options), 0, generated=3, history=[2, 2, 2, 0, 0, 1])
-        return sample(torch.tensor([[3.0, 2.5, 1.25]]), [draw]).item()
+        draw = Draw(SamplingParams(temperature=0, **options), 0, generated=3, history=array("i", [2, 2, 2, 0, 0, 1]))
+        return sample(torch.tensor([[3.0, 2.5, 1.25]]), [last_token_of(0, draw, 6)]).item()
 
     assert [chosen(frequency_penalty=penalty) for penalty in (0.25, 1, 2)] == [0, 1, 2]
     assert [chosen(presence_penalty=penalty) for penalty in (1.5, 2)] == [0, 2]
+
+
+FEW = 8
+"""With so few tokens to choose from, every count matters."""
+PENALTIES = {"repetition_penalty": 1.1, "presence_penalty": -0.3, "frequency_penalty": 0.9, "logit_bias": {5: 0.5}}
+
+
+def penalised(scores, prompt, reply):
+    """transformers' repetition penalty, and the others as OpenAI defines them."""
+    scores = RepetitionPenaltyLogitsProcessor(1.1)(torch.tensor([[*prompt, *reply]]), scores[None].clone())[0]
+    for token, count in Counter(reply).items():
+        scores[token] -= -0.3 + 0.9 * count
+    scores[5] += 0.5
+    return int(scores.argmax())
+
+
+def test_a_slot_that_was_lost_is_filled_again():
+    sampler, params = Sampler(2, 0, 16, CPU), SamplingParams(temperature=0, **PENALTIES)
+    histories, generator = [array("i", [first, 9, 9]) for first in range(3)], torch.Generator().manual_seed(0)
+    for request in torch.randint(3, (200,), generator=generator).tolist():
+        history, logits = histories[request], torch.randn((1, 16), generator=generator)
+        chunk = last_token_of(request, Draw(params, 0, len(history) - 3, history=history), len(history))
+        history.append(sample(logits, [chunk], sampler).item())
+        assert history[-1] == penalised(logits[0], history[:3], history[3:-1])
+
+
+@torch.no_grad()
+def penalised_reply(model, prompt):
+    reply = []
+    for _ in range(24):
+        logits = reference_model(model)(torch.tensor([prompt + reply])).logits[0, -1]
+        reply.append(penalised(logits[:FEW], [token for token in prompt if token < FEW], reply))
+    return reply
+
+
+@pytest.mark.parametrize("place", [{}, pytest.param(ON_GPU, marks=pytest.mark.gpu)], ids=["cpu", "gpu"])
+@pytest.mark.parametrize("has_drafts", [False, True])
+def test_penalties_count_drafts_and_a_token_that_is_still_being_drawn(has_drafts, place, llama, start_engine, tmp_path):
+    prompts, plans = KNOWN_PROMPTS[3:5], []
+    replies = [penalised_reply(llama, prompt) for prompt in prompts]
+    head = {"speculative_config": eagle3(save_eagle3_head(tmp_path, llama, prompts))} if has_drafts else {}
+    engine = start_engine(llama, overlap=True, **place, **head)
+    dictate_drafts(engine, replies)
+    launch = engine.engine._executor.launch
+    engine.engine._executor.launch = lambda plan: plans.append(plan) or launch(plan)
+
+    answers = engine.generate_all(prompts, max_tokens=24, allowed_token_ids=range(FEW), **PENALTIES)
+
+    assert [answer.tokens for answer in answers] == replies
+    assert all(chunk.num_drafts or chunk.fed_by is not None for plan in plans[1:-1] for chunk in plan.chunks)
+    assert (engine.metric("draft_tokens_accepted_total") > 24) == has_drafts
 
 
 @pytest.mark.parametrize("overlap", [False, True])

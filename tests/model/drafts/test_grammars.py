@@ -1,6 +1,7 @@
 """A grammar gives the same reply, or the same failure, with and without drafts."""
 
 import json
+from array import array
 
 import pytest
 
@@ -24,17 +25,17 @@ def model(tmp_path_factory):
     return save_tiny_model(folder, vocab_size=VOCAB)
 
 
-def dictate_drafts(engine, tokens):
-    """The head's guesses are replaced by `tokens`, at their places in the reply."""
-    drafter = engine.engine._executor._drafter
-    propose = drafter.propose
+def dictate_drafts(engine, replies):
+    """The head's guesses for each request are replaced by its reply's tokens at their places."""
+    settling = engine.engine._scheduler._settling
+    settle = settling.settle
 
-    def dictated(chunks, drawn, *rest):
-        generated = chunks[0].draws[0].generated + len(chunks[0].accepted(drawn))
-        drafts = propose(chunks, drawn, *rest)
-        return {request: [*tokens, *guesses][generated:][: len(guesses)] for request, guesses in drafts.items()}
+    def dictated(seq, *rest):
+        outputs = settle(seq, *rest)
+        seq.drafts = array("i", [*replies[seq.id][seq.num_generated :], *seq.drafts][: len(seq.drafts)])
+        return outputs
 
-    drafter.propose = dictated
+    settling.settle = dictated
 
 
 @pytest.mark.parametrize("max_draft_len", [2, 3])
@@ -45,7 +46,7 @@ def test_drafts_change_nothing(grammar, max_draft_len, model, dense, start_engin
     options = {"grammar": lark_grammar(grammar), "max_tokens": 40}
     plain = start_engine(model, load_format="dummy").generate([5, 6], **options)
     engine = start_engine(model, load_format="dummy", speculative_config=eagle3(tmp_path, max_draft_len=max_draft_len))
-    dictate_drafts(engine, plain.tokens)
+    dictate_drafts(engine, [plain.tokens])
 
     drafted = engine.generate([5, 6], **options)
 

@@ -14,8 +14,9 @@ from kvrelay.engine.executor.inputs import StepInputs
 from kvrelay.engine.executor.memory import KvMemory
 from kvrelay.engine.executor.results import LogprobsCopy, Overflows, RunningStep
 from kvrelay.engine.executor.runner import LayerHooks, Runner, take_rows
-from kvrelay.engine.sampling.grammars import Compiler, Grammars
-from kvrelay.engine.sampling.sampler import sample
+from kvrelay.engine.sampling.grammars import Compiler
+from kvrelay.engine.sampling.matchers import Matchers
+from kvrelay.engine.sampling.sampler import Sampler
 from kvrelay.kernels.paged import upload
 from kvrelay.model.paged_model import Attend, Inserts, PagedModel
 
@@ -30,17 +31,19 @@ class ModelExecutor:
         self._runner = Runner(self._forward, memory, max_draws)
         self._drafter = Drafter(model, memory, max_draws, max_num_tokens) if model.max_drafts else None
         self._runners = [self._runner, *([self._drafter.runner] if self._drafter else [])]
-        self._grammars: Grammars | None = None
+        self._sampler = Sampler(max_batch_size, model.max_drafts, model.config.vocab_size, model.device)
+        self._matchers: Matchers | None = None
+        self._last_to_draw = RunningStep()
         self.images = ImageRows(model.vision)
         self._inserts: Inserts | None = None
 
     @torch.inference_mode()
     def capture_graphs(self, max_seq_len: int) -> None:
-        for runner in self._runners if self.model.is_compiled and self.model.device.type == "cuda" else ():
+        for runner in self._runners if self.model.can_be_captured else ():
             runner.capture_graphs(max_seq_len)
 
     def follow_grammars(self, compiler: Compiler, max_matchers: int) -> None:
-        self._grammars = Grammars(compiler, max_matchers)
+        self._matchers = Matchers(compiler, max_matchers, pins_memory=self.model.device.type == "cuda")
 
     def call_for_each_layer(self, hooks: LayerHooks) -> None:
         for runner in self._runners:
@@ -78,8 +81,6 @@ class ModelExecutor:
         if self._drafter:
             # What is drafted depends on what was accepted, so here the host waits for the device.
             drawn = [] if tokens is None else tokens.tolist()
-            if self._grammars:
-                self._grammars.check_drafts(drawn, step.known.failures)
             step.known.drafts.update(self._drafter.propose(chunks, drawn, features, packed.first_rows))
 
     def _insert_images(self, chunks: Sequence[Chunk], first_rows: Sequence[int], step: RunningStep) -> None:
@@ -99,21 +100,26 @@ class ModelExecutor:
         return logits
 
     def _draw(self, logits: Tensor, chunks: Sequence[Chunk], step: RunningStep) -> Tensor:
-        draws = [draw for chunk in chunks for draw in chunk.draws]
-        masks = self._grammars.masks(chunks, step.known.failures) if self._grammars else None
-        tokens = self.model.agree(sample(logits, draws, masks))
-        self._runner.drawn[: len(draws)] = tokens
-        step.tokens = tokens.to("cpu", non_blocking=True)
-        counts = [draw.params.logprobs for draw in draws]
-        if any(count is not None for count in counts):
-            step.logprobs = LogprobsCopy(logits, tokens, counts)
+        """The model's pass is queued by now, so the device has work while grammars wait for the step before."""
+        chunks = [chunk for chunk in chunks if chunk.draws]
+        wait, failures = self._last_to_draw.wait_for_tokens, step.known.failures
+        masks = self._matchers.masks(chunks, wait, failures) if self._matchers else None
+        tokens = self.model.agree(self._sampler.sample(logits, chunks, self._runner.drawn, masks))
+        self._runner.drawn[: len(tokens)] = tokens
+        step.tokens, step.dead_ends = tokens.to("cpu", non_blocking=True), masks.dead_ends if masks else ()
+        self._last_to_draw = step
+        asked = [draw.params.logprobs for chunk in chunks for draw in chunk.draws]
+        if counts := {row: count for row, count in enumerate(asked) if count is not None}:
+            step.logprobs = LogprobsCopy(self._sampler, logits, tokens, counts)
         return tokens
 
     def _score(self, chunk: Chunk, hidden: Tensor, first_row: int, overflows: Overflows) -> list[LogprobsCopy]:
+        assert chunk.scores is not None
         following = [*chunk.tokens[1:], *([] if chunk.next_token is None else [chunk.next_token])]
         copies = []
         for start in range(0, len(following), _SCORED_ROWS):
             tokens = upload(torch.tensor(following[start : start + _SCORED_ROWS]), hidden.device)
             logits = self._logits(hidden, [first_row + start + row for row in range(len(tokens))], overflows)
-            copies.append(LogprobsCopy(logits, tokens, [chunk.scores] * len(tokens), ranks=True))
+            counts = dict.fromkeys(range(len(tokens)), chunk.scores)
+            copies.append(LogprobsCopy(self._sampler, logits, tokens, counts, ranks=True))
         return copies

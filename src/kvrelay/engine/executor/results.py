@@ -1,34 +1,38 @@
 """A step's results on their way to the host."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from kvrelay.core.request import Logprobs
 from kvrelay.core.step import Chunk, StepResult
+from kvrelay.engine.sampling.matchers import DeadEnd
+from kvrelay.engine.sampling.sampler import Sampler
+from kvrelay.kernels.paged import upload
 
 
 class LogprobsCopy:
-    """For each row of `logits`, the logprob of its token, and of as many of the likeliest as `counts` asks."""
+    """For each row of `logits` that has a count, the logprob of its token, and of that many of the likeliest."""
 
-    def __init__(self, logits: Tensor, tokens: Tensor, counts: Sequence[int | None], *, ranks: bool = False) -> None:
+    def __init__(
+        self, sampler: Sampler, logits: Tensor, tokens: Tensor, counts: dict[int, int], *, ranks: bool = False
+    ) -> None:
+        """`ranks` are for every row."""
         self._counts = counts
-        logprobs = logits.float().log_softmax(-1)
-        most = min(max(count or 0 for count in counts), logits.shape[1])
-        reported = torch.cat([tokens[:, None], logprobs.topk(most).indices], dim=1)
-        values = logprobs.gather(1, reported)
-        parts = [values, reported, *([(logprobs >= values[:, :1]).sum(-1, dtype=torch.int32)] if ranks else [])]
+        rows, most = upload(torch.tensor(list(counts)), logits.device), min(max(counts.values()), logits.shape[1])
+        parts = [*sampler.top_logprobs(logits, rows, tokens, most)]
+        if ranks:
+            parts.append((logits >= logits.gather(1, tokens[:, None])).sum(-1, dtype=torch.int32))
         self._copies = [part.to("cpu", non_blocking=True) for part in parts]
 
     def read(self) -> dict[int, Logprobs]:
-        rows = zip(self._counts, *(copy.tolist() for copy in self._copies), strict=True)
+        rows = zip(self._counts.items(), *(copy.tolist() for copy in self._copies), strict=True)
         return {
             row: Logprobs(values[0], tuple(zip(tokens, values, strict=True))[1 : 1 + count], *rank)
-            for row, (count, values, tokens, *rank) in enumerate(rows)
-            if count is not None
+            for (row, count), values, tokens, *rank in rows
         }
 
 
@@ -47,7 +51,7 @@ class Overflows:
         """See `StepResult.overflows`."""
         rows = self._in_kv.numpy().nonzero()[0].tolist()
         for checked, peaks in self._peaks:
-            rows += [row for row, peak in zip(checked, peaks.tolist(), strict=True) if not math.isfinite(peak)]
+            rows += [checked[index] for index in np.flatnonzero(~np.isfinite(peaks.float().numpy())).tolist()]
         positions = {}
         for chunk, first in zip(self._chunks, self._first_rows, strict=False) if rows else ():
             if own := [row - first for row in rows if 0 <= row - first < len(chunk.tokens)]:
@@ -65,6 +69,7 @@ class RunningStep:
     logprobs: LogprobsCopy | None = None
     scores: dict[int, list[LogprobsCopy]] = field(default_factory=dict)
     overflows: Overflows | None = None
+    dead_ends: Sequence[DeadEnd] = ()
     _ended: torch.cuda.Event | None = None
 
     def mark_end(self, device: torch.device) -> None:
@@ -74,12 +79,17 @@ class RunningStep:
     def is_done(self) -> bool:
         return self._ended is None or bool(self._ended.query())
 
-    def result(self) -> StepResult:
+    def wait_for_tokens(self) -> list[int]:
         if self._ended:
             self._ended.synchronize()
+        return [] if self.tokens is None else self.tokens.tolist()
+
+    def result(self) -> StepResult:
+        tokens = self.wait_for_tokens()
         return replace(
             self.known,
-            tokens=[] if self.tokens is None else self.tokens.tolist(),
+            tokens=tokens,
+            failures=self.known.failures | {end.request_id: end.reason for end in self.dead_ends if end.is_met(tokens)},
             logprobs=self.logprobs.read() if self.logprobs else {},
             overflows=self.overflows.read() if self.overflows else {},
             scores={

@@ -1,28 +1,57 @@
-"""Which tokens a draw may choose from, when several of a request's fields have a say."""
+"""Which tokens a draw may choose from, when several of a request's fields have a say. A mask has a bit for each."""
 
-from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kvrelay.core.layout import ceil_div
 from kvrelay.core.step import Draw
 
-Mask = NDArray[np.bool_]
+Mask = NDArray[np.int32]
+_MAX_KEPT = 512
 
 
-def narrowed(mask: Mask, draw: Draw) -> Mask:
-    """`mask` is what a grammar allows, and is changed. The result is empty if the fields contradict each other."""
-    if draw.forced is not None and mask[draw.forced]:
-        return _only([draw.forced], len(mask))
-    if draw.params.allowed_token_ids is not None:
-        mask &= _only(draw.params.allowed_token_ids, len(mask))
-    mask[list(draw.forbidden)] = False
-    unbanned = mask.copy()
-    unbanned[list(draw.banned)] = False
-    return unbanned if unbanned.any() else mask
+class Limits(NamedTuple):
+    """All that narrows a draw, but for its grammar. Draws with the same limits share a mask."""
+
+    allowed: tuple[int, ...] = ()
+    banned: frozenset[int] = frozenset()
+    forbidden: frozenset[int] = frozenset()
+    forced: int | None = None
+
+    @classmethod
+    def of(cls, draw: Draw) -> Self | None:
+        allowed = draw.params.allowed_token_ids
+        if allowed or draw.banned or draw.forbidden or draw.forced is not None:
+            return cls(tuple(allowed or ()), draw.banned, draw.forbidden, draw.forced)
+        return None
+
+    def narrow(self, mask: Mask, size: int) -> Mask:
+        """`mask` is what a grammar allows. The result is empty if the fields contradict each other."""
+        if self.forced is not None and allows(mask, self.forced):
+            return _only((self.forced,), size)
+        mask = mask & _only(self.allowed or range(size), size) & ~_only(self.forbidden, size)
+        unbanned = mask & ~_only(self.banned, size)
+        return unbanned if unbanned.any() else mask
 
 
-def _only(tokens: Sequence[int], size: int) -> Mask:
-    mask = np.zeros(size, np.bool_)
-    mask[list(tokens)] = True
-    return mask
+@lru_cache(_MAX_KEPT)
+def mask_of(limits: Limits, size: int) -> Mask:
+    return limits.narrow(_only(range(size), size), size)
+
+
+def allows(mask: Mask, token: int) -> bool:
+    return bool(mask[token >> 5] >> (token & 31) & 1)
+
+
+def num_words(size: int) -> int:
+    return ceil_div(size, 32)
+
+
+@lru_cache(_MAX_KEPT)
+def _only(tokens: tuple[int, ...] | frozenset[int] | range, size: int) -> Mask:
+    flags = np.zeros(32 * num_words(size), np.bool_)
+    flags[list(tokens)] = True
+    return np.packbits(flags, bitorder="little").view(np.int32)

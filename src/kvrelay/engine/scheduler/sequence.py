@@ -11,6 +11,7 @@ from kvrelay.engine.cache.table import Content, PageTable
 from kvrelay.engine.scheduler.token_rules import TokenRules
 
 _UNKNOWN_TOKEN = array("i", [0])
+_NO_TOKENS: frozenset[int] = frozenset()
 
 
 class Sequence:
@@ -29,7 +30,7 @@ class Sequence:
         self.max_drafts = drafts
         self._stop_tokens, self._adapter = stop_tokens, adapter
         self._seed = secrets.randbits(64) if self.params.seed is None else self.params.seed
-        self._reads_history = self.params.reads_history
+        self._history = content.tokens if self.params.has_penalties or self.params.grammar else None
         self._rules = TokenRules.of(content.request, content.tokens)
 
         self.table: PageTable | None = None
@@ -71,7 +72,7 @@ class Sequence:
         if self.pending_draw is None:
             return len(self.content.tokens) + len(self.drafts) - self.num_scheduled
         pending_is_last = len(self.content.tokens) + 1 >= self.max_length
-        must_see_it = self._reads_history or self.max_drafts or (self._rules and self._rules.depend_on_next_token)
+        must_see_it = self.max_drafts or (self._rules and self._rules.depend_on_next_token)
         return 0 if pending_is_last or must_see_it else 1
 
     def resume(self, table: PageTable | None, num_tokens: int) -> None:
@@ -141,9 +142,8 @@ class Sequence:
 
     def _draw(self, position: int, drafts: Ints) -> Draw:
         generated = position - self.content.prompt_length
-        banned = self._stop_tokens if generated < self.params.min_tokens else frozenset()
-        history = self.content.tokens + drafts if self._reads_history else None
-        draw = Draw(self.params, self._seed, generated, banned, history)
+        banned = self._stop_tokens if generated < self.params.min_tokens else _NO_TOKENS
+        draw = Draw(self.params, self._seed, generated, banned, self._history)
         return self._rules.apply(draw, drafts) if self._rules else draw
 
     def _finish_reason(self, token: int) -> FinishReason | None:
