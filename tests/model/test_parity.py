@@ -1,30 +1,37 @@
 """Every architecture against transformers' `generate`, token for token, on prompts several windows long."""
 
+from functools import partial
+
 import pytest
 import torch
 from transformers import AutoConfig
 
-from kvrelay.checkpoint.architectures import DENSE, MIXTURES_OF_EXPERTS
+from kvrelay.bench.model_shape import ModelShape
+from kvrelay.checkpoint.families import FAMILIES, WRAPPERS
 from kvrelay.core.request import CachedTokens
 from tests.support.engines import whole_blocks
 from tests.support.models import WINDOW, edited_copy, random_prompt, reference_model, reference_tokens, save_tiny_model
+from tests.support.parity import check_preempted
 
-SERVED = DENSE + MIXTURES_OF_EXPERTS
+SERVED = [*FAMILIES, *(name for name, wrapper in WRAPPERS.items() if not wrapper.takes_images)]
 
 
 @pytest.mark.parametrize("model_type", SERVED)
-def test_a_mixed_batch_equals_transformers_cold_and_from_the_pool(model_type, tiny_model, start_engine, tmp_path):
+def test_a_batch_equals_transformers_cold_from_the_pool_and_preempted(model_type, tiny_model, start_engine, tmp_path):
     model = tiny_model(model_type)
     prompts = [random_prompt(length, seed=length) for length in (1, 30, 4 * WINDOW + 5)]
     expected = [reference_tokens(model, prompt, 20) for prompt in prompts]
 
-    cold = start_engine(model, pool=tmp_path, max_num_tokens=37).generate_all(prompts, max_tokens=20)
+    engine = start_engine(model, pool=tmp_path, max_num_tokens=37)
+    cold = engine.generate_all(prompts, max_tokens=20)
     hits = start_engine(model, pool=tmp_path, overlap=True).generate_all(prompts, max_tokens=20)
 
     assert [answer.tokens for answer in cold] == expected
     assert [answer.tokens for answer in hits] == expected
     assert [answer.cached for answer in cold] == [CachedTokens()] * 3
     assert [answer.cached for answer in hits] == [CachedTokens(pool=whole_blocks(prompt)) for prompt in prompts]
+    assert engine.ready.kv_bytes_per_token == ModelShape.read(str(model), "auto").kv_bytes_per_token
+    check_preempted(start_engine, model, partial(reference_tokens, model))
 
 
 @pytest.mark.parametrize("model_type", SERVED)

@@ -2,11 +2,14 @@
 
 import json
 import random
+from copy import deepcopy
 from functools import cache
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+from kvrelay.checkpoint.families import WRAPPERS
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 512
@@ -34,6 +37,18 @@ ARCHITECTURES = {
     "qwen3": {"head_dim": 32},
     "mistral": {"sliding_window": WINDOW},
     "ministral": {"head_dim": 16, "sliding_window": WINDOW, "layer_types": [_SLIDING, _FULL]},
+    "ministral3": {
+        "head_dim": 16,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1e6,
+            "factor": 64.0,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+            "original_max_position_embeddings": 64,
+            "llama_4_scaling_beta": 0.1,
+        },
+    },
     "phi3": {"sliding_window": WINDOW},
     "mixtral": {"num_local_experts": 4},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
@@ -56,19 +71,37 @@ ARCHITECTURES = {
         "routed_scaling_factor": 2.5,
     },
 }
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
 def save_tiny_model(folder, model_type="llama", seed=0, **changes):
     """A float32 checkpoint with no tokenizer, so it takes prompts as token ids."""
-    config = AutoConfig.for_model(model_type, **{**_BASE, **ARCHITECTURES.get(model_type, {}), **changes})
+    config = _wrapped_config(model_type, changes) if model_type in WRAPPERS else _config(model_type, changes)
     torch.manual_seed(seed)
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    _loader(config).from_config(config).save_pretrained(folder)
     return folder
+
+
+def _config(model_type, changes):
+    return AutoConfig.for_model(model_type, **deepcopy({**_BASE, **ARCHITECTURES.get(model_type, {}), **changes}))
+
+
+def _wrapped_config(model_type, changes):
+    """`changes` are the language model's, whose family is their `decoder`."""
+    text = _config(changes.pop("decoder", WRAPPERS[model_type].decoders[0]), changes)
+    shared = {key: getattr(text, key) for key in ("tie_word_embeddings", "initializer_range")}
+    tower = _TOWER | {"image_size": 32, "patch_size": 2}
+    return AutoConfig.for_model(model_type, text_config=text, vision_config=tower, image_token_index=VOCAB, **shared)
+
+
+def _loader(config):
+    return AutoModelForImageTextToText if config.model_type in WRAPPERS else AutoModelForCausalLM
 
 
 @cache
 def reference_model(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    loader = _loader(AutoConfig.from_pretrained(folder))
+    return loader.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 
 def reference_tokens(folder, prompt, count=8):

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-from kvrelay.checkpoint.files import resolve_model
+from kvrelay.checkpoint.architectures import decoder_section
+from kvrelay.checkpoint.families import FAMILIES, Family
+from kvrelay.checkpoint.files import resolve_config
 from kvrelay.core.layout import ITEM_BYTES
 from kvrelay.errors import ConfigError
 from kvrelay.system.files import read_mapping
@@ -11,8 +13,6 @@ from kvrelay.system.sizes import MIB
 
 POOL_HEADROOM = 1.3
 """Stores start to evict before they are full, and keep checksums beside the pages."""
-_FULL_LAYER_PERIODS = {"gemma2": 2, "gemma3_text": 6, "gpt_oss": 2}
-"""Where a config lists no layer types, the last of each so many layers has no window."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -29,12 +29,13 @@ class ModelShape:
 
     @classmethod
     def read(cls, model: str, dtype: str) -> Self:
-        config = read_mapping(resolve_model(model, weights=False) / "config.json")
+        config = read_mapping(resolve_config(model) / "config.json")
         try:
-            config |= config.get("text_config") or {}
+            decoder = config | decoder_section(config) | (config.get("text_config") or {})
             if dtype == "auto":
-                dtype = config.get("dtype") or config.get("torch_dtype") or "float32"
-            return cls._of(config, dtype)
+                stated = (section.get(key) for section in (config, decoder) for key in ("dtype", "torch_dtype"))
+                dtype = next(filter(None, stated), "float32")
+            return cls._of(_family(decoder).defaults | decoder, dtype)
         except KeyError as missing:
             raise ConfigError(f"the config of {model!r} has no {missing}") from None
         except (TypeError, ValueError, ZeroDivisionError) as error:
@@ -72,13 +73,18 @@ class ModelShape:
         return tokens * self.products_per_token + pairs * self.products_per_pair
 
 
+def _family(config: dict[str, Any]) -> Family:
+    """A pool is also planned for models that only other engines serve."""
+    return FAMILIES.get(config.get("model_type", ""), Family())
+
+
 def _windows(config: dict[str, Any], layers: int) -> tuple[int | None, ...]:
     window = int(config.get("sliding_window") or 0) or None
     if kinds := config.get("layer_types"):
         return tuple(window if kind == "sliding_attention" else None for kind in kinds)
     if not config.get("use_sliding_window", True):
         return (None,) * layers
-    period = config.get("sliding_window_pattern") or _FULL_LAYER_PERIODS.get(config.get("model_type", ""), layers + 1)
+    period = config.get("sliding_window_pattern") or _family(config).full_layer_period or layers + 1
     return tuple(window if (layer + 1) % period else None for layer in range(layers))
 
 

@@ -24,6 +24,11 @@ def resolve_model(model: str, revision: str | None = None, *, weights: bool = Tr
     return _resolve(model, revision, _fetch_model if weights else _fetch_text)
 
 
+def resolve_config(model: str, revision: str | None = None) -> Path:
+    """The same with only the files that `check_checkpoint` reads."""
+    return _resolve(model, revision, lambda download: download(list(CHECKED_FILES)))
+
+
 def resolve_head(head: str) -> Path:
     """The same for a draft head, whose repository gives its pickle if it has no safetensors."""
     return _resolve(head, None, _fetch_head)

@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
+from kvrelay.checkpoint.families import FAMILIES
 from kvrelay.errors import ConfigError
 
 Section = dict[str, Any]
@@ -17,14 +18,15 @@ _KEYS_OF_TYPE = {
         *("factor", "beta_fast", "beta_slow", "truncate"),
         *("attention_factor", "attn_factor", "mscale", "mscale_all_dim"),
     ),
+    "longrope": ("factor", "attention_factor", "short_factor", "long_factor"),
 }
 _KEYS_OF_ALL_TYPES = ("rope_type", "rope_theta", _ORIGINAL)
 _HARMLESS_KEYS = ("finetuned", "mrope_section", "mrope_interleaved")
 """Only dynamic YaRN reads the first. The others divide a position among axes, on which text has the same value."""
 _HARMLESS_AT_ONE = ("factor", "attn_factor", "extrapolation_factor", "apply_yarn_scaling", "partial_rotary_factor")
 _TOP_LEVEL_KEYS = ("rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor")
-_WITH_PARTIAL_ROTATION = ("phi3", "glm4_moe")
-_WITH_TWO_SECTIONS = "gemma3_text"
+_QUERY_SCALING = ("llama_4_scaling_beta", _ORIGINAL)
+_OLD_NAMES = {"su": "longrope"}
 
 
 class Context(NamedTuple):
@@ -39,7 +41,7 @@ def read_rope(decoder: dict[str, Any]) -> dict[str, Section]:
     model_type, parameters = decoder["model_type"], decoder.get("rope_parameters") or {}
     _check_top_level(decoder)
     beside = {key: decoder.get(key) for key in ("rope_theta", "partial_rotary_factor", _ORIGINAL)}
-    if model_type == _WITH_TWO_SECTIONS:
+    if FAMILIES[model_type].has_rope_by_layer_type:
         _check_two_sections(parameters)
         sections = {
             _FULL: _join(parameters.get(_FULL), decoder.get("rope_scaling"), beside),
@@ -61,12 +63,14 @@ def correct_rope(config: Any, decoder: dict[str, Any]) -> None:
         section = config.rope_parameters.get(kind, config.rope_parameters)
         rope_type = stated.get("rope_type", section["rope_type"])
         shaping = {"rope_type", "rope_theta", "partial_rotary_factor", *_KEYS_OF_TYPE[rope_type]}
-        if rope_type in ("llama3", "yarn"):
+        if rope_type in ("llama3", "yarn", "longrope"):
             shaping.add(_ORIGINAL)
             section.setdefault(_ORIGINAL, config.max_position_embeddings)
         for key in shaping & stated.keys():
             if stated[key] != section.get(key, 1 if key == "partial_rotary_factor" else None):
                 section[key] = stated[key]
+        if rope_type == "longrope":  # Phi3's config has a default for it, which transformers copies over the section's
+            setattr(config, _ORIGINAL, section[_ORIGINAL])
 
 
 def context_of(config: Any) -> Context:
@@ -79,7 +83,9 @@ def context_of(config: Any) -> Context:
     factor = section.get("factor") or 1
     if section["rope_type"] == "yarn":
         positions = max(positions, int(section[_ORIGINAL] * factor))
-    elif section["rope_type"] == "linear" and config.model_type != _WITH_TWO_SECTIONS:
+    elif section["rope_type"] == "longrope":  # a longer context changes the factors of short requests too
+        return Context(min(positions, section[_ORIGINAL]), positions)
+    elif section["rope_type"] == "linear" and not FAMILIES[config.model_type].has_rope_by_layer_type:
         # Nothing says whether `positions` is the length before scaling or after, so more must be asked for.
         return Context(positions, max(positions, int(positions * factor)))
     return Context(positions, positions)
@@ -89,6 +95,8 @@ def _join(*sources: Section | None) -> Section:
     joined: Section = {}
     for key, value in (pair for source in sources for pair in (source or {}).items()):
         name = "rope_type" if key == "type" else key
+        if name == "rope_type":
+            value = _OLD_NAMES.get(value, value)
         if value is None or (name, value) == ("rope_type", "default"):  # as saved before a scaling was added
             continue
         if joined.setdefault(name, value) != value:
@@ -97,9 +105,8 @@ def _join(*sources: Section | None) -> Section:
 
 
 def _check_top_level(decoder: dict[str, Any]) -> None:
-    known = (
-        (*_TOP_LEVEL_KEYS, "rope_local_base_freq") if decoder["model_type"] == _WITH_TWO_SECTIONS else _TOP_LEVEL_KEYS
-    )
+    has_two_sections = FAMILIES[decoder["model_type"]].has_rope_by_layer_type
+    known = (*_TOP_LEVEL_KEYS, "rope_local_base_freq") if has_two_sections else _TOP_LEVEL_KEYS
     for key, value in decoder.items():
         changes_nothing = not value or (value is not True and value in (1, "default", decoder.get("rope_theta")))
         if {"rope", "rotary"} & set(key.split("_")) and key not in known and not changes_nothing:
@@ -112,15 +119,19 @@ def _check_two_sections(parameters: Section) -> None:
 
 
 def _check_section(section: Section, model_type: str) -> None:
-    rope_type = section.get("rope_type", "default")
-    if rope_type not in _KEYS_OF_TYPE or (model_type, rope_type) == ("phi3", "yarn"):  # Phi3's old name for longrope
+    rope_type, family = section.get("rope_type", "default"), FAMILIES[model_type]
+    misread = "yarn" if family.has_long_rope else "longrope"  # Phi3's class takes the first for the second
+    if rope_type not in _KEYS_OF_TYPE or rope_type == misread:
         raise ConfigError(
-            f"RoPE type {rope_type} is not supported: if it rescales with the sequence's length, cached keys go stale"
+            f"RoPE type {rope_type} is not supported in {model_type}: "
+            "if it rescales with the sequence's length, cached keys go stale"
         )
-    known = {*_KEYS_OF_ALL_TYPES, *_KEYS_OF_TYPE[rope_type], *_HARMLESS_KEYS}
-    if model_type in _WITH_PARTIAL_ROTATION:
-        known.add("partial_rotary_factor")
-    if model_type == _WITH_TWO_SECTIONS and not section.get("truncate"):  # transformers looks for it outside them
+    if rope_type == "longrope" and (missing := {"short_factor", "long_factor"} - section.keys()):
+        raise ConfigError(f"RoPE type longrope needs {min(missing)}")
+    if section and "llama_4_scaling_beta" in family.rope_keys and (missing := {*_QUERY_SCALING} - section.keys()):
+        raise ConfigError(f"the RoPE of {model_type} needs {min(missing)}")
+    known = {*_KEYS_OF_ALL_TYPES, *_KEYS_OF_TYPE[rope_type], *_HARMLESS_KEYS, *family.rope_keys}
+    if family.has_rope_by_layer_type and not section.get("truncate"):  # transformers looks for it outside them
         known.discard("truncate")
     if not (section.get("mscale") and section.get("mscale_all_dim")):  # transformers reads them only as a pair
         known -= {key for key, usual in (("mscale", 1), ("mscale_all_dim", 0)) if section.get(key) != usual}

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
 from kvrelay.checkpoint.json_files import read_json
+from kvrelay.core.layout import ITEM_BYTES
 from kvrelay.errors import ConfigError
 
 SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -13,6 +14,9 @@ _ROTARY_BUFFER = r"(^|\.)rotary_emb\.\w*(inv_freq|cos_cached|sin_cached)$"
 _OTHER_HEAD = r"^(model\.)?(mtp|mtp_layers|v_head)\."
 """They read the model's output and add nothing to it. `v_head` is left over from reinforcement learning."""
 _MTP_LAYER = re.compile(r"(model\.layers\.\d+\.)eh_proj\.weight")
+_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+_WRAPPED = {"language_model.": "", "model.language_model.": "model."}
+"""As published, and as transformers holds them in memory, which is how some tools save them."""
 
 
 def read_index(path: Path, prefix: str = "") -> list[str]:
@@ -30,6 +34,20 @@ def main_file(raw_config: dict[str, object]) -> str | None:
     if ".safetensors" not in PurePosixPath(str(name)).suffixes:
         raise ConfigError(f"transformers_weights names {name!r}, and only safetensors are loaded")
     return str(name)
+
+
+def check_dtype(dtype: str) -> str:
+    if dtype not in ITEM_BYTES:
+        raise ConfigError(f"the model's dtype is {dtype}; choose one of {', '.join(ITEM_BYTES)}")
+    return dtype
+
+
+def name_in_language_model(tensor_name: str) -> str | None:
+    """None for the tensors with which a multimodal model reads images."""
+    for prefix, replacement in _WRAPPED.items():
+        if tensor_name.startswith(prefix):
+            return replacement + tensor_name.removeprefix(prefix)
+    return None if _VISION.match(tensor_name) else tensor_name
 
 
 def is_never_used(tensor_name: str) -> bool:

@@ -6,6 +6,7 @@ import typer
 
 from kvrelay import __version__
 from kvrelay.cli import bench, pool
+from kvrelay.cli.check import check
 from kvrelay.cli.demo import demo
 from kvrelay.cli.mooncake import mooncake_master, mooncake_pool_report
 from kvrelay.cli.plan import plan
@@ -26,6 +27,7 @@ app = typer.Typer(
 )
 
 app.command()(serve)
+app.command()(check)
 app.command()(router)
 app.command()(demo)
 app.command()(mooncake_master)

@@ -13,6 +13,7 @@ from kvrelay.model.cpu import shorten_layers
 from kvrelay.model.drafts.load import load_draft
 from kvrelay.model.fingerprint import fingerprint, with_draft
 from kvrelay.model.load import move_module, read_module
+from kvrelay.model.long_rope import fix_factors
 from kvrelay.model.lora import Adapters
 from kvrelay.model.paged_model import Attachments, PagedModel
 from kvrelay.model.sharding import Group
@@ -31,6 +32,7 @@ def assemble(settings: Settings, device: torch.device, group: Group | None) -> t
     folder, attention = Path(settings.model), hook.register()
     is_named = bool(group or settings.kv_connector_config or settings.cache_transceiver_config)
     module = read_module(folder, settings.dtype, device, settings.load_format, attention)
+    fix_factors(module.model, settings.max_seq_len)
     if device.type == "cpu":
         shorten_layers(module.model)
     if not group:  # else only once it is cut, as the whole may not fit

@@ -172,7 +172,8 @@ def _check_dense_and_judged(values: dict[str, Any]) -> None:
     if keys := unjudged_keys(values):
         raise ConfigError(f"its config has the key {keys[0]}, which kvrelay does not read")
     check_architecture(values)
-    read_rope(values)
+    if any(section.get("rope_type") == "longrope" for section in read_rope(values).values()):
+        raise ConfigError("with RoPE type longrope, its keys depend on the engine's longest context")
 
 
 def _hash_as_loaded(tensors: dict[str, Span], config: Any, dtype: torch.dtype) -> list[bytes]:

@@ -1,21 +1,23 @@
 """Loads a checkpoint onto a device."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from kvrelay.checkpoint.architectures import WITH_IMAGES, decoder_section
+from kvrelay.checkpoint.architectures import decoder_section, is_served_in_part, takes_images
 from kvrelay.checkpoint.checks import check_checkpoint
 from kvrelay.checkpoint.json_files import read_json
 from kvrelay.checkpoint.rope import correct_rope
-from kvrelay.checkpoint.weights import check_tensors
-from kvrelay.core.layout import ITEM_BYTES, ceil_div
+from kvrelay.checkpoint.weights import check_dtype, check_tensors
+from kvrelay.core.layout import ceil_div
 from kvrelay.errors import ConfigError
 from kvrelay.kernels import huge_pages
 from kvrelay.model.cpu import fuse_norms, replace_half_products
+from kvrelay.model.tensor_files import read_language_model
 from kvrelay.model.vision import as_language_model
 
 _DUMMY_SEED = 0
@@ -38,16 +40,29 @@ def read_config(folder: Path) -> Any:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # transformers' validators raise many kinds
         raise ConfigError(f"{folder / 'config.json'} is not valid: {error}") from error
-    correct_rope(config.get_text_config(), decoder_section(read_json(folder / "config.json")))
+    raw = read_json(folder / "config.json")
+    if is_served_in_part(raw):
+        config = _language_config(config, raw)
+    correct_rope(config.get_text_config(), decoder_section(raw))
     if config.model_type == "ministral" and config.head_dim is None:  # Mistral's class works it out, and this does not
         config.head_dim = config.hidden_size // config.num_attention_heads
     return config
 
 
+def _language_config(whole: Any, raw: dict[str, Any]) -> Any:
+    """With what the file states for the whole model, and not with the defaults of the whole model's class."""
+    config = whole.text_config
+    config.dtype = whole.dtype or config.dtype
+    for key in ("eos_token_id", "tie_word_embeddings"):
+        if raw.get(key) is not None:
+            setattr(config, key, raw[key])
+    return config
+
+
 def read_module(folder: Path, dtype: str, device: torch.device, load_format: str, attention: str) -> Any:
     """transformers' own class, set up for `device`. Until `move_module` its weights may be mapped from their files."""
-    config = read_config(folder)
-    has_vision = config.model_type in WITH_IMAGES
+    config, raw = read_config(folder), read_json(folder / "config.json")
+    has_vision = takes_images(raw)
     loader = AutoModelForImageTextToText if has_vision else AutoModelForCausalLM
     attentions = {"text_config": attention, "vision_config": "sdpa"} if has_vision else attention
     options = {"dtype": getattr(torch, _pick_dtype(dtype, config)), "attn_implementation": attentions}
@@ -56,7 +71,8 @@ def read_module(folder: Path, dtype: str, device: torch.device, load_format: str
         with device:
             module = loader.from_config(config, **options)
     else:
-        module = _read_weights(loader, folder, config, options)
+        read = _from_tensors if is_served_in_part(raw) else loader.from_pretrained
+        module = _read_weights(read, folder, config, options)
     if has_vision:
         module = as_language_model(module, folder)
     if device.type == "cpu":
@@ -85,19 +101,19 @@ def load_module(folder: Path, dtype: str, device: torch.device, load_format: str
     return move_module(read_module(folder, dtype, device, load_format, attention), device)
 
 
-def _read_weights(loader: Any, folder: Path, config: Any, options: dict[str, Any]) -> Any:
+def _read_weights(read: Callable[..., Any], folder: Path, config: Any, options: dict[str, Any]) -> Any:
     try:
-        module, report = loader.from_pretrained(
-            folder, config=config, use_safetensors=True, output_loading_info=True, **options
-        )
+        module, report = read(folder, config=config, use_safetensors=True, output_loading_info=True, **options)
     except Exception as error:  # transformers and safetensors raise many kinds for a bad file
         raise ConfigError(f"cannot load the weights in {folder}: {error}") from error
     check_tensors(folder, report["missing_keys"], report["unexpected_keys"])
     return module
 
 
+def _from_tensors(folder: Path, config: Any, **options: Any) -> Any:
+    model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    return model_class.from_pretrained(None, config=config, state_dict=read_language_model(folder), **options)
+
+
 def _pick_dtype(asked: str, config: Any) -> str:
-    dtype = str(config.dtype or "float32").removeprefix("torch.") if asked == "auto" else asked
-    if dtype not in ITEM_BYTES:
-        raise ConfigError(f"the model's dtype is {dtype}; choose one of {', '.join(ITEM_BYTES)}")
-    return dtype
+    return check_dtype(str(config.dtype or "float32").removeprefix("torch.") if asked == "auto" else asked)

@@ -2,7 +2,9 @@
 
 from typing import Any
 
-SHARED_ARCHITECTURES = ("llama", "qwen2", "qwen3", "mistral", "phi3", "gemma2")
+from kvrelay.checkpoint.families import FAMILIES
+
+SHARED_ARCHITECTURES = tuple(name for name, family in FAMILIES.items() if family.shares_pages_with_vllm)
 SHARED_ROPE_TYPES = ("default", "linear", "llama3")
 
 

@@ -1,0 +1,68 @@
+"""The families of models that are served. Each has a parity test, as others can give wrong logits with no error."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Family:
+    """What sets transformers' class for a language model apart from the plainest one."""
+
+    windows: Literal["none", "all", "by_layer"] = "by_layer"
+    """The layers to which it applies `sliding_window`. Only with "by_layer" does it read `layer_types`."""
+    window_switch: str | None = None
+    """A key without which it applies no window."""
+    full_layer_period: int | None = None
+    """Where a config lists no layer types, the last of each so many layers has no window."""
+    rope_keys: tuple[str, ...] = ()
+    """Those that it reads beyond the keys of their RoPE type."""
+    has_long_rope: bool = False
+    has_rope_by_layer_type: bool = False
+    ignored_keys: tuple[str, ...] = ()
+    """It has them in its config, and never applies them."""
+    defaults: dict[str, int] = field(default_factory=dict)
+    """Of the sizes that published configs leave out."""
+    has_experts: bool = False
+    is_like_llama: bool = False
+    """Its layers are Llama's, but for biases, a window, and norms of queries and keys."""
+    shares_pages_with_vllm: bool = False
+    """A test shows that both engines mean the same by a page."""
+
+
+@dataclass(frozen=True, slots=True)
+class Wrapper:
+    """A multimodal model, which has its language model under `text_config`."""
+
+    decoders: tuple[str, ...]
+    """The families that this may be. The first is meant if the config names none."""
+    takes_images: bool = False
+    """If not, only the language model is loaded."""
+
+
+FAMILIES = {
+    "llama": Family(windows="none", is_like_llama=True, shares_pages_with_vllm=True),
+    "qwen2": Family(is_like_llama=True, shares_pages_with_vllm=True),
+    "qwen3": Family(is_like_llama=True, shares_pages_with_vllm=True),
+    "mistral": Family(shares_pages_with_vllm=True),  # with `layer_types`, transformers loads it as the next
+    "ministral": Family(),
+    "ministral3": Family(windows="all", rope_keys=("llama_4_scaling_beta", "max_position_embeddings")),
+    "phi3": Family(
+        windows="all", rope_keys=("partial_rotary_factor",), has_long_rope=True, shares_pages_with_vllm=True
+    ),
+    "gemma2": Family(full_layer_period=2, shares_pages_with_vllm=True),
+    "gemma3_text": Family(
+        full_layer_period=6,
+        has_rope_by_layer_type=True,
+        ignored_keys=("attn_logit_softcapping",),
+        defaults={"vocab_size": 262208, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256},
+    ),
+    "mixtral": Family(windows="all", has_experts=True),
+    "qwen3_moe": Family(windows="all", window_switch="use_sliding_window", has_experts=True),
+    "gpt_oss": Family(full_layer_period=2, has_experts=True),
+    "glm4_moe": Family(windows="none", rope_keys=("partial_rotary_factor",), has_experts=True),
+}
+WRAPPERS = {
+    "idefics3": Wrapper(("llama",), takes_images=True),
+    "gemma3": Wrapper(("gemma3_text",)),
+    "mistral3": Wrapper(("mistral", "ministral3")),
+}

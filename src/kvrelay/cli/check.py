@@ -1,0 +1,58 @@
+"""`kvrelay check`."""
+
+import json
+from typing import Annotated, Any
+
+from typer import Argument, Exit, Option, echo
+
+from kvrelay.cli import options
+from kvrelay.errors import ConfigError
+from kvrelay.system.sizes import format_size
+
+
+def check(
+    model: Annotated[str, Argument(help="A name on the Hugging Face hub, or a folder.")],
+    revision: Annotated[str | None, Option(help="A branch, tag or commit of MODEL on the hub.")] = None,
+    dtype: options.Dtype = None,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Say from its config alone whether a model can be served. Exits with 1 and the reason if not."""
+    try:
+        facts = _describe(model, revision, dtype)
+    except ConfigError as error:
+        if not as_json:
+            raise
+        echo(json.dumps({"model": model, "can_be_served": False, "reason": str(error)}))
+        raise Exit(1) from None
+    echo(json.dumps({"model": model, "can_be_served": True, **facts}) if as_json else _in_words(model, facts))
+
+
+def _describe(model: str, revision: str | None, dtype: str | None) -> dict[str, Any]:
+    from kvrelay.bench.model_shape import ModelShape
+    from kvrelay.checkpoint.architectures import takes_images
+    from kvrelay.checkpoint.checks import check_checkpoint
+    from kvrelay.checkpoint.files import resolve_config
+    from kvrelay.checkpoint.json_files import read_json
+    from kvrelay.checkpoint.weights import check_dtype
+    from kvrelay.config.load import load_settings
+
+    settings = load_settings(model, None, dtype=dtype, revision=revision)
+    folder = resolve_config(model, settings.revision)
+    check_checkpoint(folder)
+    config, shape = read_json(folder / "config.json"), ModelShape.read(str(folder), settings.dtype)
+    return {
+        "model_type": config["model_type"],
+        "dtype": check_dtype(shape.dtype),
+        "takes_images": takes_images(config),
+        "kv_bytes_per_token": shape.kv_bytes_per_token,
+    }
+
+
+def _in_words(model: str, facts: dict[str, Any]) -> str:
+    rows = {
+        "architecture": facts["model_type"],
+        "dtype": facts["dtype"],
+        "input": "text and images" if facts["takes_images"] else "text",
+        "KV a token": format_size(facts["kv_bytes_per_token"]),
+    }
+    return "\n".join([f"{model} can be served", *(f"  {name:<14}{value}" for name, value in rows.items())])

@@ -1,0 +1,30 @@
+"""Reads a checkpoint's tensors, for the models that transformers cannot load from their files as they are served."""
+
+from pathlib import Path
+
+from safetensors import safe_open
+from torch import Tensor
+
+from kvrelay.checkpoint.json_files import read_json
+from kvrelay.checkpoint.weights import INDEX, SINGLE_FILE, main_file, name_in_language_model, read_index
+from kvrelay.errors import ConfigError
+
+
+def read_language_model(folder: Path) -> dict[str, Tensor]:
+    """Under the names that they have in a model of their own. They are mapped, so none is read until it is used."""
+    tensors: dict[str, Tensor] = {}
+    for path in _weight_files(folder):
+        with safe_open(path, framework="pt") as file:
+            for stored in file.offset_keys():
+                if (name := name_in_language_model(stored)) is None:
+                    continue
+                if name in tensors:
+                    raise ConfigError(f"{name} is stored twice")
+                tensors[name] = file.get_tensor(stored)
+    return tensors
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    usual = INDEX if (folder / INDEX).is_file() and not (folder / SINGLE_FILE).is_file() else SINGLE_FILE
+    main = folder / (main_file(read_json(folder / "config.json")) or usual)
+    return [folder / name for name in read_index(main)] if main.suffix == ".json" else [main]

@@ -1,0 +1,24 @@
+"""What every kind of model must show. `expect(prompt, count)` gives the reference's tokens."""
+
+from kvrelay.core.request import CachedTokens
+from tests.support.engines import whole_blocks
+from tests.support.models import random_prompt
+
+
+def check_preempted(start_engine, model, expect, **settings):
+    """Three prompts fit in the cache, and their replies do not."""
+    engine = start_engine(model, cache={"max_tokens": 96}, **settings)
+    prompts = [random_prompt(28, seed) for seed in range(3)]
+    answers = engine.generate_all(prompts, max_tokens=10)
+    assert [answer.tokens for answer in answers] == [expect(prompt, 10) for prompt in prompts]
+    assert engine.metric("preemptions_total")
+
+
+def check_shared(writer, reader, prompts, expect):
+    """The engines have one pool."""
+    cold, hits = (engine.generate_all(prompts, max_tokens=12) for engine in (writer, reader))
+    expected = [expect(prompt, 12) for prompt in prompts]
+    assert [answer.tokens for answer in cold] == expected
+    assert [answer.tokens for answer in hits] == expected
+    assert [answer.cached for answer in cold] == [CachedTokens()] * len(prompts)
+    assert [answer.cached for answer in hits] == [CachedTokens(pool=whole_blocks(prompt)) for prompt in prompts]
