@@ -5,7 +5,7 @@ import torch
 
 from kvrelay.core.request import CachedTokens
 from tests.support.engines import whole_blocks
-from tests.support.models import WINDOW, random_prompt, reference_tokens
+from tests.support.models import ARCHITECTURES, WINDOW, random_prompt, reference_tokens
 from tests.support.pages import stored_pages
 
 pytestmark = pytest.mark.gpu
@@ -17,11 +17,7 @@ PROMPTS = [random_prompt(length, seed=length) for length in (1, 30, 4 * WINDOW +
 
 @pytest.mark.parametrize(
     ("model_type", "settings"),
-    [("qwen3", ON_GPU), ("qwen2", ON_GPU), ("gemma3_text", ON_GPU), ("ministral", ON_GPU)]
-    + [
-        (name, EAGER)
-        for name in ("llama", "qwen2", "mistral", "phi3", "gemma2", "mixtral", "qwen3_moe", "gpt_oss", "glm4_moe")
-    ],
+    [*((name, ON_GPU) for name in ARCHITECTURES), *((name, EAGER) for name in ("llama", "gemma2", "gpt_oss"))],
 )
 def test_equals_transformers_and_a_cpu_reads_what_it_wrote(model_type, settings, tiny_model, start_engine, tmp_path):
     model = tiny_model(model_type)

@@ -25,7 +25,6 @@ def tokens_of(answers):
 
 @pytest.mark.parametrize("kind", ["Eagle3", "MTP"])
 def test_drafts_equal_the_cpus_cold_and_from_the_pool(kind, llama, start_engine, tmp_path):
-    """EAGLE-3 runs compiled, as CUDA graphs. The MTP layer has experts, so it does not."""
     model = llama if kind == "Eagle3" else save_mtp_model(tmp_path / "model")
     config = eagle3(save_eagle3_head(tmp_path / "head", llama)) if kind == "Eagle3" else {"decoding_type": "MTP"}
     engine = start_engine(model, pool=tmp_path / "pool", speculative_config=config, **ON_GPU)
@@ -77,18 +76,20 @@ def test_prompt_logprobs_equal_the_cpus(llama, start_engine):
     )
 
 
+@pytest.mark.parametrize("model_type", ["gemma3_text", "gpt_oss"])
 @pytest.mark.parametrize("enable_attention_dp", [False, True])
-def test_two_ranks_on_one_gpu_equal_transformers(enable_attention_dp, gemma, start_engine, tmp_path):
+def test_two_ranks_on_one_gpu_equal_transformers(enable_attention_dp, model_type, tiny_model, start_engine, tmp_path):
+    model = tiny_model(model_type)
     ranks = {"device": "cuda:0", "tensor_parallel_size": 2, "enable_attention_dp": enable_attention_dp}
     engine, expected = (
-        start_engine(gemma, pool=tmp_path, **ON_GPU | ranks),
-        [reference_tokens(gemma, each) for each in PROMPTS],
+        start_engine(model, pool=tmp_path, **ON_GPU | ranks),
+        [reference_tokens(model, each) for each in PROMPTS],
     )
     cold = engine.generate_all(PROMPTS)
     engine.engine.reset_cache()
 
     assert tokens_of(cold) == expected
-    for reader in (engine, start_engine(gemma, pool=tmp_path, **EAGER)):
+    for reader in (engine, start_engine(model, pool=tmp_path, **EAGER)):
         hits = reader.generate_all(PROMPTS)
         assert tokens_of(hits) == expected
         assert [answer.cached for answer in hits] == [CachedTokens(pool=whole_blocks(prompt)) for prompt in PROMPTS]

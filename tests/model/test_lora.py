@@ -12,7 +12,7 @@ from kvrelay.errors import ConfigError
 from kvrelay.model.load import load_module
 from kvrelay.model.lora import MAX_ADAPTERS, Adapters
 from tests.support.adapters import edit_json, peft_model, save_adapter
-from tests.support.models import random_prompt, save_tiny_model
+from tests.support.models import random_prompt
 
 TOKENS = torch.tensor([random_prompt(12)])
 Q_PROJ = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -103,27 +103,6 @@ def test_an_adapter_that_overflows_spoils_no_other_token(llama, adapter):
 
     assert torch.equal(linear(hidden)[0, 0], base[0, 0])
     assert not linear(hidden)[0, 1].isfinite().any()
-
-
-def test_compiled_layers_share_their_graphs_whatever_the_tokens_and_adapters(tmp_path):
-    model = save_tiny_model(tmp_path / "model", num_hidden_layers=3)
-    folders = {"x": save_adapter(tmp_path / "x", model, target_modules=["up_proj"], layers_to_transform=[1])}
-    module, graphs = load(model), []
-    adapters = Adapters(module, folders)
-    blocks = [layer.mlp for layer in module.model.layers]
-
-    def backend(graph, _):
-        graphs.append(graph)
-        return graph
-
-    compiled = [torch.compile(block.forward, backend=backend, fullgraph=True) for block in blocks]
-    for length in (5, 9, 1, 17, 33):
-        with torch.inference_mode():
-            hidden = torch.randn(1, length, 64)
-            adapters.select(torch.arange(1, 100)[:length] % 2)
-            assert all(torch.equal(fast(hidden), block(hidden)) for fast, block in zip(compiled, blocks, strict=True))
-
-    assert len(graphs) == 3  # the first length, any length, and one token
 
 
 def digest_of(llama, adapter):

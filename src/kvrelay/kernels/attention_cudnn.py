@@ -5,7 +5,6 @@ than a step, so the work is cut into a few fixed shapes and merged by log-sum-ex
 """
 
 from collections.abc import Iterator
-from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -13,6 +12,7 @@ import triton
 from torch import Tensor
 
 from kvrelay.kernels.attention_kernels import fold
+from kvrelay.kernels.overlap import is_hopper_or_later
 from kvrelay.kernels.paged import Span
 
 SLAB_TOKENS = 2048
@@ -28,7 +28,8 @@ class Slab(NamedTuple):
 
 
 def supports(q: Tensor) -> bool:
-    return q.is_cuda and q.dtype != torch.float32 and q.shape[2] in (64, 128) and _is_hopper_or_later(q.device)
+    suits = q.dtype != torch.float32 and q.shape[2] in (64, 128)
+    return suits and is_hopper_or_later(q.device) and bool(torch.backends.cudnn.is_available())
 
 
 def slabs(span: Span) -> list[Slab]:
@@ -73,8 +74,3 @@ def _pieces(keys: int) -> Iterator[slice]:
         while start + size <= keys:
             yield slice(start, start + size)
             start += size
-
-
-@cache
-def _is_hopper_or_later(device: torch.device) -> bool:
-    return bool(torch.backends.cudnn.is_available()) and torch.cuda.get_device_capability(device) >= (9, 0)

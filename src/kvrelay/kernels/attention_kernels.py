@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from kvrelay.kernels.overlap import start_next, take_turn, wait_for_previous
+
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _FAR_BELOW = tl.constexpr(-1e30)
 """A finite start for the running maximum, so that a row with no visible key gives 0 and not NaN."""
@@ -33,9 +35,10 @@ def move_kv(
     k, v, memory, positions, table_starts, tables, overflowed, num_tokens,
     TO_PAGES: tl.constexpr, TOKENS: tl.constexpr,
     GROUPS: tl.constexpr, PAGE_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, BLOCK: tl.constexpr,
-    KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
+    KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Between dense [tokens, KV heads, dim] and the pages. Grid: (tokens / TOKENS, KV heads)."""
+    take_turn(OVERLAP)
     tokens, head, dims = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tl.program_id(1), tl.arange(0, PADDED_DIM)
     real = tokens < num_tokens
     table = tables + tl.load(table_starts + tokens, mask=real, other=0) * GROUPS
@@ -99,13 +102,17 @@ def attend(
     q, memory, positions, table_starts, tables, tiles, sinks, out, lse, out_first_token, scale,
     ROWS: tl.constexpr, KEYS: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, HEADS: tl.constexpr,
     GROUPS: tl.constexpr, PAGE_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, BLOCK: tl.constexpr,
-    KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
+    KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, OVERLAP: tl.constexpr,
+    EARLY: tl.constexpr,
 ):  # fmt: skip
     """Grid: (KV heads, splits of the keys, tiles). A tile is (first token, tokens, first key) within one request.
 
     Its rows are its tokens times the heads that share the KV head, so each key is read once for all of them.
     `out` is [tokens, heads, splits, dim], and `lse` [tokens, heads, splits].
     """
+    if EARLY:
+        start_next(OVERLAP)
+    wait_for_previous(OVERLAP)
     kv_head, split, num_splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     tile = tiles + 3 * tl.program_id(2)
     first_token, num_tokens, first_key = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
@@ -143,6 +150,7 @@ def attend(
         True, KEYS, WINDOW, SOFTCAP, GROUPS, PAGE_STRIDE, BLOCK, DIM, PADDED_DIM,
     )  # fmt: skip
 
+    start_next(OVERLAP)
     total = tl.maximum(total, 1e-30)
     out_rows = (q_rows - out_first_token.to(tl.int64) * HEADS) * num_splits + split
     tl.store(out + out_rows[:, None] * DIM + dims[None, :], (acc / total[:, None]).to(out.dtype.element_ty), mask=mask)
@@ -150,8 +158,12 @@ def attend(
 
 
 @triton.jit(do_not_specialize=["num_splits"])
-def merge_splits(parts, lse, out, num_splits, MAX_SPLITS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr):
+def merge_splits(
+    parts, lse, out, num_splits,
+    MAX_SPLITS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
     """Grid: (tokens * heads,). Weighs each split's result by its share of the softmax."""
+    take_turn(OVERLAP)
     row, splits, dims = tl.program_id(0).to(tl.int64), tl.arange(0, MAX_SPLITS), tl.arange(0, PADDED_DIM)
     real, part_rows = splits < num_splits, row * num_splits + splits
     sums = tl.load(lse + part_rows, mask=real, other=float("-inf"))

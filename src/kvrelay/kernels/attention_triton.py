@@ -8,7 +8,7 @@ import torch
 import triton
 from torch import Tensor
 
-from kvrelay.kernels import attention_cudnn
+from kvrelay.kernels import attention_cudnn, overlap
 from kvrelay.kernels import attention_kernels as kernels
 from kvrelay.kernels.paged import FlatBatch, PagedLayer, Scoring, Span, upload
 
@@ -25,6 +25,7 @@ class Tiling(NamedTuple):
     programs: int
     """With fewer than this, each tile's keys are split among several programs to fill the device."""
     max_splits: int
+    early: bool = True
 
     def splits(self, programs: int) -> int:
         """Merging costs more than a few splits gain."""
@@ -124,11 +125,11 @@ class TritonAttention:
             q, layer.memory, batch.positions, batch.table_starts, batch.tables[:, layer.group], launch.tiles,
             scoring.sinks, parts, lse, launch.tokens.start, scoring.scale,
             ROWS=tiling.rows, KEYS=tiling.keys, WINDOW=layer.window or 0, SOFTCAP=scoring.softcap or 0, HEADS=heads,
-            num_warps=tiling.num_warps, num_stages=tiling.num_stages, **geometry,
+            num_warps=tiling.num_warps, num_stages=tiling.num_stages, EARLY=tiling.early, **geometry,
         )  # fmt: skip
         if splits > 1:
             kernels.merge_splits[(tokens * heads,)](
-                parts, lse, out, splits, tiling.max_splits, dim, geometry["PADDED_DIM"]
+                parts, lse, out, splits, tiling.max_splits, dim, geometry["PADDED_DIM"], **overlap.options(q.device)
             )
         return lse
 
@@ -155,6 +156,7 @@ class TritonAttention:
             "KV_HEADS": k.shape[1],
             "DIM": k.shape[2],
             "PADDED_DIM": max(16, triton.next_power_of_2(k.shape[2])),
+            **overlap.options(k.device),
         }
 
 

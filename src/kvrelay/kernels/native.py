@@ -66,8 +66,8 @@ def library() -> ctypes.CDLL | None:
 
 
 def library_for(x: Tensor, weight: Tensor) -> ctypes.CDLL | None:
-    """None unless a kernel may take both by their addresses, out of sight of torch's compiler and of autograd."""
-    if torch.compiler.is_compiling() or x.requires_grad or x.dtype != weight.dtype or x.dtype not in TYPE_CODES:
+    """None unless a kernel may take both by their addresses, out of sight of autograd."""
+    if x.requires_grad or x.dtype != weight.dtype or x.dtype not in TYPE_CODES:
         return None
     return library() if x.is_cpu and weight.is_cpu and weight.is_contiguous() else None
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvrelay.model.residual import add_parts
 from kvrelay.model.sharding import Group, on_output
 
 SelectAdapters = Callable[[Tensor], None]
@@ -49,4 +50,4 @@ class SharedMlps:
         if self._select:
             self._select(self._own_adapters)
         rank = self._group.rank
-        return self._group.sum(partial).narrow(1, sum(self._counts[:rank]), self._counts[rank])
+        return self._group.sum(add_parts(partial)).narrow(1, sum(self._counts[:rank]), self._counts[rank])

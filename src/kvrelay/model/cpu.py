@@ -4,6 +4,7 @@ They hold the same weights under the same names, so sharding and adapters work o
 """
 
 import platform
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,8 +13,6 @@ from torch import Tensor, nn
 from kvrelay.checkpoint.architectures import is_like_llama
 from kvrelay.kernels import native
 from kvrelay.kernels.linear_cpu import is_emulated, linear
-from kvrelay.kernels.paged import Scoring
-from kvrelay.model import hook
 from kvrelay.model.mixins import mix_in
 
 _LIKE_LLAMA = {
@@ -25,23 +24,20 @@ _LIKE_LLAMA = {
 
 class _ShortAttention(nn.Module):
     head_dim: int
-    scaling: float
-    kvrelay_layer_handle: Tensor
+    kvrelay_attend: Callable[[Tensor, Tensor, Tensor], Tensor]
     q_proj: nn.Linear
     k_proj: nn.Linear
     v_proj: nn.Linear
     o_proj: nn.Linear
 
-    def forward(self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], **others: Any) -> Any:
-        hook.refuse_unknown(others)
+    def forward(self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], **_: Any) -> Any:
         shape = (hidden_states.shape[1], -1, self.head_dim)
         q, k, v = (part.forward(hidden_states).view(shape) for part in (self.q_proj, self.k_proj, self.v_proj))
         if "q_norm" in self._modules:
             q, k = self.get_submodule("q_norm").forward(q), self.get_submodule("k_norm").forward(k)
         rotate(q, *position_embeddings)
         rotate(k, *position_embeddings)
-        out = hook.attend(self.kvrelay_layer_handle, q, k, v, vars(self).get("sliding_window"), Scoring(self.scaling))
-        return self.o_proj.forward(out.view(1, shape[0], -1)), None
+        return self.o_proj.forward(self.kvrelay_attend(q, k, v).view(1, shape[0], -1)), None
 
 
 class _ShortMlp(nn.Module):
@@ -65,7 +61,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> None:
 
 
 def shorten_layers(model: Any) -> None:
-    if not is_like_llama(model) or native.library() is None:
+    if not is_like_llama(model) or native.library() is None or not hasattr(model.layers[0].self_attn, "kvrelay_attend"):
         return
     for layer in model.layers:
         if layer.self_attn.head_dim % (2 * native.LANES) == 0:

@@ -1,8 +1,8 @@
-"""The attention function that transformers calls, and the operator that hides paging from `torch.compile`."""
+"""The attention function that transformers calls, and what ties it to the step that is running."""
 
-from collections.abc import Iterable
-from typing import Any, Protocol
-from weakref import WeakValueDictionary
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,46 +14,42 @@ from kvrelay.kernels.paged import Scoring
 _NAME = "kvrelay"
 _HARMLESS_ARGUMENTS = ("dropout", "position_ids", "use_cache", "output_router_logits")
 
+Attend = Callable[[int, Tensor, Tensor, Tensor, Scoring], Tensor]
+"""(layer, q, k, v, scoring)"""
 
-class Receiver(Protocol):
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None, scoring: Scoring) -> Tensor: ...
+
+class Asked(NamedTuple):
+    """What a layer asks of its attention. That is surer than any reading of the config."""
+
+    window: int | None
+    scoring: Scoring
+    heads: int
+    kv_heads: int
+    head_dim: int
 
 
-# An operator takes only tensors and numbers, so each attention module carries a handle: its receiver's id and
-# its layer. As a tensor the handle is an input and not a constant, and all layers share one compiled graph.
-_receivers: WeakValueDictionary[int, Receiver] = WeakValueDictionary()
+class Hooks:
+    """Gives each layer's attention module a `kvrelay_attend(q, k, v)`, which works once that layer has been `asked`."""
+
+    def __init__(self, layers: Iterable[nn.Module]) -> None:
+        self.attend: Attend | None = None
+        """The running step's. With None, a pass only fills `asked`."""
+        self.asked: dict[int, Asked] = {}
+        for index, layer in enumerate(layers):
+            calls = {
+                "kvrelay_attend": partial(self._attend, index),
+                "kvrelay_ask": partial(self.asked.setdefault, index),
+            }
+            vars(layer.get_submodule("self_attn")).update(calls)
+
+    def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return self.attend(layer, q, k, v, self.asked[layer].scoring) if self.attend else torch.zeros_like(q)
 
 
 def register() -> str:
     """Gives the `attn_implementation` to load a model with."""
     AttentionInterface.register(_NAME, _attention)
     return _NAME
-
-
-def connect(layers: Iterable[nn.Module], receiver: Receiver) -> None:
-    _receivers[id(receiver)] = receiver
-    for index, layer in enumerate(layers):
-        layer.get_submodule("self_attn").kvrelay_layer_handle = torch.tensor([id(receiver), index], device="cpu")
-
-
-def refuse_unknown(arguments: dict[str, Any]) -> None:
-    for name, argument in arguments.items():
-        if argument is not None and name not in _HARMLESS_ARGUMENTS:
-            raise ConfigError(f"the model's attention takes {name!r}, which paged attention does not implement")
-
-
-def attend(layer_handle: Tensor, q: Tensor, k: Tensor, v: Tensor, window: int | None, scoring: Scoring) -> Tensor:
-    """What the operator does. A module that is never compiled can call it directly."""
-    receiver, layer = layer_handle.tolist()
-    return _receivers[receiver].attend(layer, q, k, v, window, scoring)
-
-
-def attend_opaquely(
-    layer_handle: Tensor, q: Tensor, k: Tensor, v: Tensor, window: int | None, scoring: Scoring
-) -> Tensor:
-    """The same through the operator, which the compiler does not look into."""
-    out: Tensor = _paged_attention(layer_handle, q.contiguous(), k.contiguous(), v.contiguous(), window, *scoring)
-    return out
 
 
 def _attention(
@@ -69,28 +65,9 @@ def _attention(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """The flat batch comes as one sequence, [1, heads, tokens, dim]."""
-    refuse_unknown({**others, "attention_mask": attention_mask})
-    q, k, v = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    return attend_opaquely(module.kvrelay_layer_handle, q, k, v, sliding_window, Scoring(scaling, softcap, s_aux))[
-        None
-    ], None
-
-
-# It writes to the pages, but nothing that the compiler can see reads them.
-@torch.library.custom_op("kvrelay::paged_attention", mutates_args=())
-def _paged_attention(
-    layer_handle: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    window: int | None,
-    scale: float,
-    softcap: float | None,
-    sinks: Tensor | None,
-) -> Tensor:
-    return attend(layer_handle, q, k, v, window, Scoring(scale, softcap, sinks))
-
-
-@_paged_attention.register_fake
-def _shape_of_result(layer_handle: Tensor, q: Tensor, *_: object) -> Tensor:
-    return torch.empty_like(q)
+    for name, argument in {**others, "attention_mask": attention_mask}.items():
+        if argument is not None and name not in _HARMLESS_ARGUMENTS:
+            raise ConfigError(f"the model's attention takes {name!r}, which paged attention does not implement")
+    q, k, v = (tensor[0].transpose(0, 1).contiguous() for tensor in (query, key, value))
+    module.kvrelay_ask(Asked(sliding_window, Scoring(scaling, softcap, s_aux), q.shape[1], *k.shape[1:]))
+    return module.kvrelay_attend(q, k, v)[None], None

@@ -44,17 +44,14 @@ class Adapters:
             except ConfigError as error:
                 raise ConfigError(f"LoRA adapter {name!r}: {error}") from None
             self.digests[name] = adapter_digest(updates)
-        # Every layer gets the same shapes, padded with zeros, so that the layers still share one compiled graph.
         for projection, ranks in _widest_ranks(adapters).items():
             for index, layer in enumerate(layers):
                 if linear := _linear_at(layer, projection):
                     _adapt(linear, [placed.get((index, projection)) for placed in adapters], ranks, self._selection)
 
-    @torch.inference_mode()
     def select(self, numbers: Tensor) -> None:
         """The adapter of each token in the next forward pass."""
-        # Copied, as a view of the step's inputs would tie the compiled graphs to their size and offset.
-        self._selection.numbers = numbers.to(torch.int32, copy=True)
+        self._selection.numbers = numbers
 
 
 class _LoraLinear(nn.Linear):

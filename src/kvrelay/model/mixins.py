@@ -6,7 +6,6 @@ from torch import nn
 
 
 def mix_in(module: nn.Module, mixin: type) -> None:
-    """By a class and not a hook: the compiler checks classes, but may reuse a graph that was traced with no hooks."""
     stock: type = type(module)
     module.__class__ = _mixed(mixin, stock)
 

@@ -1,6 +1,5 @@
 """A transformers model and what is attached to it, as the executor uses them."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,20 +8,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kvrelay.checkpoint.architectures import DENSE
 from kvrelay.checkpoint.rope import context_of
 from kvrelay.core.layout import CacheSpec, LayerSpec, group_layers
-from kvrelay.kernels.paged import Scoring
-from kvrelay.model import hook
 from kvrelay.model.attention_dp import SharedMlps
+from kvrelay.model.cpu import shorten_layers
 from kvrelay.model.drafts.head import DraftHead
+from kvrelay.model.experts import group_experts
+from kvrelay.model.hook import Attend, Hooks
 from kvrelay.model.lora import Adapters
-from kvrelay.model.merged_projections import merge_projections
+from kvrelay.model.residual import Residual, hidden_states
 from kvrelay.model.sharding import Group
 from kvrelay.model.vision import Vision
 
-Attend = Callable[[int, Tensor, Tensor, Tensor, Scoring], Tensor]
-"""(layer, q, k, v, scoring)"""
+__all__ = ["Attachments", "Attend", "Inserts", "PagedModel"]
 
 
 class Inserts(NamedTuple):
@@ -50,28 +48,18 @@ class PagedModel:
         self.device: torch.device = module.device
         self.dtype = str(module.dtype).removeprefix("torch.")
         self.vision, self.max_drafts = attached.vision, attached.max_drafts
-        self.is_compiled = False
-        self._attend: Attend | None = None
-        self._specs: dict[int, LayerSpec] = {}
-        self._kv_shape, self._query_width = (0, 0), 0
+        self.can_be_captured = False
         self._tapped: dict[int, Tensor] = {}
-        self._layers = [*module.model.layers, *(attached.draft.layers if attached.draft else ())]
-        hook.connect(self._layers, self)
+        self._layer_owners = [module.model, *([attached.draft] if attached.draft else [])]
+        self._layers = [layer for owner in self._layer_owners for layer in owner.layers]
+        self._hooks = Hooks(self._layers)
+        for layer in self._layers:
+            group_experts(layer)
         for index in attached.draft.tapped_layers if attached.draft else ():
             self._layers[index].register_forward_pre_hook(partial(self._tap, index))
         self._take_note_of_layers()
-
-    @property
-    def is_static(self) -> bool:
-        """Whether the same kernels run whatever the tokens, as compiling and CUDA graphs require.
-
-        Collectives are kept out of both, as that has never been run on several GPUs.
-        """
-        return self.config.model_type in DENSE and not (self.attached.tensor_group or self.attached.shared_mlps)
-
-    @property
-    def can_be_captured(self) -> bool:
-        return self.is_compiled and self.device.type == "cuda"
+        if self.device.type == "cpu":
+            shorten_layers(module.model)
 
     @property
     def weight_bytes(self) -> int:
@@ -84,21 +72,21 @@ class PagedModel:
         experts = getattr(self.config, "num_experts_per_tok", 1)
         weights = (weight for layer in self._layers for weight in layer.parameters())
         products: int = sum(weight.numel() if weight.ndim < 3 else experts * weight[0].numel() for weight in weights)
-        return 2 * self._query_width * sum(spec.window is None for spec in self._specs.values()) / products
+        full = (asked for asked in self._hooks.asked.values() if self._window(asked.window) is None)
+        return sum(2 * asked.heads * asked.head_dim for asked in full) / products
 
     def cache_spec(self, tokens_per_block: int) -> CacheSpec:
-        return CacheSpec(group_layers(list(self._specs.values())), tokens_per_block, *self._kv_shape, self.dtype)
+        layers = list(self._hooks.asked.values())
+        groups = group_layers([LayerSpec(self._window(asked.window)) for asked in layers])
+        return CacheSpec(groups, tokens_per_block, layers[-1].kv_heads, layers[-1].head_dim, self.dtype)
 
-    def compile(self) -> None:
-        """Layer by layer: they share their graphs, so this takes seconds and not minutes."""
-        if not self.attached.adapters:
-            merge_projections(self.module.model)
-            torch.cuda.empty_cache()  # or the weights' old memory would be lost to the KV cache
-        # Each kind of layer has a graph for one token and one for any number, and a process may hold several models.
-        torch._dynamo.config.recompile_limit = max(64, torch._dynamo.config.recompile_limit)
-        for layer in self._layers:
-            layer.forward = torch.compile(layer.forward)
-        self.is_compiled = True
+    def fuse(self) -> None:
+        """For a GPU. From then on steps are captured too."""
+        from kvrelay.model.fused import fuse  # CPU builds of torch come without Triton
+
+        fuse(self._layer_owners, self._hooks.asked.values())
+        torch.cuda.empty_cache()  # or the old memory of weights that were joined would be lost to the KV cache
+        self.can_be_captured = self.device.type == "cuda" and not self.attached.shared_mlps
 
     @torch.inference_mode()
     def forward(
@@ -106,14 +94,13 @@ class PagedModel:
     ) -> Tensor:
         """Hidden states [tokens, width] of a flat batch, with a draft head's features beside them if there is one."""
         self._select(adapters)
-        self._attend = attend
-        # Copied, as a view of the step's inputs would tie the compiled graphs to their size and offset.
-        embeddings = self.module.model.embed_tokens(tokens.long())
+        self._hooks.attend = attend
+        embeddings = self.module.model.embed_tokens(tokens)
         if inserts:
             embeddings[inserts.rows] = inserts.embeddings
         inputs = {"inputs_embeds": embeddings[None], "position_ids": positions.long()[None]}
         hidden: Tensor = self.module.model(**inputs, use_cache=False).last_hidden_state[0]
-        self._attend = None
+        self._hooks.attend = None
         if not (draft := self.attached.draft):
             return hidden
         tapped, self._tapped = [self._tapped[index] for index in draft.tapped_layers], {}
@@ -132,9 +119,9 @@ class PagedModel:
     @torch.inference_mode()
     def draft(self, next_tokens: Tensor, features: Tensor, positions: Tensor, attend: Attend | None) -> Tensor:
         assert self.attached.draft is not None
-        self._attend = attend
-        hidden: Tensor = self.attached.draft(next_tokens.long(), features.clone(), positions.long())
-        self._attend = None
+        self._hooks.attend = attend
+        hidden: Tensor = self.attached.draft(next_tokens.long(), features, positions.long())
+        self._hooks.attend = None
         return hidden
 
     def pick_drafts(self, hidden: Tensor) -> Tensor:
@@ -150,16 +137,11 @@ class PagedModel:
             return flags
         return [count > 0 for count in group.sum(torch.tensor(flags, dtype=torch.int32, device=self.device)).tolist()]
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None, scoring: Scoring) -> Tensor:
-        if self._attend is not None:
-            return self._attend(layer, q, k, v, scoring)
-        # A window as long as the context never slides.
-        self._specs[layer] = LayerSpec(window if window and window < self.context.longest else None)
-        self._kv_shape, self._query_width = (k.shape[1], k.shape[2]), q.shape[1] * q.shape[2]
-        return torch.zeros_like(q)
+    def _window(self, asked: int | None) -> int | None:
+        """A window as long as the context never slides."""
+        return asked if asked and asked < self.context.longest else None
 
     def _take_note_of_layers(self) -> None:
-        """What each layer really asks of its attention is surer than any reading of the config."""
         first = torch.zeros(1, dtype=torch.int32, device=self.device)
         _, features = self.split_features(self.forward(first, first, None, first))
         if self.attached.draft:
@@ -171,5 +153,5 @@ class PagedModel:
             if self.attached.shared_mlps:
                 self.attached.shared_mlps.share_adapters(adapters)
 
-    def _tap(self, index: int, layer: object, inputs: tuple[Tensor, ...]) -> None:
-        self._tapped[index] = inputs[0][0]
+    def _tap(self, index: int, layer: object, inputs: tuple[Tensor | Residual, ...]) -> None:
+        self._tapped[index] = hidden_states(inputs[0])[0]

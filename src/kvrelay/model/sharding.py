@@ -3,17 +3,20 @@
 import copy
 import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from kvrelay.errors import ConfigError
+from kvrelay.kernels.capture import outside_graphs
+from kvrelay.model.residual import add_parts
 
 _WIDENING = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
 _NARROWING = ("o_proj", "down_proj")
 _ROW_ALIGNMENT_BYTES = 16
-"""torch's grouped product, which runs the experts, takes no other rows."""
+"""A GPU reads other rows several times more slowly."""
 
 
 class Group(Protocol):
@@ -58,7 +61,7 @@ def check_heads(config: Any, size: int) -> None:
 def shard_layers(layers: Sequence[Any], group: Group) -> None:
     cut_mlps(layers, group)
     for layer in layers:
-        on_output(layer.mlp, group.sum)
+        on_output(layer.mlp, partial(_sum_over, group))
         attention = layer.self_attn
         _cut_projections(attention, group)
         _keep(attention, "sinks", 0, group)
@@ -67,7 +70,7 @@ def shard_layers(layers: Sequence[Any], group: Group) -> None:
             _cut_outputs(attention.qkv_proj, group, (config.num_attention_heads, *[config.num_key_value_heads] * 2))
             config.num_attention_heads //= group.size
             attention.num_key_value_heads //= group.size
-        on_output(attention, group.sum)
+        on_output(attention, partial(_sum_over, group))
 
 
 def cut_mlps(layers: Iterable[Any], group: Group) -> None:
@@ -92,7 +95,7 @@ def shard_vocabulary(embedding: nn.Embedding, head: nn.Linear, group: Group) -> 
 
     def embed(tokens: Tensor) -> Tensor:
         is_own = (tokens >= own.start) & (tokens < own.stop)
-        return group.sum(look_up((tokens - own.start).where(is_own, 0)).where(is_own[..., None], 0))
+        return outside_graphs(group.sum, look_up((tokens - own.start).where(is_own, 0)).where(is_own[..., None], 0))
 
     embedding.forward = embed  # type: ignore[assignment,method-assign]
     on_output(head, lambda logits: group.join(logits, lengths, -1))
@@ -103,6 +106,11 @@ def on_output(module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
     module.register_forward_hook(
         lambda _, inputs, out: (change(out[0]), *out[1:]) if isinstance(out, tuple) else change(out)
     )
+
+
+def _sum_over(group: Group, parts: Tensor) -> Tensor:
+    """Outside the graphs, where a collective keeps its deadline, and may be one that goes through the host."""
+    return outside_graphs(group.sum, add_parts(parts))
 
 
 def _cut_projections(parent: nn.Module, group: Group) -> None:

@@ -14,6 +14,7 @@ import torch
 from kvrelay.core.step import Chunk
 from kvrelay.engine.executor.inputs import PER_TOKEN_FIELDS, PackedStep, StepInputs, StepOutputs, pack, unpack
 from kvrelay.engine.executor.memory import KvMemory
+from kvrelay.kernels.capture import Recorder
 
 _BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 384, 512)
 _PREFILL_SIZES = (40, 128, 256, 384, 512, 768, 1024)
@@ -26,7 +27,7 @@ _MAX_DECODED_TOKENS = 9
 
 
 class _Graph(NamedTuple):
-    graph: torch.cuda.CUDAGraph
+    pieces: list[Callable[[], object]]
     outputs: StepOutputs
 
 
@@ -44,7 +45,7 @@ class StepGraphs:
         self._table_size = (self._batch_sizes[-1] * spec.blocks_for(max_seq_len) + MAX_GRAPH_TOKENS) * self._num_groups
         size = PER_TOKEN_FIELDS * MAX_GRAPH_TOKENS + self._table_size
         self._buffer = torch.zeros(size, dtype=torch.int32, device=memory.pages.device)
-        self._shared_memory = torch.cuda.graph_pool_handle()
+        self._recorder = Recorder(memory.pages.device)
         shapes = [*product(self._companions, _PREFILL_SIZES), *((decodes, 0) for decodes in self._batch_sizes)]
         self._graphs: dict[Hashable, _Graph] = {
             shape: self._capture(*shape) for shape in sorted(shapes, key=sum, reverse=True)
@@ -69,8 +70,9 @@ class StepGraphs:
     def replay(self, step: PackedStep) -> StepOutputs:
         """The result holds until the next replay."""
         self._load(step)
-        graph, outputs = self._graphs[step.graph]
-        graph.replay()
+        pieces, outputs = self._graphs[step.graph]
+        for piece in pieces:
+            piece()
         return outputs
 
     def _capture(self, decodes: int, prefill_tokens: int) -> _Graph:
@@ -79,10 +81,7 @@ class StepGraphs:
         spans, size = step.spans, PER_TOKEN_FIELDS * step.num_tokens + self._table_size
         inputs = unpack(self._buffer[:size], spans, self._num_groups)
         inputs = replace(inputs, batch=replace(inputs.batch, ends_in_padding=prefill_tokens > 0))
-        self._forward(inputs)  # compiles, which a capture may not
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._shared_memory):
-            return _Graph(graph, self._forward(inputs))
+        return _Graph(*self._recorder.record(lambda: self._forward(inputs)))
 
     def _load(self, step: PackedStep) -> None:
         self._buffer[: len(step.buffer)].copy_(step.buffer.pin_memory(), non_blocking=True)

@@ -1,6 +1,5 @@
 """Prepares a model for the GPU, so that no request pays for compiling and no step runs out of memory."""
 
-import logging
 import time
 from typing import NamedTuple
 
@@ -12,11 +11,11 @@ from kvrelay.engine.executor.executor import ModelExecutor
 from kvrelay.engine.executor.memory import KvMemory
 from kvrelay.model.paged_model import PagedModel
 
-log = logging.getLogger(__name__)
-
 _HUNGRIEST_DRAW = Draw(SamplingParams(top_p=0.5, logprobs=1), seed=0, generated=0)
 _LONG_CONTEXT = 8192 + 4096 + 2048
 """Enough keys to bring out every shape that cuDNN is given."""
+_SIZES = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
+"""Products are tiled by their number of tokens."""
 
 
 class Timing(NamedTuple):
@@ -30,9 +29,8 @@ class Timing(NamedTuple):
 def prepare_model(model: PagedModel, spec: CacheSpec, settings: Settings, max_seq_len: int) -> Timing | None:
     if model.device.type != "cuda":
         return None
-    if model.is_static and not settings.enforce_eager:
-        log.info("compiling the model's layers")
-        model.compile()
+    if not settings.enforce_eager:
+        model.fuse()
     executor = ModelExecutor(model, KvMemory(spec, 0, model.device), settings.max_batch_size, settings.max_num_tokens)
     _rehearse(executor, settings, max_seq_len)
     num_tokens, began = min(settings.max_num_tokens, max_seq_len), time.monotonic()
@@ -47,8 +45,8 @@ def _rehearse(executor: ModelExecutor, settings: Settings, max_seq_len: int) -> 
     longest = min(budget, max_seq_len)
     draws = (_HUNGRIEST_DRAW,) * min(budget, 1 + executor.model.max_drafts)
     steps: list[list[Chunk]] = [
-        # One token first gives that size a graph of its own. The next sets the tuning of the graph for all others.
         [chunk(draws=draws[:1])],
+        *([chunk(size)] for size in _SIZES if size < longest),
         [chunk(longest, start=min(_LONG_CONTEXT, max_seq_len - longest))] * (budget // longest),
         [chunk(2), chunk(draws=draws[:1])],
         [chunk(2, start=min(_LONG_CONTEXT, max(0, max_seq_len - 2)))],  # whose keys are split

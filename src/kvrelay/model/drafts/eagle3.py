@@ -15,6 +15,7 @@ from kvrelay.checkpoint.architectures import check_attention
 from kvrelay.checkpoint.rope import correct_rope
 from kvrelay.errors import ConfigError
 from kvrelay.model.drafts.head import DraftHead
+from kvrelay.model.residual import Residual, hidden_states
 
 _LABELS = ("llama", "phi3", "qwen2", "qwen3")
 """Trainers copy `model_type` from the target, and build a Llama layer all the same. Its tensors show any other."""
@@ -134,9 +135,8 @@ class Eagle3Layer(nn.Module):
         normed = self.hidden_norm(features)
         both = torch.cat([self.input_layernorm(embeds), normed], dim=-1)
         attended, _ = self.self_attn(hidden_states=both, position_embeddings=rotation, attention_mask=mask)
-        hidden = (normed if self._norm_before_residual else features) + attended
-        output: Tensor = hidden + self.mlp(self.post_attention_layernorm(hidden))
-        return output
+        hidden = hidden_states(Residual(normed if self._norm_before_residual else features, attended, None))
+        return hidden_states(Residual(hidden, self.mlp(self.post_attention_layernorm(hidden)), None))
 
 
 class Eagle3Head(DraftHead):

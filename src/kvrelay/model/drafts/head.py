@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 
 class DraftHead(nn.Module, ABC):
-    """One decoder layer that guesses the token after next. No method of a dense one waits for the device."""
+    """One decoder layer that guesses the token after next. No method waits for the device."""
 
     layers: nn.ModuleList
     """Exactly one, with `self_attn` and `mlp` as the target's layers have them."""

@@ -44,7 +44,7 @@ class MtpHead(DraftHead):
         # A row stands at the position of its token, one past its features.
         rotation = self.target.model.rotary_emb(features, positions[None] + 1)
         output = self.layers[0](joined[None], position_embeddings=rotation, attention_mask=self._mask(features))
-        hidden: Tensor = self.norm(output[0])
+        hidden: Tensor = self.norm(output)[0]
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -1,0 +1,155 @@
+"""Matrix products on the GPU: for a few tokens, where the time goes to reading the weights, and for experts.
+
+A product may come in parts, [parts, tokens, outputs], which the kernel that reads it adds up.
+"""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor, nn
+
+from kvrelay.kernels import overlap
+from kvrelay.kernels import product_kernels as kernels
+from kvrelay.kernels.grouped import Gating, Weights
+
+FEW_TOKENS = 64
+"""For more, cuBLAS is faster."""
+_GATED_AT_ONCE = 2048
+_GROUPED_AT_ONCE = 2048
+
+
+class Tiling(NamedTuple):
+    tokens: int
+    outputs: int
+    depth: int
+    """Inputs in one step, if they have 16 bits."""
+    num_stages: int
+    num_warps: int = 4
+    parts: int = 1
+    ahead: int = 0
+    early: bool = False
+
+
+def dense_tiling(tokens: int, outputs: int, inputs: int, *, is_gated: bool) -> Tiling:
+    size = max(16, triton.next_power_of_2(tokens))
+    return Tiling(size, 64, 128, 4, parts=1 if is_gated else 2, ahead=256)
+
+
+def expert_tiling(tokens_each: float, *, is_gated: bool) -> Tiling:
+    """`tokens_each` is the mean for an expert."""
+    if tokens_each <= 8:
+        return Tiling(16, 64, 128, 4)
+    return Tiling(64, 64, 64, 4) if tokens_each <= 64 else Tiling(128, 128, 64, 3, 8)
+
+
+def multiply(x: Tensor, weights: Weights) -> Tensor:
+    """In parts. `x` is [tokens, inputs]."""
+    if len(x) > FEW_TOKENS:
+        return nn.functional.linear(x, *weights)[None]
+    return _multiply_few(x, weights, None, None)
+
+
+def multiply_gated(x: Tensor, weights: Weights, gating: Gating) -> Tensor:
+    """[tokens, outputs / 2]. The first half of the outputs are the gates."""
+    if len(x) > FEW_TOKENS:
+        gate, up = nn.functional.linear(x, *weights).chunk(2, dim=1)
+        return gated(gate, up, gating)
+    gates, ups = map(Weights, weights.matrix.chunk(2), (None, None) if weights.bias is None else weights.bias.chunk(2))
+    return _multiply_few(x, gates, ups, gating)[0]
+
+
+def gated(gate: Tensor, up: Tensor, gating: Gating) -> Tensor:
+    """Both are [tokens, width], with the same strides."""
+    out = gate.new_empty(gate.shape)
+    kernels.gate_values[len(gate), triton.cdiv(gate.shape[1], _GATED_AT_ONCE)](
+        gate, up, out, gate.shape[1], gate.stride(0), _GATED_AT_ONCE, *gating, **overlap.options(gate.device)
+    )
+    return out
+
+
+def _multiply_few(x: Tensor, weights: Weights, up: Weights | None, gating: Gating | None) -> Tensor:
+    outputs, inputs = weights.matrix.shape
+    tiling = dense_tiling(len(x), outputs, inputs, is_gated=up is not None)
+    options = _options(tiling, x, gating)
+    share = triton.cdiv(inputs, tiling.parts * options["DEPTH"]) * options["DEPTH"]
+    out = x.new_empty((triton.cdiv(inputs, share), len(x), outputs), dtype=x.dtype if up else torch.float32)
+    ahead = min(tiling.ahead, share, inputs) // 64 * 64 if inputs % 8 == 0 else 0
+    kernels.multiply[triton.cdiv(outputs, tiling.outputs), len(out)](
+        x.contiguous(),
+        *_operands(weights, up),
+        out,
+        len(x),
+        outputs,
+        inputs,
+        share,
+        ahead,
+        EARLY=tiling.early,
+        **options,
+    )
+    return out
+
+
+class TritonGroups:
+    """See `Groups`. The host never learns which experts were chosen, so a graph can replay it."""
+
+    def __init__(self, chosen: Tensor, own: range, *, has_all: bool) -> None:
+        self._shape, self._has_all = chosen.shape, has_all
+        self._counts = chosen.new_empty(len(own), dtype=torch.int32)
+        self._choices = self._counts.new_empty((len(own), len(chosen)))
+        kernels.group_choices[(len(own),)](
+            chosen.contiguous(), self._counts, self._choices, chosen.numel(), len(chosen), own.start,
+            _GROUPED_AT_ONCE, num_warps=8, **overlap.options(chosen.device),
+        )  # fmt: skip
+
+    def multiply(self, x: Tensor, weights: Weights, scales: Tensor | None = None) -> Tensor:
+        return self._multiply(x, weights, None, None, None if scales is None else scales.contiguous())
+
+    def multiply_gated(self, x: Tensor, gate: Weights, up: Weights, gating: Gating) -> Tensor:
+        """`gate` and `up` have the same strides."""
+        return self._multiply(x, gate, up, gating, None)
+
+    def _multiply(
+        self, x: Tensor, weights: Weights, up: Weights | None, gating: Gating | None, scales: Tensor | None
+    ) -> Tensor:
+        (tokens, choices), (experts, outputs, inputs) = self._shape, weights.matrix.shape
+        tiling = expert_tiling(tokens * choices / experts, is_gated=up is not None)
+        out = (x.new_empty if self._has_all else x.new_zeros)((tokens, choices, outputs))
+        touched = min(experts, tokens * choices)
+        tiles = min(
+            touched + (tokens * choices - touched) // tiling.tokens, touched * triton.cdiv(tokens, tiling.tokens)
+        )
+        kernels.multiply_by_experts[triton.cdiv(outputs, tiling.outputs), tiles](
+            x.contiguous(), *_operands(weights, up), out, scales, self._counts, self._choices, tokens,
+            choices // x.shape[1], outputs, inputs, *weights.matrix.stride()[:2],
+            *((0, 0) if weights.bias is None else weights.bias.stride()),
+            experts, triton.next_power_of_2(experts), **_options(tiling, x, gating),
+        )  # fmt: skip
+        return out
+
+
+def _operands(weights: Weights, up: Weights | None) -> tuple[Tensor | None, ...]:
+    return weights.matrix, up.matrix if up else None, weights.bias, up.bias if up else None
+
+
+def _options(tiling: Tiling, x: Tensor, gating: Gating | None) -> dict[str, Any]:
+    depth = tiling.depth * 2 // x.element_size()
+    stage_bytes = 2 * tiling.depth * (tiling.tokens + tiling.outputs * (2 if gating else 1))
+    return {
+        "TOKENS": tiling.tokens,
+        "OUTPUTS": tiling.outputs,
+        "DEPTH": depth,
+        "EVEN": x.shape[-1] % depth == 0,
+        **dict(zip(("GATING", "ALPHA", "LIMIT"), gating or (None, None, None), strict=True)),
+        "num_warps": tiling.num_warps,
+        "num_stages": min(tiling.num_stages, _shared_bytes(x.device) // stage_bytes),
+        **overlap.options(x.device),
+    }
+
+
+@cache
+def _shared_bytes(device: torch.device) -> int:
+    """That one program may have. Triton's interpreter has no limit."""
+    properties: Any = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    return int(properties.shared_memory_per_block_optin) if properties else 1 << 20

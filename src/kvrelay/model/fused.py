@@ -1,0 +1,216 @@
+"""Decoder layers of about ten kernels each, for a GPU. transformers' own take about sixty.
+
+They hold the same weights under the same names. A module of a kind that is not known here is simply called.
+
+Attention and MLPs give their result in parts, [parts, tokens, width], where transformers has its batch of one. A layer
+leaves it to the next norm to add them up: see `Residual`.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kvrelay.kernels import layer_ops, products
+from kvrelay.kernels.grouped import Gating, Groups, Weights
+from kvrelay.kernels.layer_ops import Norm
+from kvrelay.model.experts import Experts
+from kvrelay.model.hook import Asked
+from kvrelay.model.mixins import mix_in
+from kvrelay.model.residual import Residual
+
+_GEMMAS = ("Gemma2", "Gemma3")
+"""Their norms add 1 to the weights, and a layer also norms what it adds to the residual."""
+_WITH_SOFTMAX_ROUTERS = ("Mixtral", "Qwen3Moe", "GptOss")
+_FAMILIES = ("Llama", "Qwen2", "Qwen3", "Mistral", "Ministral", "Phi3", "Glm4Moe", *_GEMMAS, *_WITH_SOFTMAX_ROUTERS)
+_GATINGS = {"SiLU": Gating("silu"), "SiLUActivation": Gating("silu"), "GELUTanh": Gating("gelu_tanh")}
+"""By the class of the activation."""
+
+
+class _Norm(nn.Module):
+    fused: Norm
+
+    def forward(self, x: Tensor | Residual) -> Tensor:
+        return self.after_adding(x)[1]
+
+    def after_adding(self, x: Tensor | Residual) -> tuple[Tensor, Tensor]:
+        """The whole of `x`, and that normed."""
+        if isinstance(x, Tensor):
+            return layer_ops.add_and_norm(x, None, None, self.fused)
+        return layer_ops.add_and_norm(x.before, x.update, x.update_norm and x.update_norm.fused, self.fused)
+
+
+class _Layer(nn.Module):
+    input_layernorm: _Norm
+    self_attn: nn.Module
+    mlp: nn.Module
+    fused_norms: tuple[_Norm | None, _Norm, _Norm | None]
+    """After attention, before the MLP, and after it."""
+
+    def forward(
+        self, hidden_states: Tensor | Residual, position_embeddings: tuple[Tensor, Tensor], **_: Any
+    ) -> Residual:
+        after_attention, before_mlp, after_mlp = self.fused_norms
+        total, x = self.input_layernorm.after_adding(hidden_states)
+        attended = self.self_attn(hidden_states=x, position_embeddings=position_embeddings)[0]
+        total, x = before_mlp.after_adding(Residual(total, attended, after_attention))
+        update = self.mlp(x)
+        return Residual(total, update[0] if isinstance(update, tuple) else update, after_mlp)
+
+
+class _Attention(nn.Module):
+    kvrelay_attend: Callable[[Tensor, Tensor, Tensor], Tensor]
+    fused_shape: tuple[int, int]
+    """Heads, and their size."""
+    fused_norms: tuple[Norm, Norm] | None
+    fused_qkv: Weights | list[nn.Module]
+    repeats_angles: bool
+    o_proj: nn.Module
+
+    def forward(self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], **_: Any) -> Any:
+        if isinstance(self.fused_qkv, Weights):
+            qkv = products.multiply(hidden_states[0], self.fused_qkv)
+        else:
+            qkv = torch.cat([projection(hidden_states) for projection in self.fused_qkv], dim=-1)
+        cos, sin = position_embeddings
+        pairs = cos.shape[2] // 2 if self.repeats_angles else cos.shape[2]
+        angles = (cos[0, :, :pairs], sin[0, :, :pairs])
+        out = self.kvrelay_attend(*layer_ops.split_and_rotate(qkv, *self.fused_shape, angles, self.fused_norms))
+        return _project(self.o_proj, out.flatten(1)), None
+
+
+class _Mlp(nn.Module):
+    fused_gating: Gating
+    fused_widening: Weights | None
+    down_proj: nn.Module
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.fused_widening:
+            return _project(self.down_proj, products.multiply_gated(x[0], self.fused_widening, self.fused_gating))
+        both = [projection(x)[0] for projection in _widening(self)]
+        gate, up = both if len(both) == 2 else both[0].chunk(2, dim=-1)
+        return _project(self.down_proj, products.gated(gate, up, self.fused_gating))
+
+
+class _GatedExperts(Experts):
+    fused_gating: Gating
+    is_concatenated: bool
+
+    def widen(self, x: Tensor, groups: Groups) -> Tensor:
+        assert isinstance(groups, products.TritonGroups)
+        matrix, bias = self.weights("gate_up_proj")
+        half = matrix.shape[1] // 2
+        rows = (slice(half), slice(half, None)) if self.is_concatenated else (slice(0, None, 2), slice(1, None, 2))
+        gate, up = (Weights(matrix[:, each], None if bias is None else bias[:, each]) for each in rows)
+        return groups.multiply_gated(x, gate, up, self.fused_gating)
+
+
+class _Mixture(nn.Module):
+    experts: Experts
+
+    def forward(self, x: Tensor) -> Tensor:
+        router: Any = self._modules.get("router") or self._modules["gate"]
+        logits = products.multiply(x[0], Weights(router.weight, getattr(router, "bias", None)))
+        normalize = getattr(router, "norm_topk_prob", True)
+        scales, chosen = layer_ops.choose_experts(logits, x.dtype, router.top_k, normalize=normalize)
+        return self.experts.each_choice(x[0], chosen, scales).transpose(0, 1)
+
+
+def fuse(owners: Iterable[Any], asked: Iterable[Asked]) -> None:
+    """Each of `owners` has `layers`, and a `norm` that takes the last one's result. `asked` is for all those layers."""
+    asked = iter(asked)
+    for owner in owners:
+        if _family(owner.norm, "RMSNorm"):
+            _fuse_norms(owner)
+            for layer in owner.layers:
+                _fuse_layer(layer, next(asked))
+
+
+def _family(module: nn.Module, kind: str) -> str | None:
+    name = type(module).__name__.removesuffix(kind)
+    return name if name in _FAMILIES else None
+
+
+def _fuse_norms(owner: nn.Module) -> None:
+    norm: Any
+    for norm in owner.modules():
+        if family := _family(norm, "RMSNorm"):
+            is_gemma = family in _GEMMAS
+            norm.fused = Norm(norm.weight, norm.eps if is_gemma else norm.variance_epsilon, float(is_gemma))
+            mix_in(norm, _Norm)
+
+
+def _fuse_layer(layer: Any, asked: Asked) -> None:
+    if family := _family(layer.self_attn, "Attention"):
+        _fuse_attention(layer.self_attn, family, asked)
+    _fuse_mlp(layer.mlp)
+    if family := _family(layer, "DecoderLayer"):
+        after = layer.post_attention_layernorm
+        is_gemma = family in _GEMMAS
+        norms = (after, layer.pre_feedforward_layernorm, layer.post_feedforward_layernorm) if is_gemma else None
+        layer.fused_norms = norms or (None, after, None)
+        mix_in(layer, _Layer)
+
+
+def _fuse_attention(attention: Any, family: str, asked: Asked) -> None:
+    projections = _present(attention, "qkv_proj", "q_proj", "k_proj", "v_proj")
+    attention.fused_qkv = _joined(projections) if all(map(_is_plain, projections)) else projections
+    attention.fused_norms = tuple(norm.fused for norm in _present(attention, "q_norm", "k_norm")) or None
+    attention.fused_shape, attention.repeats_angles = (asked.heads, asked.head_dim), family != "GptOss"
+    mix_in(attention, _Attention)
+
+
+def _fuse_mlp(mlp: Any) -> None:
+    if isinstance(experts := getattr(mlp, "experts", None), Experts):
+        if gating := _gating(experts):
+            vars(experts)["fused_gating"] = gating
+            mix_in(experts, _GatedExperts)
+        if (_family(mlp, "SparseMoeBlock") or _family(mlp, "MLP")) in _WITH_SOFTMAX_ROUTERS:
+            mix_in(mlp, _Mixture)
+    elif _family(mlp, "MLP") and (gating := _gating(mlp)):
+        widening = _widening(mlp)
+        mlp.fused_gating, mlp.fused_widening = gating, _joined(widening) if all(map(_is_plain, widening)) else None
+        mix_in(mlp, _Mlp)
+
+
+def _gating(module: Any) -> Gating | None:
+    if activations := _present(module, "act_fn", "activation_fn"):
+        return _GATINGS.get(type(activations[0]).__name__)
+    return Gating("clamped", module.alpha, module.limit) if type(module).__name__.endswith("GptOssExperts") else None
+
+
+def _present(parent: nn.Module, *names: str) -> list[Any]:
+    return [parent._modules[name] for name in names if name in parent._modules]
+
+
+def _widening(mlp: nn.Module) -> list[Any]:
+    return _present(mlp, "gate_up_proj", "gate_proj", "up_proj")
+
+
+def _is_plain(projection: nn.Module) -> bool:
+    """One with adapters is not, nor one that is quantized."""
+    return type(projection) is nn.Linear
+
+
+def _project(projection: Any, x: Tensor) -> Tensor:
+    """In parts."""
+    return (
+        products.multiply(x, Weights(projection.weight, projection.bias))
+        if _is_plain(projection)
+        else projection(x[None])
+    )
+
+
+def _joined(projections: list[nn.Linear]) -> Weights:
+    """Alone, the products for keys and values are too small to use the memory's bandwidth."""
+    has_bias = projections[0].bias is not None
+    return Weights(_join([p.weight for p in projections]), _join([p.bias for p in projections]) if has_bias else None)
+
+
+def _join(parameters: list[Tensor]) -> Tensor:
+    """They become views of the result, so that it takes no more memory."""
+    joined = torch.cat([parameter.detach() for parameter in parameters])
+    for parameter, rows in zip(parameters, joined.split_with_sizes([len(each) for each in parameters]), strict=True):
+        parameter.data = rows
+    return joined

@@ -1,0 +1,64 @@
+"""Fused layers against transformers' own, in float32, where only the order of sums differs."""
+
+import pytest
+import torch
+
+from kvrelay.checkpoint.eos import eos_tokens
+from kvrelay.kernels import native
+from kvrelay.model import experts, hook
+from kvrelay.model.load import load_module
+from kvrelay.model.paged_model import Attachments, PagedModel
+from tests.support.models import ARCHITECTURES, random_prompt, save_tiny_model
+from tests.support.triton_kernels import DEVICE, error_of, needs_triton
+
+pytestmark = needs_triton
+
+VARIANTS = [
+    ("llama", {"attention_bias": True, "mlp_bias": True}),
+    ("llama", {"hidden_act": "relu", "hidden_size": 72, "head_dim": 24}),
+    ("phi3", {"partial_rotary_factor": 0.75}),
+    ("qwen3_moe", {"norm_topk_prob": True, "num_experts": 5, "mlp_only_layers": [0]}),
+    ("qwen3_moe", {"hidden_act": "relu"}),
+]
+
+
+def randomised(module):
+    """Norms start as ones and biases as zeros, which would hide a kernel that ignores them."""
+    torch.manual_seed(0)
+    for name, weight in module.named_parameters():
+        if weight.ndim == 1 or "bias" in name:
+            weight.data += 0.3 * torch.randn_like(weight)
+    return module
+
+
+def causal(layer, q, k, v, scoring):
+    q, k, v = (part.transpose(0, 1) for part in (q, k, v))
+    out = torch.nn.functional.scaled_dot_product_attention(
+        q, k, v, is_causal=True, scale=scoring.scale, enable_gqa=True
+    )
+    return out.transpose(0, 1).contiguous()
+
+
+@pytest.mark.parametrize(("model_type", "changes"), [*((name, {}) for name in ARCHITECTURES), *VARIANTS], ids=str)
+def test_fused_layers_equal_transformers(model_type, changes, tmp_path, monkeypatch):
+    from kvrelay.kernels.products import TritonGroups
+
+    monkeypatch.setattr(
+        native, "library", lambda: None
+    )  # or in the interpreter, the CPU's modules would be there first
+    folder = save_tiny_model(tmp_path, model_type, **changes)
+    plain, fused = (randomised(load_module(folder, "float32", DEVICE, "auto", hook.register())) for _ in range(2))
+    plain.set_experts_implementation("eager")
+    reference = hook.Hooks(plain.model.layers)
+    reference.attend = causal
+    monkeypatch.setattr(experts, "groups_of", lambda chosen, own, _: TritonGroups(chosen, own, has_all=True))
+    model = PagedModel(fused, eos_tokens(folder, fused.config), folder, Attachments())
+    model.fuse()
+
+    assert all(type(layer).__name__.startswith("Layer") for layer in fused.model.layers)
+    for length in (1, 19, 70):
+        tokens = torch.tensor(random_prompt(length), device=DEVICE)
+        positions = torch.arange(5, 5 + length, device=DEVICE)
+        with torch.inference_mode():
+            expected = plain.model(tokens[None], position_ids=positions[None], use_cache=False).last_hidden_state[0]
+        assert error_of(model.forward(tokens, positions, causal, positions), expected) < 2e-4
