@@ -54,11 +54,18 @@ def test_their_file_reads_as_ours_with_one_note(read, caplog):
         "kv_cache_config.event_buffer_max_size",
         "kv_cache_config.use_kv_cache_manager_v2",
         "max_beam_width",
-        "moe_expert_parallel_size",
         "sparse_attention_config",
         "speculative_config.eagle3_one_model",
         "trust_remote_code",
     ]
+
+
+def test_experts_are_divided_over_all_ranks_or_none(read):
+    assert read("moe_expert_parallel_size: -1").moe_expert_parallel_size == 1
+    assert read("moe_expert_parallel_size: 2", tensor_parallel_size=2).moe_expert_parallel_size == 2
+    assert read("tensor_parallel_size: 4", enable_expert_parallel=True).moe_expert_parallel_size == 4
+    with pytest.raises(ConfigError, match="must be 1, or the same as tensor_parallel_size"):
+        read("moe_expert_parallel_size: 2", tensor_parallel_size=4)
 
 
 def test_every_feature_that_we_lack_is_named_at_once(read):

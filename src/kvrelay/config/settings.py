@@ -135,6 +135,8 @@ class Settings(Section):
     shutdown_timeout: Annotated[float, Field(ge=0, le=MAX_SHUTDOWN_TIMEOUT_S)] = SHUTDOWN_TIMEOUT_S
     otlp_traces_endpoint: Annotated[str, AfterValidator(_a_collector)] | None = None
     tensor_parallel_size: Annotated[int, Field(ge=1, le=64)] = 1
+    moe_expert_parallel_size: Annotated[int, AfterValidator(lambda size: 1 if size == -1 else size)] = 1
+    """To TensorRT-LLM, -1 leaves it to the engine."""
     pipeline_parallel_size: Annotated[int, _only(1, "pipeline parallelism")] = 1
     context_parallel_size: Annotated[int, _only(1, "context parallelism")] = 1
     enable_attention_dp: bool = False
@@ -149,3 +151,9 @@ class Settings(Section):
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
     allowed_media_hosts: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
+
+    @model_validator(mode="after")
+    def _experts_are_on_one_rank_or_all(self) -> Self:
+        if self.moe_expert_parallel_size not in (1, self.tensor_parallel_size):
+            raise ValueError("moe_expert_parallel_size must be 1, or the same as tensor_parallel_size")
+        return self
