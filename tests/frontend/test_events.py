@@ -15,7 +15,8 @@ from kvrelay.core.changes import Block, CacheChanges, short_hash
 from kvrelay.errors import ConfigError
 from kvrelay.frontend.events.log import EventLog
 from kvrelay.frontend.events.zeromq import Publisher
-from kvrelay.server.grpc.events import _in_chunks
+from kvrelay.server.grpc.smg.events import batch_message
+from kvrelay.server.grpc.subscription import in_chunks
 from tests.support.events import (
     PROMPTS,
     SMALL_CACHE,
@@ -90,7 +91,7 @@ def test_a_snapshot_has_parents_first_in_chunks_that_lead_up_to_its_number():
     for first in (2000, 1000, 0):
         events.add(CacheChanges([], [block(each + 1, each or None) for each in range(first, first + 1000)]))
     assert [events.since(first) and len(events.since(first)) for first in (1, 2, 4, 5)] == [None, 2, [], None]
-    chunks = list(_in_chunks(events.snapshot()))
+    chunks = [batch_message(*each) for each in in_chunks(events.snapshot())]
     assert [(each.sequence_number, each.events[0].HasField("cleared")) for each in chunks] == [
         (1, True),
         (2, False),

@@ -4,6 +4,7 @@ import json
 import re
 from contextlib import suppress
 from decimal import Decimal
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,6 +15,19 @@ from kvrelay.system.signals import interrupt_on_signals
 from kvrelay.system.torchrun import launch_of_this_process
 
 _FACTORS = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+_CACHE_FLAGS = {
+    "block_size": "tokens_per_block",
+    "enable_prefix_caching": "enable_block_reuse",
+    "gpu_memory_utilization": "gpu_memory_utilization",
+}
+"""Their names in `kv_cache_config`."""
+_SWITCHES = ("enable_attention_dp", "enforce_eager")
+"""These flags can only turn something on."""
+
+
+class GrpcProtocol(StrEnum):
+    SMG = "smg"
+    OPENENGINE = "openengine"
 
 
 def _tokens(*names: str, help: str) -> Any:
@@ -31,7 +45,10 @@ def serve(
     model: Annotated[str, Argument(help="A name on the Hugging Face hub, or a folder.")],
     host: Host = "127.0.0.1",
     port: Port = 8000,
-    grpc: Annotated[bool, Option("--grpc", help="Serve TensorRT-LLM's gRPC service in place of HTTP.")] = False,
+    grpc: Annotated[bool, Option("--grpc", help="Serve gRPC in place of HTTP.")] = False,
+    grpc_protocol: Annotated[
+        GrpcProtocol | None, Option(case_sensitive=False, help="Which one: smg by default. Implies --grpc.")
+    ] = None,
     config: Annotated[
         Path | None, Option("--config", "--extra-llm-api-options", metavar="FILE", help=CONFIG_HELP)
     ] = None,
@@ -56,6 +73,15 @@ def serve(
             help="How many ranks to run, one on each GPU. They split every layer between them.",
         ),
     ] = None,
+    moe_expert_parallel_size: Annotated[
+        int | None,
+        Option(
+            "--moe-expert-parallel-size", "--ep-size", help="1, or the number of ranks for each to keep whole experts."
+        ),
+    ] = None,
+    enable_expert_parallel: Annotated[
+        bool, Option("--enable-expert-parallel", help="Set --ep-size to the number of ranks.")
+    ] = False,
     enable_attention_dp: Annotated[
         bool, Option("--enable-attention-dp", help="Give each rank its own requests and its own cache.")
     ] = False,
@@ -109,42 +135,26 @@ def serve(
     enforce_eager: Annotated[bool, Option("--enforce-eager", help="Neither compile nor use CUDA graphs.")] = False,
 ) -> None:
     """Serve a model over an OpenAI-compatible API."""
-    adapters = _parse_adapters(lora or [])
-    cache = {
-        "tokens_per_block": block_size,
-        "enable_block_reuse": enable_prefix_caching,
-        "gpu_memory_utilization": gpu_memory_utilization,
-    }
+    _serve(**locals())
+
+
+def _serve(
+    *,
+    host: str,
+    port: int,
+    grpc: bool,
+    grpc_protocol: GrpcProtocol | None,
+    served_model_name: str | None,
+    api_key: str | None,
+    **flags: Any,
+) -> None:
+    """`flags` are those that make the settings."""
+    overrides, protocol = _as_settings(flags), grpc_protocol or (GrpcProtocol.SMG if grpc else None)
     with suppress(KeyboardInterrupt):  # a signal during start-up is a clean stop too
         interrupt_on_signals()
         from kvrelay.config.load import load_settings
 
-        settings = load_settings(
-            model,
-            config,
-            pool=pool,
-            pool_disk=pool_disk,
-            role=role,
-            segment_size=segment_size,
-            dtype=dtype,
-            device=device,
-            load_format=load_format,
-            revision=revision,
-            tensor_parallel_size=tensor_parallel_size,
-            enable_attention_dp=enable_attention_dp or None,
-            lora_adapters=adapters or None,
-            max_batch_size=max_batch_size,
-            max_num_tokens=max_num_tokens,
-            max_seq_len=max_seq_len,
-            free_gpu_memory_fraction=free_gpu_memory_fraction,
-            kv_cache_config={key: value for key, value in cache.items() if value is not None} or None,
-            chat_template=chat_template,
-            tool_call_parser=tool_call_parser,
-            reasoning_parser=reasoning_parser,
-            otlp_traces_endpoint=otlp_traces_endpoint,
-            kv_events_config=kv_events_config,
-            enforce_eager=enforce_eager or None,
-        )
+        settings = load_settings(**overrides)
         launch = launch_of_this_process()
         if launch and launch.rank:  # torchrun runs the same command for every rank, and only rank 0 serves
             from kvrelay.engine.runtime.rank_process import follow
@@ -152,7 +162,16 @@ def serve(
             follow(settings, launch)
         from kvrelay.server import run
 
-        run.serve(settings, host, port, served_model_name or model, api_key, grpc=grpc)
+        run.serve(settings, host, port, served_model_name or flags["model"], api_key, grpc=protocol)
+
+
+def _as_settings(flags: dict[str, Any]) -> dict[str, Any]:
+    """A flag sets the setting of its own name, unless it is listed here. None leaves a setting to the file."""
+    settings = dict(flags)
+    del settings["enable_auto_tool_choice"]
+    settings["lora_adapters"] = _parse_adapters(settings.pop("lora") or []) or None
+    cache = {name: value for flag, name in _CACHE_FLAGS.items() if (value := settings.pop(flag)) is not None}
+    return settings | {"kv_cache_config": cache or None} | {flag: flags[flag] or None for flag in _SWITCHES}
 
 
 def _parse_adapters(flags: list[str]) -> dict[str, str]:

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 _MISTYPED_POOL = re.compile(r"(dir|file):.*|localhost|(\d+\.){3}\d+|[\w.-]*:\d*/?|\[.*\](:\d+)?")
 """As a bare path, each would quietly make a folder that no other server shares."""
 
-_FLAGS = ("host", "port", "grpc", "api_key", "served_model_name")
+_FLAGS = ("host", "port", "grpc", "grpc_protocol", "enable_expert_parallel", "api_key", "served_model_name")
 _VLLM_NAMES = {
     "block_size": "tokens_per_block",
     "enable_prefix_caching": "enable_block_reuse",
@@ -40,6 +40,7 @@ def load_settings(
     pool_disk: str | os.PathLike[str] | None = None,
     role: str | None = None,
     segment_size: int | str | None = None,
+    enable_expert_parallel: bool | None = None,
     **overrides: Any,
 ) -> Settings:
     """Merge the file `config` with the arguments, which win. An argument of None counts as not given."""
@@ -48,6 +49,8 @@ def load_settings(
     dtype = (data | given).get("dtype")
     data, given = translate(data, dtype), translate(given, dtype)
     data = _merge(data, {**given, "model": os.fspath(model)})
+    if enable_expert_parallel:
+        data["moe_expert_parallel_size"] = given.get("moe_expert_parallel_size", data.get("tensor_parallel_size", 1))
     if pool is not None:
         data["kv_connector_config"] = _with_pool(_section(data, "kv_connector_config"), os.fspath(pool))
     for key, value in (("role", role), ("segment_size", segment_size), ("disk_path", pool_disk)):

@@ -30,11 +30,14 @@ log = logging.getLogger(__name__)
 REMIND_EVERY_S = 20.0
 
 
-def serve(settings: Settings, host: str, port: int, model_name: str, api_key: str | None, *, grpc: bool) -> None:
-    """Returns after a signal to stop, whose handlers it takes over for good. Raises if the engine dies."""
+def serve(settings: Settings, host: str, port: int, model_name: str, api_key: str | None, *, grpc: str | None) -> None:
+    """Returns after a signal to stop, whose handlers it takes over for good. Raises if the engine dies.
+
+    `grpc` names the protocol to serve in place of HTTP.
+    """
     if model_name in settings.lora_adapters:
         raise ConfigError(f"the adapter {model_name!r} has the served model's name, so no client could choose it")
-    server_class = _import_grpc_server() if grpc else HttpServer
+    make_server: Callable[..., GrpcServer | HttpServer] = _import_grpc_server(grpc) if grpc else HttpServer
     with ExitStack() as cleanup:
         listener = cleanup.enter_context(closing(Listener(host, port)))
         url = f"grpc://{listener.address}" if grpc else listener.url
@@ -45,7 +48,7 @@ def serve(settings: Settings, host: str, port: int, model_name: str, api_key: st
             frontend = cleanup.enter_context(closing(Frontend(settings)))
         if defaults := frontend.defaults.describe():
             log.info("sampling defaults from generation_config.json: %s", defaults)
-        server = server_class(frontend, settings, model_name, api_key, reports)
+        server = make_server(frontend, settings, model_name, api_key, reports)
         gc.freeze()  # or each full collection would walk the imported libraries, and stall every stream
         announce = partial(log.info, "%s", _summary(model_name, url, frontend.info))
         engine_failure = server.serve_until_stopped(listener, announce)
@@ -53,12 +56,22 @@ def serve(settings: Settings, host: str, port: int, model_name: str, api_key: st
         raise EngineError(engine_failure)
 
 
-def _import_grpc_server() -> "type[GrpcServer]":
+def _import_grpc_server(protocol: str) -> "Callable[..., GrpcServer]":
     try:
         from kvrelay.server.grpc.server import GrpcServer
+
+        if protocol == "openengine":
+            from kvrelay.server.grpc.openengine.control import add_services
+        else:
+            from kvrelay.server.grpc.smg.service import add_services
     except ModuleNotFoundError as error:
+        if (error.name or "").startswith("openengine"):
+            message = (
+                "--grpc-protocol openengine needs OpenEngine's Python bindings; docs/grpc.md shows how to get them"
+            )
+            raise ConfigError(f"{message} ({error})") from None
         raise ConfigError(f"--grpc needs an optional extra: pip install 'kvrelay[grpc]' ({error})") from None
-    return GrpcServer
+    return partial(GrpcServer, add_services)
 
 
 def _start_tracer(endpoint: str) -> "Tracer":

@@ -9,7 +9,8 @@ from smg_grpc_proto.generated import trtllm_service_pb2_grpc as rpc
 
 from kvrelay.config.settings import Settings
 from kvrelay.frontend.frontend import Frontend
-from kvrelay.server.grpc.service import Service
+from kvrelay.server.grpc.served import Served
+from kvrelay.server.grpc.smg.service import add_services
 from tests.support.grpc_server import failure_of
 from tests.support.scripted import ScriptedEngine
 
@@ -17,7 +18,7 @@ SMALL_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.enable_http_proxy", 0)]
 
 
 def test_its_request_is_dropped_and_it_is_told_why(tmp_path, monkeypatch):
-    monkeypatch.setattr("kvrelay.server.grpc.service.WRITE_TIMEOUT_S", 0.2)
+    monkeypatch.setattr("kvrelay.server.grpc.calls.WRITE_TIMEOUT_S", 0.2)
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     settings = Settings(model=str(tmp_path))
     with patch("kvrelay.frontend.frontend.EngineClient", ScriptedEngine):
@@ -31,7 +32,7 @@ def test_its_request_is_dropped_and_it_is_told_why(tmp_path, monkeypatch):
         dropped = asyncio.Event()
         frontend.engine.abort = lambda request_id: dropped.set()
         server = grpc.aio.server()
-        rpc.add_TrtllmServiceServicer_to_server(Service(frontend, settings, "model"), server)
+        add_services(Served(frontend, settings, "model", "127.0.0.1:0"), server)
         port = server.add_insecure_port("127.0.0.1:0")
         await server.start()
         try:

@@ -105,6 +105,11 @@ def attention_kind(block: Block) -> str:
     return "full_attention" if block.window is None else "sliding_window"
 
 
+def extra_keys(block: Block) -> list[str | tuple[str, int]]:
+    """vLLM sends the salt itself. We send its digest, since whoever knows a salt can use and delete its pages."""
+    return [key for key in (block.adapter, *block.images, block.tenant if block.parent is None else None) if key]
+
+
 def _parents_first(blocks: dict[BlockName, Block]) -> Iterator[Block]:
     """Routers drop a block whose parent they do not know yet. This empties `blocks`."""
     for name in list(blocks):

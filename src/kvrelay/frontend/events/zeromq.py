@@ -12,7 +12,8 @@ from msgspec.msgpack import encode
 from kvrelay.config.settings import KvEventsConfig
 from kvrelay.core.changes import Block
 from kvrelay.errors import ConfigError
-from kvrelay.frontend.events.log import Batch, EventLog, attention_kind, by_group, runs
+from kvrelay.frontend.events.endpoints import is_private, listens_on
+from kvrelay.frontend.events.log import Batch, EventLog, attention_kind, by_group, extra_keys, runs
 
 log = logging.getLogger(__name__)
 
@@ -21,8 +22,6 @@ _MEDIUM = "GPU"
 _END_OF_REPLAY = (-1).to_bytes(8, signed=True)
 _MAX_RECEIVED_BYTES = 1024
 _POLL_MS = 100
-_PRIVATE = ("tcp://127.", "tcp://[::1]", "ipc://")
-_EVERY_INTERFACE = ("tcp://*:", "tcp://0.0.0.0:", "tcp://[::]:")
 
 
 class Publisher:
@@ -56,7 +55,7 @@ class Publisher:
     def _open(self, kind: int, endpoint: str, max_queued: int) -> "zmq.Socket[bytes]":
         socket = self._context.socket(kind)
         socket.sndhwm, socket.maxmsgsize, socket.ipv6 = max_queued, _MAX_RECEIVED_BYTES, "[" in endpoint
-        binds = kind == zmq.ROUTER or endpoint.startswith(_PRIVATE + _EVERY_INTERFACE)
+        binds = kind == zmq.ROUTER or listens_on(endpoint)
         try:
             socket.bind(endpoint) if binds else socket.connect(endpoint)
         except zmq.ZMQError as error:
@@ -65,7 +64,7 @@ class Publisher:
             raise ConfigError(
                 f"kv_events_config: cannot {verb} {endpoint!r}: {zmq.strerror(error.errno or 0)}"
             ) from None
-        if binds and not endpoint.startswith(_PRIVATE):
+        if binds and not is_private(endpoint):
             log.warning("whoever can reach %s can read every prompt and reply from the KV events", endpoint)
         return socket
 
@@ -107,13 +106,8 @@ def _stored(run: list[Block]) -> dict[str, Any]:
         "lora_id": None,
         "medium": _MEDIUM,
         "lora_name": first.adapter,
-        "extra_keys": list(map(_extra_keys, run)),
+        "extra_keys": [extra_keys(block) or None for block in run],
         "group_idx": first.group,
         "kv_cache_spec_kind": attention_kind(first),
         "kv_cache_spec_sliding_window": first.window,
     }
-
-
-def _extra_keys(block: Block) -> list[object] | None:
-    """vLLM sends the salt itself. We send its digest, since whoever knows a salt can use and delete its pages."""
-    return list(filter(None, (block.adapter, *block.images, block.parent is None and block.tenant))) or None

@@ -1,1 +1,1 @@
-"""`trtllm.TrtllmService` over gRPC. Its modules need the optional extra `grpc`."""
+"""The gRPC entries, `smg` and `openengine`, and what they share."""

@@ -3,14 +3,16 @@
 import asyncio
 import os
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 
 import grpc
-from smg_grpc_proto.generated.trtllm_service_pb2_grpc import add_TrtllmServiceServicer_to_server
+from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
 
 from kvrelay.config.settings import Settings
 from kvrelay.errors import ConfigError
 from kvrelay.frontend.frontend import Frontend
-from kvrelay.server.grpc.service import Service
+from kvrelay.server.grpc import health
+from kvrelay.server.grpc.served import Served
 from kvrelay.system.signals import handle_stop_signals
 from kvrelay.system.sizes import MIB
 from kvrelay.web.drain import CLOSE_S, LINGER_S
@@ -29,37 +31,48 @@ _OPTIONS = {
     "grpc.http2.min_ping_interval_without_data_ms": 1000,
 }
 
-_HEALTH = "/trtllm.TrtllmService/HealthCheck"
+_OPEN_METHODS = ("/trtllm.TrtllmService/HealthCheck", *health.METHODS)
+
+AddServices = Callable[[Served, grpc.aio.Server], None]
 
 
 class GrpcServer:
     def __init__(
-        self, frontend: Frontend, settings: Settings, model_name: str, api_key: str | None, reports: Sequence[Report]
+        self,
+        add_services: AddServices,
+        frontend: Frontend,
+        settings: Settings,
+        model_name: str,
+        api_key: str | None,
+        reports: Sequence[Report],
     ) -> None:
-        self._engine = frontend.engine
-        self._service = Service(frontend, settings, model_name, [log_exchange, *reports])
+        frontend.metrics.name_models(model_name, frontend.info.adapters)
+        self._add_services = add_services
+        self._served_at = partial(Served, frontend, settings, model_name, reports=[log_exchange, *reports])
         self._interceptors = [RequireApiKey(api_key)] if api_key else []
         self._max_calls = max_connections(settings)
         raise_file_limit()
 
     def serve_until_stopped(self, listener: Listener, announce: Callable[[], None]) -> str | None:
         """Returns why the engine died, if it did."""
-        handle_stop_signals(self._service.drain.on_signal)
-        return asyncio.run(self._serve(listener, announce))
+        served = self._served_at(listener.address)
+        handle_stop_signals(served.drain.on_signal)
+        return asyncio.run(self._serve(served, listener, announce))
 
-    async def _serve(self, listener: Listener, announce: Callable[[], None]) -> str | None:
-        server = await self._start(listener)
+    async def _serve(self, served: Served, listener: Listener, announce: Callable[[], None]) -> str | None:
+        server = await self._start(served, listener)
         try:
             announce()
-            return await self._wait_for_end()
+            return await _wait_for_end(served)
         finally:
             await server.stop(CLOSE_S)
 
-    async def _start(self, listener: Listener) -> grpc.aio.Server:
+    async def _start(self, served: Served, listener: Listener) -> grpc.aio.Server:
         server = grpc.aio.server(
             interceptors=self._interceptors, options=list(_OPTIONS.items()), maximum_concurrent_rpcs=self._max_calls
         )
-        add_TrtllmServiceServicer_to_server(self._service, server)
+        self._add_services(served, server)
+        add_HealthServicer_to_server(health.Health(served), server)
         listener.close()  # gRPC cannot take over a socket, and binds its own
         try:
             server.add_insecure_port(listener.address)
@@ -68,18 +81,18 @@ class GrpcServer:
         await server.start()
         return server
 
-    async def _wait_for_end(self) -> str | None:
-        drain = self._service.drain
-        while not drain.poll():
-            if (failure := self._engine.stop_reason) and not drain.is_stopping:
-                await asyncio.sleep(LINGER_S)
-                return failure
-            await asyncio.sleep(_TICK_S)
-        return None
+
+async def _wait_for_end(served: Served) -> str | None:
+    while not served.drain.poll():
+        if (failure := served.frontend.engine.stop_reason) and not served.drain.is_stopping:
+            await asyncio.sleep(LINGER_S)
+            return failure
+        await asyncio.sleep(_TICK_S)
+    return None
 
 
 class RequireApiKey(grpc.aio.ServerInterceptor):  # type: ignore[misc]
-    """Guards every method but the health check. The key comes as `authorization: Bearer KEY` in a call's metadata."""
+    """Guards every method but the health checks. The key comes as `authorization: Bearer KEY` in a call's metadata."""
 
     def __init__(self, api_key: str) -> None:
         self._api_key = api_key
@@ -92,7 +105,7 @@ class RequireApiKey(grpc.aio.ServerInterceptor):  # type: ignore[misc]
         details: grpc.HandlerCallDetails,
     ) -> grpc.RpcMethodHandler:
         authorization = os.fsencode(dict(details.invocation_metadata).get("authorization", ""))
-        may_pass = details.method == _HEALTH or bears_key(authorization, self._api_key)
+        may_pass = details.method in _OPEN_METHODS or bears_key(authorization, self._api_key)
         return await continuation(details) if may_pass else self._refusal
 
 

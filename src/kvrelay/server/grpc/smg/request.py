@@ -1,6 +1,5 @@
 """Reads a `GenerateRequest`. Where the protocol leaves a meaning open, it is the one that TensorRT-LLM gives."""
 
-from collections.abc import Sized
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from smg_grpc_proto.generated.trtllm_service_pb2 import GenerateRequest, GuidedD
 from kvrelay.core.messages import Ready
 from kvrelay.core.retention import Retention
 from kvrelay.core.sampling import MAX_STOP_STRINGS, MAX_TOKEN_LIST, SamplingParams
-from kvrelay.errors import ContextLengthError, RequestError
+from kvrelay.errors import RequestError
 from kvrelay.frontend.choices import MAX_N, check_prompt_scores, expand_choices
 from kvrelay.frontend.formats.grammars import (
     MAX_GRAMMAR_CHARS,
@@ -23,8 +22,8 @@ from kvrelay.frontend.formats.grammars import (
 from kvrelay.frontend.frontend import CacheOptions, Extras, Job
 from kvrelay.frontend.sampling_defaults import SamplingDefaults
 from kvrelay.server.fields import RetentionFields
+from kvrelay.server.grpc.fields import MAX_ID_CHARS, Limit, check_sizes, given_fields
 
-MAX_ID_CHARS = 1024
 MAX_RETENTION_CHARS = 16 * 1024
 _BAN = -100.0
 _RANDOM_SEED = 2**64 - 1
@@ -83,7 +82,7 @@ _UNSUPPORTED: dict[str, tuple[str, tuple[object, ...]]] = {
 def read_jobs(request: GenerateRequest, info: Ready, defaults: SamplingDefaults) -> list[Job]:
     """One for each sequence. Slow if the request has a grammar."""
     _refuse_unsupported(request)
-    _check_sizes(request, info)
+    check_sizes(request.tokenized.input_token_ids, info, _limits(request))
     salt = str(request.cache_salt_id) if request.HasField("cache_salt_id") else None
     adapter = str(request.lora_config.task_id) if request.HasField("lora_config") else None
     job = Job(
@@ -106,26 +105,20 @@ def _refuse_unsupported(message: Any, prefix: str = "") -> None:
             _refuse_unsupported(value, f"{name}.")
 
 
-def _check_sizes(request: GenerateRequest, info: Ready) -> None:
-    """Before any list is unpacked into Python objects, which take many times the memory."""
-    if (length := len(request.tokenized.input_token_ids)) >= info.max_seq_len:
-        raise ContextLengthError.of("prompt", info.max_seq_len, f"{length} prompt tokens and 1 to generate")
-    limits: list[tuple[str, Sized, int, str]] = [
-        ("request_id", request.request_id, MAX_ID_CHARS, "characters"),
-        ("num_return_sequences", range(request.sampling_config.num_return_sequences), MAX_N, "sequences"),
-        ("stop", request.stop, MAX_STOP_STRINGS, "strings"),
-        ("stop_token_ids", request.stop_token_ids, MAX_TOKEN_LIST, "tokens"),
-        ("bad_token_ids", request.bad_token_ids, MAX_TOKEN_LIST, "tokens"),
-        ("grammar", request.guided_decoding.guide, MAX_GRAMMAR_CHARS, "characters"),
-        ("kv_cache_retention", request.kv_cache_retention.config_json, MAX_RETENTION_CHARS, "characters"),
+def _limits(request: GenerateRequest) -> list[Limit]:
+    return [
+        Limit("request_id", request.request_id, MAX_ID_CHARS, "characters"),
+        Limit("num_return_sequences", range(request.sampling_config.num_return_sequences), MAX_N, "sequences"),
+        Limit("stop", request.stop, MAX_STOP_STRINGS, "strings"),
+        Limit("stop_token_ids", request.stop_token_ids, MAX_TOKEN_LIST, "tokens"),
+        Limit("bad_token_ids", request.bad_token_ids, MAX_TOKEN_LIST, "tokens"),
+        Limit("grammar", request.guided_decoding.guide, MAX_GRAMMAR_CHARS, "characters"),
+        Limit("kv_cache_retention", request.kv_cache_retention.config_json, MAX_RETENTION_CHARS, "characters"),
     ]
-    for field, value, limit, unit in limits:
-        if len(value) > limit:
-            raise RequestError(field, f"{len(value)} {unit} are more than the limit of {limit}")
 
 
 def _sampling_params(request: GenerateRequest, info: Ready, defaults: SamplingDefaults) -> SamplingParams:
-    given = _given(request.sampling_config, *_SAMPLING_FIELDS)
+    given = given_fields(request.sampling_config, *_SAMPLING_FIELDS)
     if not (given.keys() & {"temperature", "top_k", "top_p"} or defaults.asks_for_draws):
         given["temperature"] = 0.0
     if given.get("seed") == _RANDOM_SEED:
@@ -140,12 +133,8 @@ def _sampling_params(request: GenerateRequest, info: Ready, defaults: SamplingDe
         logit_bias=_bias(request.embedding_bias, info.vocab_size) | dict.fromkeys(request.bad_token_ids, _BAN),
         grammar=_grammar(request.guided_decoding) if request.HasField("guided_decoding") else None,
         **given,
-        **_given(request.output_config, "logprobs", "prompt_logprobs"),
+        **given_fields(request.output_config, "logprobs", "prompt_logprobs"),
     )
-
-
-def _given(message: Any, *names: str) -> dict[str, Any]:
-    return {name: getattr(message, name) for name in names if message.HasField(name)}
 
 
 def _bias(dense: Any, vocab_size: int) -> dict[int, float]:

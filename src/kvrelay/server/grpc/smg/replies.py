@@ -1,4 +1,4 @@
-"""The responses of one `Generate` call: which tokens go to the client, and when."""
+"""The responses of one `Generate` call."""
 
 import time
 from collections.abc import Iterator, Mapping
@@ -9,6 +9,7 @@ from smg_grpc_proto.generated import trtllm_service_pb2 as pb
 from kvrelay.core.request import Logprobs
 from kvrelay.frontend.generation import Delta, Generation
 from kvrelay.frontend.text.tokenizer import Tokenizer
+from kvrelay.server.grpc.stops import StopFilter
 
 
 class Replies:
@@ -18,16 +19,18 @@ class Replies:
         self, request: pb.GenerateRequest, generations: Mapping[int, Generation], tokenizer: Tokenizer
     ) -> None:
         self._request, self._generations, self._tokenizer = request, generations, tokenizer
-        self._outputs: dict[int, _Output] = {}
+        self._filters: dict[int, StopFilter] = {}
+        self._outputs: dict[int, list[Delta]] = {}
         self._times = pb.PerfMetrics(arrival_time=request.arrival_time or time.time())
 
     def add(self, index: int, delta: Delta) -> Iterator[pb.GenerateResponse]:
         self._times.last_token_time = time.time()
         self._times.first_token_time = self._times.first_token_time or self._times.last_token_time
-        if index not in self._outputs:
+        if index not in self._filters:
             keeps_stop = self._request.include_stop_token_in_output
-            self._outputs[index] = _Output(self._generations[index], self._tokenizer, keeps_stop=keeps_stop)
-        ready = self._outputs[index].add(delta)
+            self._filters[index] = StopFilter(self._generations[index], self._tokenizer, keeps_stop=keeps_stop)
+        ready = self._filters[index].add(delta)
+        self._outputs.setdefault(index, []).extend(ready)
         if ready and self._request.streaming:
             chunk = pb.GenerateStreamChunk(token_ids=[each.token for each in ready], **self._common(index, ready))
             yield pb.GenerateResponse(request_id=self._request.request_id, chunk=chunk)
@@ -35,7 +38,7 @@ class Replies:
             yield pb.GenerateResponse(request_id=self._request.request_id, complete=self._complete(index, delta))
 
     def _complete(self, index: int, last: Delta) -> pb.GenerateComplete:
-        first, deltas = self._generations[0], self._outputs.pop(index).deltas
+        first, deltas = self._generations[0], self._outputs.pop(index)
         stop_string = self._generations[index].stop_string
         return pb.GenerateComplete(
             output_token_ids=[delta.token for delta in deltas],
@@ -61,46 +64,3 @@ class Replies:
 def _logprob(token: int, logprobs: Logprobs) -> pb.TokenLogprob:
     top = [pb.TopLogprob(token_id=other, logprob=logprob) for other, logprob in logprobs.top]
     return pb.TokenLogprob(token_id=token, logprob=logprobs.chosen, top_logprobs=top)
-
-
-class _Output:
-    """Leaves out the token that stopped a sequence, or those that spell its stop string.
-
-    Tokens cannot be split, so a stop string that starts inside one stays in, whole, for the client to cut off.
-    """
-
-    def __init__(self, generation: Generation, tokenizer: Tokenizer, *, keeps_stop: bool) -> None:
-        self.deltas: list[Delta] = []
-        """All that `add` has returned."""
-        self._generation, self._tokenizer, self._keeps_stop = generation, tokenizer, keeps_stop
-        self._stops = [] if keeps_stop else [stop.encode() for stop in generation.request.params.stop]
-        self._held: list[Delta] = []
-        self._pieces: list[bytes] = []
-        """The text of each held token, if there are stop strings."""
-
-    def add(self, delta: Delta) -> list[Delta]:
-        """The tokens that can now be sent."""
-        self._held.append(delta)
-        if self._stops:
-            self._pieces.append(self._tokenizer.token_bytes(delta.token))
-        count = self._count_at_end(delta) if delta.finish_reason else self._count_before_possible_stop()
-        ready = self._held[:count]
-        del self._held[:count], self._pieces[:count]
-        self.deltas += ready
-        return ready
-
-    def _count_before_possible_stop(self) -> int:
-        starts = (start for start, tail in self._tails() if tail and any(stop.startswith(tail) for stop in self._stops))
-        return next(starts, len(self._held))
-
-    def _count_at_end(self, last: Delta) -> int:
-        if self._keeps_stop or last.finish_reason != "stop":
-            return len(self._held)
-        if self._generation.stop_string is None:
-            return len(self._held) - 1
-        stop = self._generation.stop_string.encode()
-        return next((start for start, tail in self._tails() if tail.startswith(stop)), len(self._held))
-
-    def _tails(self) -> Iterator[tuple[int, bytes]]:
-        """For each held token, the text from there on."""
-        return ((start, b"".join(self._pieces[start:])) for start in range(len(self._pieces)))

@@ -1,0 +1,1 @@
+"""TensorRT-LLM's `trtllm.TrtllmService`, which the gateway smg speaks."""
