@@ -38,7 +38,9 @@ def move_kv(
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Between dense [tokens, KV heads, dim] and the pages. Grid: (tokens / TOKENS, KV heads)."""
-    take_turn(OVERLAP)
+    start_next(OVERLAP)
+    if not TO_PAGES:  # the positions are then not the step's inputs
+        wait_for_previous(OVERLAP)
     tokens, head, dims = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tl.program_id(1), tl.arange(0, PADDED_DIM)
     real = tokens < num_tokens
     table = tables + tl.load(table_starts + tokens, mask=real, other=0) * GROUPS
@@ -49,6 +51,7 @@ def move_kv(
     dense = (tokens.to(tl.int64)[:, None] * KV_HEADS + head) * DIM + dims[None, :]
     mask = real[:, None] & (dims < DIM)[None, :]
     if TO_PAGES:
+        wait_for_previous(OVERLAP)
         keys, values = tl.load(k + dense, mask=mask), tl.load(v + dense, mask=mask)
         _write_finite(paged, keys, mask, overflowed + tokens)
         _write_finite(paged + BLOCK * DIM, values, mask, overflowed + tokens)
@@ -103,19 +106,19 @@ def attend(
     ROWS: tl.constexpr, KEYS: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, HEADS: tl.constexpr,
     GROUPS: tl.constexpr, PAGE_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, BLOCK: tl.constexpr,
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, OVERLAP: tl.constexpr,
-    EARLY: tl.constexpr,
 ):  # fmt: skip
     """Grid: (KV heads, splits of the keys, tiles). A tile is (first token, tokens, first key) within one request.
 
-    Its rows are its tokens times the heads that share the KV head, so each key is read once for all of them.
-    `out` is [tokens, heads, splits, dim], and `lse` [tokens, heads, splits].
+    Without `tiles`, each token is one. A tile's rows are its tokens times the heads that share the KV head,
+    so each key is read once for all of them. `out` is [tokens, heads, splits, dim], and `lse` the same less dim.
     """
-    if EARLY:
-        start_next(OVERLAP)
-    wait_for_previous(OVERLAP)
     kv_head, split, num_splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    tile = tiles + 3 * tl.program_id(2)
-    first_token, num_tokens, first_key = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
+    if tiles is None:
+        first_token, num_tokens, first_key = tl.program_id(2), 1, 0
+    else:
+        wait_for_previous(OVERLAP)
+        tile = tiles + 3 * tl.program_id(2)
+        first_token, num_tokens, first_key = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
     position, table = tl.load(positions + first_token), tables + tl.load(table_starts + first_token) * GROUPS
 
     rows, dims = tl.arange(0, ROWS), tl.arange(0, PADDED_DIM)
@@ -130,6 +133,7 @@ def attend(
     first_key += split * share
     end_key = tl.minimum(first_key + share, position + num_tokens)
     mask = (real & (first_key < end_key))[:, None] & (dims < DIM)[None, :]
+    wait_for_previous(OVERLAP)
     queries = tl.load(q + q_rows[:, None] * DIM + dims[None, :], mask=mask, other=0.0)
 
     acc = tl.zeros([ROWS, PADDED_DIM], tl.float32)
@@ -167,9 +171,9 @@ def merge_splits(
     row, splits, dims = tl.program_id(0).to(tl.int64), tl.arange(0, MAX_SPLITS), tl.arange(0, PADDED_DIM)
     real, part_rows = splits < num_splits, row * num_splits + splits
     sums = tl.load(lse + part_rows, mask=real, other=float("-inf"))
+    values = tl.load(parts + part_rows[:, None] * DIM + dims[None, :], mask=real[:, None] & (dims < DIM)[None, :])
     weights = tl.exp(sums - tl.max(sums, 0))
-    mask = (weights > 0)[:, None] & (dims < DIM)[None, :]  # an empty split has written nothing but its `lse`
-    values = tl.load(parts + part_rows[:, None] * DIM + dims[None, :], mask=mask, other=0.0)
+    values = tl.where((weights > 0)[:, None], values, 0)  # an empty split has written nothing but its `lse`
     merged = tl.sum(values * weights[:, None], 0) / tl.sum(weights, 0)
     tl.store(out + row * DIM + dims, merged.to(out.dtype.element_ty), mask=dims < DIM)
 

@@ -25,7 +25,6 @@ class Tiling(NamedTuple):
     programs: int
     """With fewer than this, each tile's keys are split among several programs to fill the device."""
     max_splits: int
-    early: bool = True
 
     def splits(self, programs: int) -> int:
         """Merging costs more than a few splits gain."""
@@ -33,9 +32,16 @@ class Tiling(NamedTuple):
         return splits if splits >= _LEAST_SPLITS else 1
 
 
-def decode_tiling(q: Tensor, heads_per_kv_head: int) -> Tiling:
+def decode_tiling(q: Tensor, heads_per_kv_head: int, programs: int) -> Tiling:
+    """Few programs finish soonest with many warps each, and many with one, which waits for no other."""
     rows = max(16, triton.next_power_of_2(heads_per_kv_head))
-    return Tiling(rows, 32 if _is_wide(q) else 64, num_warps=4, num_stages=2, programs=1024, max_splits=32)
+    if _is_wide(q):
+        return Tiling(rows, 32, num_warps=4, num_stages=2, programs=1024, max_splits=32)
+    if programs <= 32:
+        return Tiling(rows, 128, num_warps=4, num_stages=3, programs=128, max_splits=32)
+    if programs < 1024:
+        return Tiling(rows, 32, num_warps=2, num_stages=5, programs=1024, max_splits=32)
+    return Tiling(rows, 32, num_warps=1, num_stages=3, programs=0, max_splits=32)
 
 
 def prefill_tiling(q: Tensor, heads_per_kv_head: int) -> Tiling:
@@ -54,7 +60,8 @@ def _is_wide(q: Tensor) -> bool:
 @dataclass(frozen=True, slots=True)
 class _Launch:
     tokens: slice
-    tiles: Tensor
+    tiles: Tensor | None
+    """None for decodes."""
     tiling: Tiling
     dense: Sequence[Span] = ()
     """Spans whose tiles leave their earlier keys to cuDNN."""
@@ -87,9 +94,8 @@ class TritonAttention:
     def _plan(self, q: Tensor, heads_per_kv_head: int, may_be_dense: bool) -> list[_Launch]:
         launches, decodes = [], self._num_decodes
         if decodes:
-            tokens = torch.arange(decodes, dtype=torch.int32, device=q.device)
-            tiles = torch.stack([tokens, torch.ones_like(tokens), torch.zeros_like(tokens)], dim=1)
-            launches.append(_Launch(slice(0, decodes), tiles, decode_tiling(q, heads_per_kv_head)))
+            tiling = decode_tiling(q, heads_per_kv_head, decodes * q.shape[1] // heads_per_kv_head)
+            launches.append(_Launch(slice(0, decodes), None, tiling))
         if self._batch.ends_in_padding:
             tiling = prefill_tiling(q, heads_per_kv_head)
             launches.append(
@@ -117,15 +123,15 @@ class TritonAttention:
     ) -> Tensor:
         """Fills `out`, and gives the log-sum-exp of each split."""
         batch, tiling, (tokens, heads, dim) = self._batch, launch.tiling, out.shape
-        programs = len(launch.tiles) * geometry["KV_HEADS"]
-        splits = 1 if launch.dense else tiling.splits(programs)
+        tiles = tokens if launch.tiles is None else len(launch.tiles)
+        splits = 1 if launch.dense else tiling.splits(tiles * geometry["KV_HEADS"])
         lse = out.new_empty((tokens, heads, splits), dtype=torch.float32)
         parts = out if splits == 1 else lse.new_empty((tokens, heads, splits, dim))
-        kernels.attend[geometry["KV_HEADS"], splits, len(launch.tiles)](
+        kernels.attend[geometry["KV_HEADS"], splits, tiles](
             q, layer.memory, batch.positions, batch.table_starts, batch.tables[:, layer.group], launch.tiles,
             scoring.sinks, parts, lse, launch.tokens.start, scoring.scale,
             ROWS=tiling.rows, KEYS=tiling.keys, WINDOW=layer.window or 0, SOFTCAP=scoring.softcap or 0, HEADS=heads,
-            num_warps=tiling.num_warps, num_stages=tiling.num_stages, EARLY=tiling.early, **geometry,
+            num_warps=tiling.num_warps, num_stages=tiling.num_stages, **geometry,
         )  # fmt: skip
         if splits > 1:
             kernels.merge_splits[(tokens * heads,)](

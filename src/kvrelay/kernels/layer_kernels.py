@@ -26,9 +26,10 @@ def add_and_norm(
     PARTS: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr, OFFSET: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Grid: (tokens,)."""
-    token, columns, dtype = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED), out.dtype.element_ty
+    dtype: tl.constexpr = out.dtype.element_ty
+    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
     real, offsets = columns < WIDTH, token * WIDTH + columns
-    weights = tl.load(weight + columns, mask=real)
+    weights = tl.load(weight + columns, mask=real, other=0.0)
     take_turn(OVERLAP)
     values = tl.load(x + offsets, mask=real, other=0.0).to(tl.float32)
     if update is not None:
@@ -41,9 +42,9 @@ def add_and_norm(
 
 
 @triton.jit
-def _head_weights(q_weight, k_weight, is_query, dims, real, OFFSET: tl.constexpr):
-    of_queries, of_keys = tl.load(q_weight + dims, mask=real)[None, :], tl.load(k_weight + dims, mask=real)[None, :]
-    return tl.where(is_query, of_queries, of_keys).to(tl.float32) + OFFSET
+def _head_weights(q_weight, k_weight, is_query, dims, end, OFFSET: tl.constexpr):
+    of_queries, of_keys = tl.load(q_weight + dims, mask=dims < end), tl.load(k_weight + dims, mask=dims < end)
+    return tl.where(is_query, of_queries[None, :], of_keys[None, :]).to(tl.float32) + OFFSET
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -57,13 +58,18 @@ def split_and_rotate(
 
     A head is the first of each pair that turns, the second of each, and a rest that does not turn.
     """
-    take_turn(OVERLAP)
-    token, dtype, num_tokens = tl.program_id(0).to(tl.int64), out.dtype.element_ty, num_tokens.to(tl.int64)
+    dtype: tl.constexpr = out.dtype.element_ty
+    token, num_tokens = tl.program_id(0).to(tl.int64), num_tokens.to(tl.int64)
     heads = (tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE))[:, None]
     pairs, others = tl.arange(0, PADDED_PAIRS), 2 * PAIRS + tl.arange(0, PADDED_REST)
     width: tl.constexpr = (HEADS + 2 * KV_HEADS) * DIM
     is_query, is_value, real = heads < HEADS, heads >= HEADS + KV_HEADS, heads < HEADS + 2 * KV_HEADS
     in_pairs, in_rest = real & (pairs < PAIRS)[None, :], real & (others < DIM)[None, :]
+    if q_weight is not None:
+        first_weights = _head_weights(q_weight, k_weight, is_query, pairs, PAIRS, OFFSET)
+        second_weights = _head_weights(q_weight, k_weight, is_query, PAIRS + pairs, 2 * PAIRS, OFFSET)
+        rest_weights = _head_weights(q_weight, k_weight, is_query, others, DIM, OFFSET)
+    take_turn(OVERLAP)
 
     source = qkv + token * width + heads * DIM
     first = _total(source + pairs[None, :], in_pairs, num_tokens * width, PARTS, dtype)
@@ -74,12 +80,9 @@ def split_and_rotate(
     if q_weight is not None:
         squares = tl.sum(first * first + second * second, 1) + tl.sum(rest * rest, 1)
         scale = tl.rsqrt(squares / DIM + eps)[:, None]
-        first *= tl.where(
-            is_value, 1, scale * _head_weights(q_weight, k_weight, is_query, pairs, pairs < PAIRS, OFFSET)
-        )
-        weights = _head_weights(q_weight, k_weight, is_query, PAIRS + pairs, pairs < PAIRS, OFFSET)
-        second *= tl.where(is_value, 1, scale * weights)
-        rest *= tl.where(is_value, 1, scale * _head_weights(q_weight, k_weight, is_query, others, others < DIM, OFFSET))
+        first *= tl.where(is_value, 1, scale * first_weights)
+        second *= tl.where(is_value, 1, scale * second_weights)
+        rest *= tl.where(is_value, 1, scale * rest_weights)
 
     before = tl.where(is_query, 0, tl.where(is_value, HEADS + KV_HEADS, HEADS))
     target = out + (before * num_tokens + token * tl.where(is_query, HEADS, KV_HEADS) + heads - before) * DIM

@@ -43,7 +43,8 @@ def split_and_rotate(
 ) -> list[Tensor]:
     """Queries, keys and values as [tokens, heads, dim], from their one product in parts.
 
-    `angles` are the cosines and the sines, [tokens, pairs that turn]. `norms` are for queries and for keys.
+    `angles` are the cosines and the sines, [tokens, pairs that turn], in contiguous rows.
+    `norms` are for queries and for keys.
     """
     (parts, tokens, width), (cos, sin) = qkv.shape, angles
     kv_heads, pairs, out = (width // dim - heads) // 2, cos.shape[1], cos.new_empty(tokens * width)

@@ -1,7 +1,7 @@
 """Lets a kernel start while the one before it still runs, on Hopper and later.
 
 A decode step is hundreds of kernels of a few microseconds, so the gaps between them would be a tenth of it. A kernel
-that is launched with `options` must wait in every program, before it touches anything that the step writes.
+that is launched with `options` must wait in every program. Before that it may read only weights and the step's inputs.
 """
 
 from functools import cache
@@ -39,12 +39,3 @@ def take_turn(OVERLAP: tl.constexpr):
     """For a short kernel, behind which the next may as well be waiting."""
     start_next(OVERLAP)
     wait_for_previous(OVERLAP)
-
-
-@triton.jit
-def prefetch(pointers, num_bytes):
-    """Into the L2 cache, from each pointer on. Both must be multiples of 16 bytes."""
-    tl.inline_asm_elementwise(
-        "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;",
-        "=r,l,r", [pointers, num_bytes], dtype=tl.int32, is_pure=False, pack=1,
-    )  # fmt: skip

@@ -6,9 +6,7 @@ A tile is [outputs, tokens], since Hopper's matrix units take as few as 8 column
 import triton
 import triton.language as tl
 
-from kvrelay.kernels.overlap import prefetch, start_next, take_turn, wait_for_previous
-
-_THREADS = tl.constexpr(128)
+from kvrelay.kernels.overlap import start_next, take_turn, wait_for_previous
 
 
 @triton.jit
@@ -49,35 +47,23 @@ def _tile(
     return sums
 
 
-@triton.jit(do_not_specialize=["num_tokens", "ahead"])
+@triton.jit(do_not_specialize=["num_tokens"])
 def multiply(
-    x, weight, up_weight, bias, up_bias, out, num_tokens, num_outputs, num_inputs, share, ahead,
+    x, weight, up_weight, bias, up_bias, out, num_tokens, num_outputs, num_inputs, share,
     TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, EVEN: tl.constexpr,
-    GATING: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr, OVERLAP: tl.constexpr, EARLY: tl.constexpr,
+    GATING: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Grid: (outputs / OUTPUTS, parts). `out` is [parts, tokens, outputs], and a part sums `share` of the inputs."""
     part, tokens = tl.program_id(1), tl.arange(0, TOKENS)
     outputs = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
     first = part * share
-    if OVERLAP:
-        # The weights depend on no kernel, so the first `ahead` of each row are read while the short ones before run.
-        threads = tl.arange(0, _THREADS)
-        if ahead > 0:
-            piece = ahead // (_THREADS // OUTPUTS)
-            row = tl.minimum(tl.program_id(0) * OUTPUTS + threads % OUTPUTS, num_outputs - 1).to(tl.int64)
-            starts = row * num_inputs + tl.minimum(first + threads // OUTPUTS * piece, num_inputs - piece)
-            prefetch(weight + starts, piece * (weight.dtype.element_ty.primitive_bitwidth // 8))
-            if up_weight is not None:
-                prefetch(up_weight + starts, piece * (weight.dtype.element_ty.primitive_bitwidth // 8))
     wait_for_previous(OVERLAP)
-    if EARLY:
-        start_next(OVERLAP)
     real, rows = tokens < num_tokens, outputs % num_outputs
     sums = _tile(
         x + tokens * num_inputs, real, weight, up_weight, rows.to(tl.int64) * num_inputs, bias, up_bias, rows,
         part == 0, first, tl.minimum(first + share, num_inputs), DEPTH, EVEN, GATING, ALPHA, LIMIT,
     )  # fmt: skip
-    start_next(OVERLAP)
+    start_next(OVERLAP)  # no sooner, or the next product would take room from this one
     pointers = out + ((part * num_tokens + tokens) * num_outputs)[None, :] + outputs[:, None]
     tl.store(pointers, sums.to(out.dtype.element_ty), mask=real[None, :] & (outputs < num_outputs)[:, None])
 

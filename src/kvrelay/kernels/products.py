@@ -16,6 +16,9 @@ from kvrelay.kernels.grouped import Gating, Weights
 
 FEW_TOKENS = 64
 """For more, cuBLAS is faster."""
+_PROGRAMS = 128
+"""Fewer cannot use the memory's bandwidth, so a product with few outputs is made in parts."""
+_MAX_PARTS = 8
 _GATED_AT_ONCE = 2048
 _GROUPED_AT_ONCE = 2048
 
@@ -27,21 +30,19 @@ class Tiling(NamedTuple):
     """Inputs in one step, if they have 16 bits."""
     num_stages: int
     num_warps: int = 4
-    parts: int = 1
-    ahead: int = 0
-    early: bool = False
 
 
-def dense_tiling(tokens: int, outputs: int, inputs: int, *, is_gated: bool) -> Tiling:
+def dense_tiling(tokens: int, *, is_gated: bool) -> Tiling:
     size = max(16, triton.next_power_of_2(tokens))
-    return Tiling(size, 64, 128, 4, parts=1 if is_gated else 2, ahead=256)
+    return Tiling(size, 32 if size == 64 else 64, 128, 3) if is_gated else Tiling(size, 64, 128, 5)
 
 
 def expert_tiling(tokens_each: float, *, is_gated: bool) -> Tiling:
-    """`tokens_each` is the mean for an expert."""
-    if tokens_each <= 8:
-        return Tiling(16, 64, 128, 4)
-    return Tiling(64, 64, 64, 4) if tokens_each <= 64 else Tiling(128, 128, 64, 3, 8)
+    """`tokens_each` is the mean for an expert. A tile is larger than that, since some experts are far busier."""
+    if tokens_each > 48:
+        return Tiling(128, 128, 64, 3, num_warps=8 if is_gated else 4)
+    size = 16 if tokens_each <= 4 else 32 if tokens_each <= 12 else 64
+    return Tiling(size, 64 if is_gated else 128, 64, 4)
 
 
 def multiply(x: Tensor, weights: Weights) -> Tensor:
@@ -71,23 +72,13 @@ def gated(gate: Tensor, up: Tensor, gating: Gating) -> Tensor:
 
 def _multiply_few(x: Tensor, weights: Weights, up: Weights | None, gating: Gating | None) -> Tensor:
     outputs, inputs = weights.matrix.shape
-    tiling = dense_tiling(len(x), outputs, inputs, is_gated=up is not None)
-    options = _options(tiling, x, gating)
-    share = triton.cdiv(inputs, tiling.parts * options["DEPTH"]) * options["DEPTH"]
+    tiling = dense_tiling(len(x), is_gated=up is not None)
+    options, tiles = _options(tiling, x, gating), triton.cdiv(outputs, tiling.outputs)
+    parts = 1 if up else min(_MAX_PARTS, triton.cdiv(_PROGRAMS, tiles))
+    share = triton.cdiv(inputs, parts * options["DEPTH"]) * options["DEPTH"]
     out = x.new_empty((triton.cdiv(inputs, share), len(x), outputs), dtype=x.dtype if up else torch.float32)
-    ahead = min(tiling.ahead, share, inputs) // 64 * 64 if inputs % 8 == 0 else 0
-    kernels.multiply[triton.cdiv(outputs, tiling.outputs), len(out)](
-        x.contiguous(),
-        *_operands(weights, up),
-        out,
-        len(x),
-        outputs,
-        inputs,
-        share,
-        ahead,
-        EARLY=tiling.early,
-        **options,
-    )
+    operands = (x.contiguous(), *_operands(weights, up), out)
+    kernels.multiply[tiles, len(out)](*operands, len(x), outputs, inputs, share, **options)
     return out
 
 

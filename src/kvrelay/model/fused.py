@@ -73,7 +73,7 @@ class _Attention(nn.Module):
             qkv = products.multiply(hidden_states[0], self.fused_qkv)
         else:
             qkv = torch.cat([projection(hidden_states) for projection in self.fused_qkv], dim=-1)
-        cos, sin = position_embeddings
+        cos, sin = (angles.contiguous() for angles in position_embeddings)
         pairs = cos.shape[2] // 2 if self.repeats_angles else cos.shape[2]
         angles = (cos[0, :, :pairs], sin[0, :, :pairs])
         out = self.kvrelay_attend(*layer_ops.split_and_rotate(qkv, *self.fused_shape, angles, self.fused_norms))
