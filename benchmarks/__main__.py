@@ -27,6 +27,7 @@ MODULES = (
     "disk_read",
     "refusal_cost",
     "scheduler_cost",
+    "token_cost",
     "router_trace",
     "router_cost",
     "router_simulation",

@@ -32,7 +32,6 @@ PEER_SAVE_WAIT_S = 2
 """Given to a server that does not say when its saves are done."""
 PLAIN_SAMPLING = {"temperature": 0, "repetition_penalty": 1.0}
 """A checkpoint's own penalty would apply even to a greedy reply, and change both its tokens and the cost of a step."""
-_COMPLETIONS = "/v1/completions"
 _READ_BYTES = 64 * 1024
 _OUR_PREFIX = re.compile("^(vllm:)?kvrelay_")
 
@@ -156,27 +155,26 @@ class ServerClient:
         return self._whole(reply)
 
     def stream_at_once(self, requests: Sequence[Mapping[str, Any]]) -> list[TimedReply]:
-        """Streamed completions. Until the last has ended they are only recorded, which takes one call for a chunk."""
-        bodies = [_stream_body(fields) for fields in requests]
+        """Like `stream`, for requests of one kind. Until the last has ended they are only recorded, not parsed."""
+        path, bodies = _stream_path(requests[0]), [_stream_body(fields) for fields in requests]
         headers, replies, sockets = self._headers | {"connection": "close"}, [], []
-        with self._failures(_COMPLETIONS), ExitStack() as connections:
+        with self._failures(path), ExitStack() as connections:
             for body in bodies:
                 connection = connections.enter_context(closing(self._connect(REPLY_TIMEOUT_S)))
                 replies.append(TimedReply(time.perf_counter()))
-                connection.request("POST", urlsplit(self.url).path + _COMPLETIONS, body, headers)
+                connection.request("POST", urlsplit(self.url).path + path, body, headers)
                 sockets.append(connection.sock)
             for reply, recording in zip(replies, record(sockets, REPLY_TIMEOUT_S, MAX_RECORDED_BYTES), strict=True):
                 with HTTPResponse(cast(socket, recording)) as response:
                     response.begin()
-                    self._check_status(_COMPLETIONS, response)
+                    self._check_status(path, response)
                     for chunk in self._chunks(response):
                         reply.record(chunk, recording.arrived_at)
         return [self._whole(reply) for reply in replies]
 
     def follow(self, reply: TimedReply, /, **fields: Any) -> Generator[None, None, None]:
         """Like `stream`, but pauses after each chunk that it adds to `reply`. Closing it cancels the request."""
-        path = "/v1/chat/completions" if "messages" in fields else _COMPLETIONS
-        body = _stream_body(fields)
+        path, body = _stream_path(fields), _stream_body(fields)
         reply.sent_at = time.perf_counter()
         with self._request("POST", path, body) as response:
             for chunk in self._chunks(response):
@@ -234,6 +232,10 @@ class ServerClient:
         connection.connect()
         connection.sock.settimeout(timeout_s)
         return connection
+
+
+def _stream_path(fields: Mapping[str, Any]) -> str:
+    return "/v1/chat/completions" if "messages" in fields else "/v1/completions"
 
 
 def _stream_body(fields: Mapping[str, Any]) -> bytes:

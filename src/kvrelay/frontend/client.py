@@ -35,6 +35,7 @@ from kvrelay.core.steering import Steered, Steering
 from kvrelay.core.tickets import Signer
 from kvrelay.errors import ConfigError, EngineError, KvRelayError, OverloadedError, RequestError
 from kvrelay.frontend.events.log import EventLog
+from kvrelay.frontend.loop_calls import one_wakeup
 from kvrelay.system.sizes import MIB
 
 log = logging.getLogger(__name__)
@@ -157,7 +158,7 @@ class EngineClient:
         if self._events:
             for changes in update.changes:
                 self._events.add(changes)
-        with self._lock:
+        with self._lock, one_wakeup():
             for token in update.tokens:
                 self._route(token, is_last=token.finish_reason is not None)
             for failure in update.failures:

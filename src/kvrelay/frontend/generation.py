@@ -13,7 +13,7 @@ from kvrelay.frontend.text.detokenizer import Detokenizer, StopStrings
 from kvrelay.frontend.text.tokenizer import Tokenizer
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # not frozen, which would make it four times as slow to create
 class Delta:
     """One generated token, and the text that became final with it. In a chat, that is the content alone."""
 

@@ -65,6 +65,9 @@ def add_chunk(cache: CacheManager, seq: Sequence, batch: Batch, budget: int) -> 
     if not (seq.has_begun or seq.is_loading):
         _begin(cache, seq, table, batch)
     wanted = min(seq.num_runnable, budget)
+    if wanted == 1 and seq.num_scheduled % cache.spec.tokens_per_block and not seq.max_drafts:
+        batch.add(seq, table, 1)  # most steps of a stream: its last page has room
+        return True
     num_tokens = min(wanted, cache.tokens_that_fit(table) - seq.num_scheduled)
     if num_tokens < wanted:
         batch.pages_wanted += cache.pages_to_grow(table, seq.num_scheduled + wanted) - cache.allocator.num_ready

@@ -8,7 +8,7 @@ from kvrelay.config.settings import Settings
 from kvrelay.connector.values import SchedulerOutput
 from kvrelay.core.changes import CacheChanges
 from kvrelay.core.eviction import Clock
-from kvrelay.core.request import Failure, Output, Request, Token
+from kvrelay.core.request import CachedTokens, Failure, Output, Request
 from kvrelay.core.stats import EVICTED_PAGES
 from kvrelay.core.step import StepPlan, StepResult
 from kvrelay.core.traits import ModelTraits
@@ -158,7 +158,9 @@ class Scheduler:
         for seq, num_tokens in runnable:
             is_stream = num_tokens == 1 or bool(seq.drafts)
             set_aside -= is_stream * num_tokens
-            budget = max(batch.budget - set_aside, min(batch.budget, is_stream))
+            budget = batch.budget - set_aside
+            if budget < 1:
+                budget = min(batch.budget, is_stream)
             while seq.table and not add_chunk(self._cache, seq, batch, budget):
                 if batch.stuck or not self._make_room(seq):
                     batch.stuck = batch.stuck or seq
@@ -220,14 +222,19 @@ class Scheduler:
             first_draw, num_draws = num_draws, num_draws + len(chunk.draws)
             if seq.table is not table or (seq.is_loading and chunk.end > seq.load_start):
                 continue  # it has ended or started over, or it ran on pages whose load nobody has vouched for
+            outputs = self._settling.settle(seq, chunk, result, first_draw)
             if chunk.start < seq.content.prompt_length:
                 prefills.append(range(chunk.start, min(chunk.end, seq.content.prompt_length)))
-            outputs = self._settling.settle(seq, chunk, result, first_draw)
-            self._outputs += [outputs] if isinstance(outputs, Failure) else outputs
-            if isinstance(outputs, list) and outputs:
-                self._count_saving(outputs[0])
-            self.handoffs.done_with(seq)
-            if seq.has_finished or isinstance(outputs, Failure):
+            if isinstance(outputs, Failure):
+                self._outputs.append(outputs)
+                self._remove(seq)
+                continue
+            self._outputs += outputs
+            if outputs and outputs[0].cached:
+                self._count_saving(outputs[0].cached)
+            if seq.ticket:
+                self.handoffs.done_with(seq)
+            if seq.has_finished:
                 self._remove(seq)
         self._cache.allocator.release(batch.held)
         self._counts["prompt_tokens_computed_total"] += sum(map(len, prefills))
@@ -235,9 +242,9 @@ class Scheduler:
         self.estimator.record(prefills, batch.planned_at, self._clock())
         self.resumption.take_reports([])
 
-    def _count_saving(self, token: Token) -> None:
-        if token.cached and self.estimator.is_known:
-            self._saved_seconds += self.estimator.seconds_for(range(token.cached.total))
+    def _count_saving(self, cached: CachedTokens) -> None:
+        if self.estimator.is_known:
+            self._saved_seconds += self.estimator.seconds_for(range(cached.total))
 
     # Leaving
 

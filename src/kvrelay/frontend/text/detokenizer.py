@@ -51,6 +51,7 @@ class StopStrings:
 
     def __init__(self, stops: Sequence[str], *, shows_stop: bool = False) -> None:
         self._stops = stops
+        self._first_characters = frozenset(stop[0] for stop in stops)
         self._shows_stop = shows_stop
         self.held = ""
         """The end of the text so far, which may yet grow into a stop string."""
@@ -59,6 +60,8 @@ class StopStrings:
     def feed(self, new_text: str, *, may_stop: bool = True) -> str:
         """The text that is now safe to show."""
         text = self.held + new_text
+        if not self._stops or self._first_characters.isdisjoint(text):
+            return text
         if may_stop and (match := self._find_stop(text)):
             start, stop = match
             self.held, self.found = "", stop

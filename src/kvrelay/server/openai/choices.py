@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from kvrelay.core.request import Logprobs
 from kvrelay.frontend.generation import Delta, Generation
@@ -59,17 +59,21 @@ class CompletionChoice:
         self.num_tokens += len(deltas)
         count = generation.request.params.logprobs
         return {
-            "text": (echo.text if echo else "") + "".join(delta.text for delta in deltas),
+            "text": (echo.text if echo else "") + "".join([delta.text for delta in deltas]),
             "logprobs": None if count is None else self._logprobs(echo, deltas, generation, count),
             "finish_reason": finish_reason,
         }
 
     def _logprobs(self, echo: Echo | None, deltas: Sequence[Delta], generation: Generation, count: int) -> JsonObject:
-        prompt_scores = (None, *(generation.prompt_logprobs or ())) if echo else ()
-        scored = list(map(_Scored, generation.request.prompt, prompt_scores, echo.offsets if echo else ()))
+        logprobs = _CompletionLogprobs(self._tokenizer, count)
+        if echo:
+            prompt_scores = (None, *(generation.prompt_logprobs or ()))
+            for scored in zip(generation.request.prompt, prompt_scores, echo.offsets, strict=False):
+                logprobs.add(*scored)
         start = len(self._echo.text) if self._echo else 0
-        scored += (_Scored(delta.token, delta.logprobs, start + delta.offset) for delta in deltas)
-        return _completion_logprobs(self._tokenizer, scored, count)
+        for delta in deltas:
+            logprobs.add(delta.token, delta.logprobs, start + delta.offset)
+        return logprobs.json
 
 
 class ChatChoice:
@@ -84,12 +88,17 @@ class ChatChoice:
     def add(self, deltas: Sequence[Delta], generation: Generation) -> JsonObject:
         role = {} if self.num_tokens else {"role": "assistant"}
         self.num_tokens += len(deltas)
-        self.num_reasoning_tokens += sum(delta.is_reasoning for delta in deltas)
-        events = list(events_of(deltas, generation))
+        if len(deltas) == 1 and _is_only_content(delta := deltas[0]):  # nearly every chunk of a stream
+            message, finish_reason = {"content": delta.parts.content}, None
+        else:
+            self.num_reasoning_tokens += sum(delta.is_reasoning for delta in deltas)
+            events = list(events_of(deltas, generation))
+            message = self._message(events)
+            finish_reason = next((event.reason for event in events if isinstance(event, End)), None)
         return {
-            "delta" if self._is_streamed else "message": role | self._message(events),
+            "delta" if self._is_streamed else "message": role | message,
             "logprobs": _chat_logprobs(self._tokenizer, deltas) if deltas[0].logprobs and self.shows_tokens else None,
-            "finish_reason": next((event.reason for event in events if isinstance(event, End)), None),
+            "finish_reason": finish_reason,
         }
 
     def _message(self, events: Sequence[Event]) -> JsonObject:
@@ -111,24 +120,25 @@ class ChatChoice:
         return {"content": None, **message, "tool_calls": listed}
 
 
-class _Scored(NamedTuple):
-    token: int
-    logprobs: Logprobs | None
-    """None for a prompt's first token, which nothing predicts."""
-    offset: int
+def _is_only_content(delta: Delta) -> bool:
+    return not (delta.is_reasoning or delta.parts.reasoning or delta.parts.calls or delta.finish_reason)
 
 
-def _completion_logprobs(tokenizer: Tokenizer, scored: Sequence[_Scored], count: int) -> JsonObject:
-    def top(token: int, logprobs: Logprobs) -> dict[str, float]:
-        listed = (*logprobs.top[:count], (token, logprobs.chosen))
-        return {spell(tokenizer, each): finite(value) for each, value in listed}
+class _CompletionLogprobs:
+    def __init__(self, tokenizer: Tokenizer, count: int) -> None:
+        self._tokenizer, self._count = tokenizer, count
+        self.json: JsonObject = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
 
-    return {
-        "tokens": [spell(tokenizer, each.token) for each in scored],
-        "token_logprobs": [each.logprobs and finite(each.logprobs.chosen) for each in scored],
-        "top_logprobs": [each.logprobs and top(each.token, each.logprobs) for each in scored],
-        "text_offset": [each.offset for each in scored],
-    }
+    def add(self, token: int, logprobs: Logprobs | None, offset: int) -> None:
+        """A prompt's first token has no logprobs, since nothing predicts it."""
+        json, text, chosen, top = self.json, spell(self._tokenizer, token), None, None
+        if logprobs:
+            top = {spell(self._tokenizer, each): finite(value) for each, value in logprobs.top[: self._count]}
+            chosen = top[text] = finite(logprobs.chosen)
+        json["tokens"].append(text)
+        json["token_logprobs"].append(chosen)
+        json["top_logprobs"].append(top)
+        json["text_offset"].append(offset)
 
 
 def _chat_logprobs(tokenizer: Tokenizer, deltas: Sequence[Delta]) -> JsonObject:
