@@ -68,7 +68,7 @@ def test_released_pages_go_first_and_retention_makes_no_pin_longer(small_pool, l
 
     engine.steer("pin", A, ttl_seconds=300)
     engine.generate(A, max_tokens=1, **keeping())
-    [(pinned_until, kept_until)] = query(tmp_path / "pool", "SELECT max(until), max(kept_until) FROM pins, pages")
+    [(pinned_until, kept_until)] = query(tmp_path / "pool", "SELECT min(until), max(kept_until) FROM pins, pages")
     assert pinned_until == kept_until
 
 
@@ -175,3 +175,16 @@ def test_a_store_that_fails_costs_the_call_and_not_the_engine(llama, start_engin
     next(tmp_path.glob("*/index.db")).unlink()
     assert engine.steer("delete", cache_salt="s").refusal.kind == "unavailable"
     assert engine.generate(B).tokens == reference_tokens(llama, B)
+
+
+@pytest.mark.parametrize("small_pool", ["folder"], indirect=True)
+def test_retention_outlasts_a_pin_that_is_released_or_expires(small_pool, llama, start_engine):
+    engine, [before, during, expired, plain] = start_engine(llama, **small_pool()), [prompt_of(6, n) for n in range(4)]
+    engine.generate_all([before, expired], max_tokens=1, **keeping())
+    engine.generate_all([during, plain], max_tokens=1)
+    assert [engine.steer("pin", each).count for each in (before, during, plain)] == [6 * BLOCK] * 3
+    assert engine.steer("pin", expired, ttl_seconds=0.001).count == 6 * BLOCK
+    engine.generate(during, max_tokens=1, **keeping())
+    assert [engine.steer("release", each).count for each in (before, during, plain)] == [6] * 3
+    pass_traffic(engine)
+    assert [hit(engine, llama, each).pool for each in (before, during, expired, plain)] == [6 * BLOCK] * 3 + [0]

@@ -14,7 +14,7 @@ from kvrelay.pool.inspection import Deleting
 from kvrelay.pool.keys import KeySpace
 from kvrelay.pool.load_state import LoadState
 from kvrelay.pool.memory import Device, no_pinning
-from kvrelay.pool.pins import PINNED_SHARE
+from kvrelay.pool.pins import PINNED_SHARE, Pinning
 from kvrelay.pool.stores.base import KEPT_SHARE, Store
 from kvrelay.pool.stores.folder import FolderStore
 from kvrelay.pool.stores.folder.admin import FolderAdmin
@@ -23,6 +23,7 @@ from kvrelay.pool.stores.mooncake.client_config import ClientConfig, render, wai
 from kvrelay.pool.stores.mooncake.library import import_store
 from kvrelay.pool.stores.mooncake.manifest import Manifest
 from kvrelay.pool.stores.mooncake.member import Member
+from kvrelay.pool.stores.mooncake.pins import LeasedPins
 from kvrelay.pool.stores.mooncake.store import MooncakeStore
 from kvrelay.pool.stores.resharded import ReshardedStore
 from kvrelay.pool.stores.two_level import TwoLevelStore
@@ -46,12 +47,17 @@ class Connection:
         background: Background | None = None,
         *,
         in_place: bool = False,
+        reshards: bool = False,
     ) -> None:
-        """With `in_place` the store reads and writes KV pages themselves, and not staged copies."""
-        self.context, self.config, self.store, self.in_place = context, config, store, in_place
+        """With `in_place` the store reads and writes KV pages themselves, and not staged copies.
+
+        With `reshards` it also serves the pages that were stored at other tensor-parallel sizes.
+        """
+        self.context, self.config, self.in_place = context, config, in_place
         self.background = background or Background(demotes=not config.wait_for_pool)
         self.keys = KeySpace(context, config.namespace, config.model_key)
-        self.client = StoreClient(store, self.background, context.spec.page_bytes, config.load_timeout_ms / 1000)
+        self.store = ReshardedStore(store, self.keys, context.spec.head_bytes) if reshards else store
+        self.client = StoreClient(self.store, self.background, context.spec.page_bytes, config.load_timeout_ms / 1000)
         self.slow_index_seconds = math.inf if config.wait_for_pool else _SLOW_INDEX_SECONDS
         self.loads: dict[int, LoadState] = {}
         """Those under way in this process, by reservation. Only they can hand blocks over to the model."""
@@ -60,10 +66,9 @@ class Connection:
         """The pages that this process has evicted, by tier. In Mooncake it is the master that evicts."""
         self.levels: list[Deleting] = []
         self.knows_salts = True
-        self.folder: FolderAdmin | None = None
-        """A pool that is a folder keeps its pins itself."""
-        self.pin_quota: Callable[[], int] | None = None
-        """In bytes. None where nothing can be pinned."""
+        self.pins: Pinning | None = None
+        self.pin_quota: Callable[[], int] = int
+        """In bytes."""
         self.host: str | None = None
         """Our address, as a Mooncake pool knows it."""
         self.background.start(self.client.watch())
@@ -106,12 +111,12 @@ def _connect_folder(config: FolderStoreConfig, context: ConnectorContext, device
     max_bytes, pinner = _limit(config, "max_size", context, device), device.pinner if device and config.loads else None
     disk = _open_disk(config, context, device, shared=config.shared)
     store = FolderStore(config.path, max_bytes, shared=config.shared, pinner=pinner)
-    connection = Connection(context, config, _resharded(TwoLevelStore(store, disk) if disk else store, config, context))
+    connection = Connection(context, config, TwoLevelStore(store, disk) if disk else store, reshards=True)
     connection.description = f"folder {config.path} of up to {_capacity(store.max_bytes, context)}, role {config.role}"
     connection.description += _describe_disk(config, disk, context)
     connection.evictions = lambda: _evictions(pool=store, disk=disk)
-    connection.folder = FolderAdmin(config.path, shared=config.shared)
-    connection.levels = [connection.folder, *_disk_level(config, shared=config.shared)]
+    connection.pins = admin = FolderAdmin(config.path, shared=config.shared)
+    connection.levels = [admin, *_disk_level(config, shared=config.shared)]
     connection.pin_quota = lambda: int(store.max_bytes * PINNED_SHARE)
     return connection
 
@@ -169,9 +174,8 @@ def _connect_mooncake(config: MooncakeStoreConfig, context: ConnectorContext, de
     pinner, kept = device.pinner if device else no_pinning, _max_kept_pages(config, own_bytes, context)
     memory = MooncakeStore(member, config, manifest, pinner, has_groups=has_groups, max_kept_pages=kept)
     store: Store = TwoLevelStore(memory, disk) if disk else memory
-    if not writes_to_gpu:  # the host puts resharded pages together, and cannot write to the device
-        store = _resharded(store, config, context)
-    connection = Connection(context, config, store, in_place=in_place)
+    # The host puts resharded pages together, and cannot write to the device.
+    connection = Connection(context, config, store, in_place=in_place, reshards=not writes_to_gpu)
     connection.host = client.host
     connection.description = (
         f"Mooncake at {client.master_server_address} over {client.protocol}, role {config.role}, "
@@ -179,6 +183,7 @@ def _connect_mooncake(config: MooncakeStoreConfig, context: ConnectorContext, de
     )
     connection.evictions = lambda: _evictions(disk=disk)
     connection.levels, connection.knows_salts = [memory, *_disk_level(config)], False
+    connection.pins = LeasedPins(connection.store, memory.leases, context.spec.page_bytes)
     connection.pin_quota = lambda: int(own_bytes * PINNED_SHARE) // config.replica_num
     return connection
 
@@ -195,7 +200,3 @@ def _own_bytes(client: ClientConfig, manifest: Manifest, context: ConnectorConte
 def _max_kept_pages(config: MooncakeStoreConfig, own_bytes: int, context: ConnectorContext) -> int:
     size = int(own_bytes * KEPT_SHARE) if config.max_kept_size == "auto" else config.max_kept_size
     return size // (context.spec.page_bytes * config.replica_num)
-
-
-def _resharded(store: Store, config: PoolConfig, context: ConnectorContext) -> Store:
-    return ReshardedStore(store, KeySpace(context, config.namespace, config.model_key), context.spec.head_bytes)

@@ -12,7 +12,7 @@ from kvrelay.core.steering import Refusal
 from kvrelay.pool.background import IndexCall
 from kvrelay.pool.connection import Connection
 from kvrelay.pool.inspection import Deletion
-from kvrelay.pool.pins import LeasedPins, OverQuota
+from kvrelay.pool.pins import OverQuota
 from kvrelay.pool.stores.base import StoreError
 
 T = TypeVar("T")
@@ -23,10 +23,9 @@ Found = dict[tuple[int, int], Source]
 class PoolSteering:
     def __init__(self, connection: Connection) -> None:
         self._connection, self._client, self._keys = connection, connection.client, connection.keys
-        self._spec, self._folder = connection.context.spec, connection.folder
-        self._leases = LeasedPins(self._client, connection.background, self._spec.page_bytes)
+        self._spec, self._pins = connection.context.spec, connection.pins
         self._turn = asyncio.Lock()
-        self.can_pin, self.knows_salts = connection.pin_quota is not None, connection.knows_salts
+        self.can_pin, self.knows_salts = connection.pins is not None, connection.knows_salts
 
     def look_up(self, hashes: Sequence[bytes]) -> Future[Found | Refusal]:
         return self._start(self._look_up(hashes))
@@ -64,17 +63,16 @@ class PoolSteering:
         found, spec = await self._find(hashes), self._spec
         end = spec.longest_prefix(len(hashes) * spec.tokens_per_block, lambda *page: found.get(page) == "pool")
         needed = [(group, hashes[block]) for group in self._groups for block in spec.needed_blocks(group, end)]
-        assert self._connection.pin_quota is not None
+        assert self._pins is not None
         pin = name, self._keys.on_all_ranks(needed), seconds, self._connection.pin_quota()
-        pinned = await (self._in_turn(partial(self._folder.pin, *pin)) if self._folder else self._leases.pin(*pin))
+        pinned = await self._in_turn(partial(self._pins.pin, *pin))
         return spec.longest_prefix(
             end, lambda group, block: pinned.issuperset(self._keys.on_all_ranks([(group, hashes[block])]))
         )
 
     async def _release(self, name: str, hashes: Sequence[bytes]) -> int:
-        if self._folder is None:
-            return self._leases.release(name)
-        return await self._in_turn(partial(self._folder.release, name, self._keys.on_all_ranks(self._pages(hashes))))
+        assert self._pins is not None
+        return await self._in_turn(partial(self._pins.release, name, self._keys.on_all_ranks(self._pages(hashes))))
 
     async def _delete_prefix(self, hashes: Sequence[bytes]) -> list[Deletion]:
         if not self._client.breakers.index_is_up:

@@ -10,6 +10,7 @@ from kvrelay.pool.stores.folder.deletions import Deletions, erase
 from kvrelay.pool.stores.folder.files import Extent, Files, slot_bytes
 from kvrelay.pool.stores.folder.members import Members
 from kvrelay.pool.stores.folder.pages import NewPage, Pages, Victim
+from kvrelay.pool.stores.folder.pins import Pins
 from kvrelay.pool.stores.folder.space import Space
 
 _MAX_ROUNDS = 32
@@ -36,7 +37,7 @@ class Index:
         self.pages, self.space = Pages(sql), Space(sql, files)
         self._now = time.time_ns()
         self._num_evicted = 0
-        self._files, self._deletions = files, Deletions(sql, self._now)
+        self._files, self._deletions, self._pins = files, Deletions(sql, self._now), Pins(sql, self._now)
 
     @property
     def max_bytes(self) -> int:
@@ -89,9 +90,14 @@ class Index:
         self.space.free(self.pages.remove(keys))
 
     def keep(self, keys: Sequence[str], priority: float, until: int) -> None:
-        self.pages.expire(self._now)
+        self._expire()
         self.pages.keep(keys, priority, until)
+        self._pins.keep(keys, priority, until)
         self.pages.limit_kept(int(self.max_bytes * KEPT_SHARE))
+
+    def _expire(self) -> None:
+        self._pins.expire()
+        self.pages.expire(self._now)
 
     def _find_slots(self, pages: list[NewPage], size: int, max_bytes: int, *, may_evict: bool) -> list[Extent]:
         slots = self.space.take(len(pages), size)
@@ -111,7 +117,7 @@ class Index:
 
     def _evict(self, waiting: list[NewPage], size: int) -> list[Extent]:
         """As many bytes as `waiting` needs, but no page for the sake of one that would be evicted before it."""
-        self.pages.expire(self._now)
+        self._expire()
         # A file system that is full makes the pool smaller than its limit, and kept pages must not fill that either.
         self.pages.limit_kept(int(self.space.total_bytes() * KEPT_SHARE))
         victims, freed = [], 0

@@ -1,11 +1,10 @@
-"""A Mooncake pool as its operator sees it. Only the master's HTTP port can list keys and segments."""
+"""A Mooncake pool as its operator sees it."""
 
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import httpx
 import numpy as np
 
 from kvrelay.errors import ConfigError
@@ -14,6 +13,7 @@ from kvrelay.pool.inspection import NO_SALTS, Deletion, ModelPages, Page, Status
 from kvrelay.pool.keys import FORMAT_VERSION
 from kvrelay.pool.stores.base import StoreError
 from kvrelay.pool.stores.mooncake.client_config import render, wait_for_master
+from kvrelay.pool.stores.mooncake.master_http import MasterHttp
 from kvrelay.pool.stores.mooncake.member import Member
 
 _OURS = f"kv{FORMAT_VERSION}-"
@@ -31,12 +31,12 @@ class MooncakeAdmin:
 
     def status(self) -> Status:
         counts = Counter(map(key_prefix, self._keys()))
-        segments = self._get("get_segments_detail").json().get("segments", ())
+        segments = self._http().list_segments()
         return Status(
             store="mooncake",
             pages=counts.total(),
-            used_bytes=sum(segment["allocator_used_bytes"] for segment in segments),
-            max_bytes=sum(segment["allocator_capacity_bytes"] for segment in segments),
+            used_bytes=sum(segment.allocator_used_bytes for segment in segments),
+            max_bytes=sum(segment.allocator_capacity_bytes for segment in segments),
             members=len(segments),
             models=[ModelPages(key_prefix=prefix, pages=pages) for prefix, pages in sorted(counts.items())],
             notes=["Mooncake records no ages, salts or pins. Only members that lend memory are counted."],
@@ -70,19 +70,13 @@ class MooncakeAdmin:
         raise ConfigError(f"{NO_SALTS}, so one salt's pages cannot be deleted from it; nothing was deleted")
 
     def _keys(self) -> list[str]:
-        return [key for key in self._get("get_all_keys").text.splitlines() if key.startswith(_OURS)]
+        return [key for key in self._http().list_keys() if key.startswith(_OURS)]
 
-    def _get(self, route: str) -> httpx.Response:
+    def _http(self) -> MasterHttp:
         manifest = self._manifest
         if manifest.metrics_port is None:
             raise ConfigError("listing a Mooncake pool needs the master's HTTP port; name the pool as file://MANIFEST")
-        host = manifest.metrics_host or manifest.master_server_address.rpartition(":")[0]
-        try:
-            url = httpx.URL(scheme="http", host=host, port=manifest.metrics_port, path=f"/{route}")
-            return httpx.get(url, timeout=_HTTP_SECONDS, trust_env=False).raise_for_status()
-        except (httpx.HTTPError, httpx.InvalidURL) as error:
-            where = f"the master's HTTP port, {host}:{manifest.metrics_port}"
-            raise StoreError(f"cannot ask {where} ({error}); run this on the master's host") from None
+        return MasterHttp(manifest.master_server_address, manifest.metrics_host, manifest.metrics_port, _HTTP_SECONDS)
 
     @contextmanager
     def _client(self) -> Iterator[Any]:

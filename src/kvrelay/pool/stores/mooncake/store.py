@@ -11,6 +11,7 @@ from kvrelay.pool.inspection import NO_SALTS, Deletion
 from kvrelay.pool.memory import Pinner
 from kvrelay.pool.stores.base import Location, PageWrite, Read, StoreError, Write, is_kept, keep_as_asked
 from kvrelay.pool.stores.mooncake.kept import KeptPages
+from kvrelay.pool.stores.mooncake.leases import Leases
 from kvrelay.pool.stores.mooncake.manifest import Manifest
 from kvrelay.pool.stores.mooncake.member import Member
 from kvrelay.pool.stores.mooncake.segments import LocalSegments
@@ -43,7 +44,8 @@ class MooncakeStore:
         self._home = manifest.master_segment or own_segment
         reads_directly = config.direct_reads and config.loads
         self._local_segments = LocalSegments(manifest.master_server_address, pinner) if reads_directly else None
-        self._kept = KeptPages(self.contains, max_kept_pages)
+        self._kept, self.leases = KeptPages(max_kept_pages), Leases()
+        self.leases.renew(self._kept.keys, self.contains)
 
     def contains(self, keys: Sequence[str]) -> list[bool]:
         return [code == 1 for code in _checked(self._store.batch_is_exist(list(keys)))]
@@ -93,7 +95,7 @@ class MooncakeStore:
     def close(self, *, in_use: bool) -> None:
         if self._local_segments:
             self._local_segments.close()
-        self._member.close(in_use=not self._kept.close() or in_use)
+        self._member.close(in_use=not self.leases.close() or in_use)
 
     def _put(self, pages: Sequence[PageWrite], size: int) -> dict[str, Write]:
         keys, addresses = [page.key for page in pages], [page.address for page in pages]
