@@ -115,7 +115,7 @@ class Phase:
     end: float
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # not frozen, which would make it four times as slow to create
 class Token:
     """One generated token. A token that stops the request is delivered too."""
 

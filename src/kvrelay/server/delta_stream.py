@@ -2,8 +2,8 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Self
 
@@ -12,6 +12,7 @@ from kvrelay.core.request import Failure, Output
 from kvrelay.errors import OverloadedError, RequestError
 from kvrelay.frontend.frontend import Frontend, Job
 from kvrelay.frontend.generation import Delta, Generation
+from kvrelay.frontend.loop_calls import call_in_loop
 from kvrelay.web.exchange import current_exchange
 
 MAX_UNREAD_TOKENS = 4096
@@ -33,7 +34,8 @@ class MergedStream:
         self._frontend, self._metrics = frontend, frontend.metrics
         self._records: dict[int, Record] = {}
         self._loop = asyncio.get_running_loop()
-        self._unread: asyncio.Queue[tuple[int, Output]] = asyncio.Queue()
+        self._unread: deque[tuple[int, Output]] = deque()
+        self._arrival: asyncio.Future[None] | None = None
         self._count = 0
         self._open: set[int] = set()
         self._waiting: dict[int, dict[int, Job]] = {}
@@ -57,7 +59,14 @@ class MergedStream:
 
     async def __anext__(self) -> tuple[int, Delta]:
         while self._open:
-            index, output = await self._next_unread()
+            if not self._unread:
+                self._arrival = self._loop.create_future()
+                await self._arrival
+                self._turn_began = time.monotonic()
+            elif time.monotonic() - self._turn_began >= TURN_S:
+                await asyncio.sleep(0)
+                self._turn_began = time.monotonic()
+            index, output = self._unread.popleft()
             # A token may have been on its way when a stop string ended its request.
             if index in self._open or isinstance(output, Failure):
                 delta = self._accept(index, output)
@@ -79,7 +88,7 @@ class MergedStream:
         record = self._records[index] = self._metrics.begin(job.extras.adapter, len(job.prompt), job.extras.arrived_at)
         if exchange := current_exchange.get():
             exchange.records.append(record)
-        deliver = self._metrics.observing(record, partial(self._deliver, index))
+        deliver = self._metrics.observing(record, partial(call_in_loop, self._loop, self._enqueue, index))
         try:
             self.generations[index] = self._frontend.start(job, deliver)
         except Exception as error:
@@ -103,28 +112,15 @@ class MergedStream:
         miss = self.generations[index].any_cache_miss
         self._metrics.end(self._records[index], outcome, miss.reason if miss else None)
 
-    async def _next_unread(self) -> tuple[int, Output]:
-        if self._unread.empty():
-            item = await self._unread.get()
-        elif time.monotonic() - self._turn_began < TURN_S:
-            return self._unread.get_nowait()
-        else:
-            item = self._unread.get_nowait()
-            await asyncio.sleep(0)
-        self._turn_began = time.monotonic()
-        return item
-
-    def _deliver(self, index: int, output: Output) -> None:
-        with suppress(RuntimeError):  # the loop has closed, on the way out
-            self._loop.call_soon_threadsafe(self._enqueue, index, output)
-
     def _enqueue(self, index: int, output: Output) -> None:
         # The engine cannot wait for one reader, so a reader that falls far behind is dropped.
         limit = max(MAX_UNREAD_TOKENS, MAX_UNREAD_TOKENS_EACH * self._count)
-        if self._unread.qsize() >= limit:
+        if len(self._unread) >= limit:
             self._cancel("overloaded")
             output = Failure(output.request_id, "overloaded", f"the client fell {limit} tokens behind")
-        self._unread.put_nowait((index, output))
+        self._unread.append((index, output))
+        if self._arrival and not self._arrival.done():
+            self._arrival.set_result(None)
 
 
 def _outcome_of(error: Exception) -> Outcome:

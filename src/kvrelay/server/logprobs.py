@@ -6,20 +6,22 @@ from kvrelay.server.fields import JsonObject
 
 LOWEST_LOGPROB = -9999.0
 """OpenAI's stand-in for minus infinity, which JSON cannot write."""
+_ESCAPED = "backslashreplace"
+"""Not replaced, so that two parts of characters do not become the same key."""
 
 
 def logprob_entry(tokenizer: Tokenizer, token: int, logprobs: Logprobs) -> JsonObject:
-    def entry(token: int, logprob: float) -> JsonObject:
-        raw = tokenizer.token_bytes(token)
-        return {"token": spell(tokenizer, token), "logprob": finite(logprob), "bytes": list(raw)}
-
-    return entry(token, logprobs.chosen) | {"top_logprobs": [entry(*each) for each in logprobs.top]}
+    entries: list[JsonObject] = []
+    for each, logprob in ((token, logprobs.chosen), *logprobs.top):
+        raw = tokenizer.token_bytes(each)
+        entries.append({"token": raw.decode("utf-8", _ESCAPED), "logprob": finite(logprob), "bytes": list(raw)})
+    entries[0]["top_logprobs"] = entries[1:]
+    return entries[0]
 
 
 def spell(tokenizer: Tokenizer, token: int) -> str:
-    # Escaped, not replaced, so that two parts of characters do not become the same key.
-    return tokenizer.token_bytes(token).decode(errors="backslashreplace")
+    return tokenizer.token_bytes(token).decode("utf-8", _ESCAPED)
 
 
 def finite(logprob: float) -> float:
-    return max(LOWEST_LOGPROB, logprob)
+    return logprob if logprob > LOWEST_LOGPROB else LOWEST_LOGPROB
