@@ -6,7 +6,9 @@ import torch
 from kvrelay.core.layout import ceil_div
 from kvrelay.kernels import sampling
 from kvrelay.kernels.sampling import NONE, Draws, Settings, Tables
-from tests.kernels.test_triton import DEVICE, INTERPRETED, pytestmark  # noqa: F401
+from tests.support.triton_kernels import DEVICE, INTERPRETED, needs_triton
+
+pytestmark = needs_triton
 
 SIZE, DTYPE = (8300, torch.float16) if INTERPRETED else (151936, torch.bfloat16)
 SHAPES = [(SIZE, DTYPE), (1003, torch.float32)]

@@ -3,7 +3,9 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
+from tests.engine.test_engine_on_gpu import ON_GPU
 from tests.model.drafts.checkpoints import save_random_head
 from tests.model.drafts.checks import (
     assert_drafts_are_right,
@@ -130,3 +132,18 @@ def test_dummy_weights_serve_the_same_tokens_with_and_without_a_head(pair, start
     on, off = (start_engine(pair.model, load_format="dummy", speculative_config=c) for c in (pair.config, None))
     assert on.generate(KNOWN_PROMPTS[1]).tokens == off.generate(KNOWN_PROMPTS[1]).tokens
     assert counts(on)[1] > 0
+
+
+@pytest.mark.gpu
+def test_a_step_with_drafts_and_penalties_is_queued_without_a_wait(dense, start_engine):
+    engine = start_engine(dense.model, speculative_config=dense.config, **ON_GPU)
+    options = {"max_tokens": 20, "presence_penalty": 0.01, "logit_bias": {5: -1.0}, "bad_sequences": ((6,),)}
+    torch.cuda.set_sync_debug_mode("error")  # it lets waits for events pass, which come once all is queued
+    try:
+        answers = engine.generate_all(KNOWN_PROMPTS[:3], **options)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+    expected = start_engine(dense.model).generate_all(KNOWN_PROMPTS[:3], **options)
+    assert [answer.tokens for answer in answers] == [answer.tokens for answer in expected]
+    assert counts(engine)[0] > 0

@@ -12,7 +12,7 @@ from kvrelay.engine.executor.drafter import Drafter
 from kvrelay.engine.executor.images import ImageRows
 from kvrelay.engine.executor.inputs import StepInputs
 from kvrelay.engine.executor.memory import KvMemory
-from kvrelay.engine.executor.results import LogprobsCopy, Overflows, RunningStep
+from kvrelay.engine.executor.results import DraftsCopy, LogprobsCopy, Overflows, RunningStep
 from kvrelay.engine.executor.runner import LayerHooks, Runner, take_rows
 from kvrelay.engine.sampling.grammars import Compiler
 from kvrelay.engine.sampling.matchers import Matchers
@@ -55,12 +55,16 @@ class ModelExecutor:
         self.memory.clear(plan.new_pages(self.memory.spec.tokens_per_block))
         for copy in plan.copies:
             self.memory.copy(copy)
-        if plan.chunks:
-            self._compute(plan.chunks, step)
-        step.mark_end(self.model.device)
+        drafts = self._compute(plan.chunks, step) if plan.chunks else None
+        if drafts:
+            # A step planned meanwhile would have to leave these requests out, and they would take turns ever after.
+            result = step.result()  # read while the device is still drafting
+            result.drafts.update(drafts.read())
+        else:
+            step.mark_end(self.model.device)
         return step
 
-    def _compute(self, chunks: Sequence[Chunk], step: RunningStep) -> None:
+    def _compute(self, chunks: Sequence[Chunk], step: RunningStep) -> DraftsCopy | None:
         packed = self._runner.pack(chunks)
         if any(chunk.images for chunk in chunks):
             self._insert_images(chunks, packed.first_rows, step)
@@ -78,10 +82,10 @@ class ModelExecutor:
             if chunk.scores is not None:
                 step.scores[chunk.request_id] = self._score(chunk, hidden, first, overflows)
         tokens = self._draw(self._logits(hidden, draw_rows, overflows), chunks, step) if draw_rows else None
-        if self._drafter:
-            # What is drafted depends on what was accepted, so here the host waits for the device.
-            drawn = [] if tokens is None else tokens.tolist()
-            step.known.drafts.update(self._drafter.propose(chunks, drawn, features, packed.first_rows))
+        if not self._drafter:
+            return None
+        step.mark_end(self.model.device)  # of all but the drafts
+        return self._drafter.propose(chunks, features, tokens, draw_rows)
 
     def _insert_images(self, chunks: Sequence[Chunk], first_rows: Sequence[int], step: RunningStep) -> None:
         """Each rank decodes the images itself. One that fails computes on placeholders, which spoils all ranks' KV."""

@@ -36,6 +36,20 @@ class LogprobsCopy:
         }
 
 
+class DraftsCopy:
+    def __init__(self, rooms: dict[int, int], accepted: Tensor, guesses: list[Tensor]) -> None:
+        """`rooms` are by request. Each accepted draft took one of those slots, and so does each guess but the last."""
+        self._rooms, self._copy = rooms, torch.stack([accepted, *guesses], dim=1).to("cpu", non_blocking=True)
+        self._copied = _event_on(accepted.device)
+
+    def read(self) -> dict[int, list[int]]:
+        """Waits for the device."""
+        if self._copied:
+            self._copied.synchronize()
+        rows = zip(self._rooms.items(), self._copy.tolist(), strict=True)
+        return {request_id: guesses[: 1 + room - accepted] for (request_id, room), (accepted, *guesses) in rows}
+
+
 class Overflows:
     """Finds the tokens of a step whose KV or logits are not finite."""
 
@@ -71,10 +85,10 @@ class RunningStep:
     overflows: Overflows | None = None
     dead_ends: Sequence[DeadEnd] = ()
     _ended: torch.cuda.Event | None = None
+    _result: StepResult | None = None
 
     def mark_end(self, device: torch.device) -> None:
-        if device.type == "cuda":
-            self._ended = torch.cuda.current_stream(device).record_event()
+        self._ended = _event_on(device)
 
     def is_done(self) -> bool:
         return self._ended is None or bool(self._ended.query())
@@ -85,6 +99,10 @@ class RunningStep:
         return [] if self.tokens is None else self.tokens.tolist()
 
     def result(self) -> StepResult:
+        self._result = self._result or self._read()
+        return self._result
+
+    def _read(self) -> StepResult:
         tokens = self.wait_for_tokens()
         return replace(
             self.known,
@@ -96,3 +114,7 @@ class RunningStep:
                 key: [row for copy in copies for row in copy.read().values()] for key, copies in self.scores.items()
             },
         )
+
+
+def _event_on(device: torch.device) -> torch.cuda.Event | None:
+    return torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None

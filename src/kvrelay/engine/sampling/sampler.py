@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvrelay.core.step import Chunk
+from kvrelay.core.step import Chunk, Ints
 from kvrelay.engine.sampling.masks import Limits, mask_of, num_words
 from kvrelay.engine.sampling.matchers import GrammarMasks
 from kvrelay.engine.sampling.slots import PLAIN, Slots
@@ -42,7 +42,7 @@ class Sampler:
             logits, self._slots.tables, Draws(upload(torch.from_numpy(rows), self._device), masks, drawn)
         )
 
-    def _rows(self, chunks: Sequence[Chunk], slots: list[int]) -> "array[int]":
+    def _rows(self, chunks: Sequence[Chunk], slots: list[int]) -> Ints:
         """See `Draws.rows`."""
         rows, no_drafts = array("i"), self._no_drafts
         for chunk, slot in zip(chunks, slots, strict=True):
