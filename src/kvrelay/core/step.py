@@ -33,6 +33,8 @@ class Draw(NamedTuple):
     """Never chosen."""
     forced: int | None = None
     """Chosen whatever else is asked, unless a grammar does not allow it yet."""
+    unsettled: tuple[int, ...] = ()
+    """Tokens of the step before, which come after `history`."""
 
 
 class Chunk(NamedTuple):
@@ -46,7 +48,10 @@ class Chunk(NamedTuple):
     draws: tuple[Draw, ...] = ()
     """For the token behind each of the last few. There are several if the chunk ends in drafts."""
     fed_by: int | None = None
-    """If set, the one token is not known yet: it is this draw of the step before."""
+    """If set, the tokens are not known yet, and this is the request's first draw in the step before.
+
+    With a draft head, the chunk is planned as if that step accepted all its drafts. See `corrected`.
+    """
     next_token: int | None = None
     """The token that follows, if it is known. If not, there are draws."""
     adapter: int = BASE_MODEL
@@ -71,8 +76,9 @@ class Chunk(NamedTuple):
 
     @property
     def num_known(self) -> int:
-        """If there are draws: the tokens before the first, less one that the step before is still drawing."""
-        return self.start + len(self.tokens) + 1 - len(self.draws) - (self.fed_by is not None)
+        """If there are draws: the tokens before the first, less those that the step before has yet to settle."""
+        unsettled = len(self.draws[0].unsettled) if self.fed_by is None else 1
+        return self.start + len(self.tokens) + 1 - len(self.draws) - unsettled
 
     @property
     def prompt_length(self) -> int:
@@ -85,6 +91,12 @@ class Chunk(NamedTuple):
         So a reply is the same with and without drafts, however it is sampled.
         """
         return drawn[: next((i + 1 for i, draft in enumerate(self.drafts) if draft != drawn[i]), len(drawn))]
+
+    def corrected(self, accepted: Sequence[int], num_rejected: int, drafts: Sequence[int]) -> "Chunk":
+        """A chunk that is `fed_by` a step with a draft head, once that step's tokens and new drafts are known."""
+        tokens, unsettled = array("i", [accepted[-1], *drafts[: self.num_drafts]]), tuple(accepted)
+        draws = [draw._replace(generated=draw.generated - num_rejected, unsettled=unsettled) for draw in self.draws]
+        return self._replace(start=self.start - num_rejected, tokens=tokens, draws=tuple(draws), fed_by=None)
 
 
 class PageCopy(NamedTuple):
@@ -120,11 +132,13 @@ class StepResult:
     logprobs: dict[int, Logprobs] = field(default_factory=dict)
     """By position in `tokens`."""
     scores: dict[int, list[Logprobs]] = field(default_factory=dict)
-    """By request, as are the next two."""
+    """By request, as are the next three."""
     drafts: dict[int, list[int]] = field(default_factory=dict)
     """Guesses at what follows the accepted tokens."""
     failures: dict[int, str] = field(default_factory=dict)
     """Why a request cannot go on. Nothing that its chunk computed is kept."""
+    corrected: dict[int, Chunk] = field(default_factory=dict)
+    """Each chunk that was planned while its drafts were still being made, as it was really computed."""
     overflows: dict[int, int] = field(default_factory=dict)
     """By request, the first position whose KV or logits were not finite. Nothing from there on is right."""
     images_encoded: int = 0
