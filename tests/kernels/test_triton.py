@@ -84,6 +84,12 @@ def test_long_prefills_match_across_the_cudnn_split(shape, sinks):
     assert attention_error("bfloat16", *shape, requests, block=32, sinks=sinks) < 2e-2
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("requests", [[(0, 8192), (5, 1)], [(300, 1), (0, 7500), (9000, 40)]])
+def test_the_opening_of_a_long_prompt_matches(requests):
+    assert attention_error("bfloat16", 8, 2, 128, requests, block=32) < 2e-2
+
+
 @pytest.mark.parametrize("behind", [1, 500, 1100])
 def test_splits_that_have_no_keys_are_left_out(behind, monkeypatch):
     def poisoned(like, *shape, **options):
@@ -124,6 +130,7 @@ def test_a_token_that_is_not_finite_is_flagged_and_spoils_no_earlier_one(part):
 
     assert (flagged_when_clean, flagged) == ([], [33, 37])
     torch.testing.assert_close(got[:33], clean[:33], rtol=0, atol=5e-3)
+    assert qkv[part].isfinite().all()  # cuDNN reads an opening's keys and values from there
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 from kvrelay.checkpoint.architectures import DENSE, MIXTURES_OF_EXPERTS
 from kvrelay.errors import ConfigError
 from kvrelay.model import sharding
+from kvrelay.model.experts import group_experts
 from tests.support.models import random_prompt, save_tiny_model
 
 
@@ -73,6 +74,28 @@ def test_uneven_shares_of_experts_add_up_to_the_whole(model_type, dtype, toleran
         return (out[0] if isinstance(out := layer.mlp(hidden), tuple) else out).float()
 
     torch.testing.assert_close(sum(map(output, shares)), output(whole), atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("model_type", MIXTURES_OF_EXPERTS)
+@pytest.mark.parametrize("whole_experts", [False, True])
+def test_grouped_experts_on_three_ranks_add_up_to_transformers_own(model_type, whole_experts, tiny_model):
+    whole, *shares = (load_with_random_biases(tiny_model(model_type)).model.layers[-1] for _ in range(4))
+    for rank, layer in enumerate(shares):
+        sharding.cut_mlps([layer], ThreadGroup(rank, [None] * 3, None), whole_experts=whole_experts)
+        group_experts(layer)
+    hidden = 0.3 * torch.randn(1, 20, 64)
+
+    def output(layer):
+        return out[0] if isinstance(out := layer.mlp(hidden), tuple) else out
+
+    torch.testing.assert_close(sum(map(output, shares)), output(whole), atol=1e-4, rtol=0)
+    assert [len(layer.mlp.experts.down_proj) for layer in shares] == ([1, 1, 2] if whole_experts else [4, 4, 4])
+
+
+def test_more_ranks_than_whole_experts_are_refused(tiny_model):
+    layers = load_with_random_biases(tiny_model("mixtral")).model.layers
+    with pytest.raises(ConfigError, match="moe_expert_parallel_size is 5, but a layer has only 4 experts"):
+        sharding.cut_mlps(layers, ThreadGroup(0, [None] * 5, None), whole_experts=True)
 
 
 def test_a_size_that_does_not_fit_the_heads_is_refused(llama, start_engine):

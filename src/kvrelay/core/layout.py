@@ -22,6 +22,10 @@ HasPage = Callable[[int, int], bool]
 """Answers for a (layer group, block)."""
 
 
+def next_power_of_2(number: int) -> int:
+    return 1 << (number - 1).bit_length()
+
+
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 

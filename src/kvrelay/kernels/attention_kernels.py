@@ -23,10 +23,11 @@ def _key_offsets(
 
 
 @triton.jit
-def _write_finite(paged, values, mask, overflowed):
-    """What is not finite is written as 0, and its token is noted."""
+def _write_finite(paged, dense, values, mask, overflowed):
+    """What is not finite becomes 0 in both places, and its token is noted."""
     is_finite = tl.abs(values.to(tl.float32)) < float("inf")
     tl.store(paged, tl.where(is_finite, values, tl.zeros_like(values)), mask=mask)
+    tl.store(dense, tl.zeros_like(values), mask=mask & ~is_finite)
     tl.store(overflowed, 1, mask=tl.max((mask & ~is_finite).to(tl.int32), 1) > 0)
 
 
@@ -53,8 +54,8 @@ def move_kv(
     if TO_PAGES:
         wait_for_previous(OVERLAP)
         keys, values = tl.load(k + dense, mask=mask), tl.load(v + dense, mask=mask)
-        _write_finite(paged, keys, mask, overflowed + tokens)
-        _write_finite(paged + BLOCK * DIM, values, mask, overflowed + tokens)
+        _write_finite(paged, k + dense, keys, mask, overflowed + tokens)
+        _write_finite(paged + BLOCK * DIM, v + dense, values, mask, overflowed + tokens)
     else:
         tl.store(k + dense, tl.load(paged, mask=mask), mask=mask)
         tl.store(v + dense, tl.load(paged + BLOCK * DIM, mask=mask), mask=mask)

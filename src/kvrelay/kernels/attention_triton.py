@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 
+from kvrelay.core.layout import ceil_div, next_power_of_2
 from kvrelay.kernels import attention_cudnn, overlap
 from kvrelay.kernels import attention_kernels as kernels
 from kvrelay.kernels.paged import FlatBatch, PagedLayer, Scoring, Span, upload
@@ -34,7 +34,7 @@ class Tiling(NamedTuple):
 
 def decode_tiling(q: Tensor, heads_per_kv_head: int, programs: int) -> Tiling:
     """Few programs finish soonest with many warps each, and many with one, which waits for no other."""
-    rows = max(16, triton.next_power_of_2(heads_per_kv_head))
+    rows = max(16, next_power_of_2(heads_per_kv_head))
     if _is_wide(q):
         return Tiling(rows, 32, num_warps=4, num_stages=2, programs=1024, max_splits=32)
     if programs <= 32:
@@ -46,7 +46,7 @@ def decode_tiling(q: Tensor, heads_per_kv_head: int, programs: int) -> Tiling:
 
 def prefill_tiling(q: Tensor, heads_per_kv_head: int) -> Tiling:
     if _is_wide(q):
-        rows = max(32, triton.next_power_of_2(heads_per_kv_head))
+        rows = max(32, next_power_of_2(heads_per_kv_head))
         return Tiling(rows, 32, num_warps=4, num_stages=1, programs=896, max_splits=16)
     # A key's address is itself loaded, which takes half of the stages.
     return Tiling(128, 32, num_warps=4, num_stages=5, programs=896, max_splits=16)
@@ -65,6 +65,8 @@ class _Launch:
     tiling: Tiling
     dense: Sequence[Span] = ()
     """Spans whose tiles leave their earlier keys to cuDNN."""
+    openings: Sequence[Span] = ()
+    """Spans that have no tiles, since cuDNN takes all of them."""
 
 
 class TritonAttention:
@@ -81,17 +83,19 @@ class TritonAttention:
         self._move(layer, k, v, batch.positions, batch.table_starts, to_pages=True)
         may_be_dense = layer.window is None and scoring.softcap is None and attention_cudnn.supports(q)
         if may_be_dense not in self._launches:
-            self._launches[may_be_dense] = self._plan(q, q.shape[1] // k.shape[1], may_be_dense)
+            self._launches[may_be_dense] = self._plan(q, q.shape[1] // k.shape[1], may_be_dense, scoring)
         for launch in self._launches[may_be_dense]:
-            lse = self._attend(launch, layer, q, out[launch.tokens], scoring, geometry)
+            if launch.tiles is None or len(launch.tiles):
+                lse = self._attend(launch, layer, q, out[launch.tokens], scoring, geometry)
             for span in launch.dense:
-                tokens = slice(span.first_token, span.first_token + span.num_tokens)
                 keys, values = self._gather(layer, span, k)
                 span_lse = lse[span.first_token - launch.tokens.start :]
-                attention_cudnn.add(out[tokens], span_lse, q[tokens], keys, values, span, scoring.scale)
+                attention_cudnn.add(out[span.tokens], span_lse, q[span.tokens], keys, values, span, scoring.scale)
+            for tokens in (span.tokens for span in launch.openings):
+                out[tokens] = attention_cudnn.attend_opening(q[tokens], k[tokens], v[tokens], scoring.scale)
         return out
 
-    def _plan(self, q: Tensor, heads_per_kv_head: int, may_be_dense: bool) -> list[_Launch]:
+    def _plan(self, q: Tensor, heads_per_kv_head: int, may_be_dense: bool, scoring: Scoring) -> list[_Launch]:
         launches, decodes = [], self._num_decodes
         if decodes:
             tiling = decode_tiling(q, heads_per_kv_head, decodes * q.shape[1] // heads_per_kv_head)
@@ -105,11 +109,13 @@ class TritonAttention:
             tiling = prefill_tiling(q, heads_per_kv_head)
             if max(span.position for span in spans) < _LEAST_KEYS_TO_SPLIT:
                 tiling = tiling._replace(programs=0)
+            openings = list(filter(attention_cudnn.is_opening, spans)) if may_be_dense and scoring.sinks is None else []
+            spans = [span for span in spans if span not in openings]
             dense = [span for span in spans if may_be_dense and attention_cudnn.num_keys(span)]
             cut = [tile for span in spans for tile in _cut(span, tiling.rows // heads_per_kv_head, span in dense)]
             cut.reverse()  # the last tiles have the most keys, and should not be left to run alone at the end
             tiles = upload(torch.tensor(cut, dtype=torch.int32), q.device)
-            launches.append(_Launch(slice(decodes, len(q)), tiles, tiling, dense))
+            launches.append(_Launch(slice(decodes, len(q)), tiles, tiling, dense, openings))
         return launches
 
     def _cut_on_device(self, tile_tokens: int) -> Tensor:
@@ -124,7 +130,7 @@ class TritonAttention:
         """Fills `out`, and gives the log-sum-exp of each split."""
         batch, tiling, (tokens, heads, dim) = self._batch, launch.tiling, out.shape
         tiles = tokens if launch.tiles is None else len(launch.tiles)
-        splits = 1 if launch.dense else tiling.splits(tiles * geometry["KV_HEADS"])
+        splits = 1 if launch.dense or launch.openings else tiling.splits(tiles * geometry["KV_HEADS"])
         lse = out.new_empty((tokens, heads, splits), dtype=torch.float32)
         parts = out if splits == 1 else lse.new_empty((tokens, heads, splits, dim))
         kernels.attend[geometry["KV_HEADS"], splits, tiles](
@@ -148,7 +154,7 @@ class TritonAttention:
     def _move(
         self, layer: PagedLayer, k: Tensor, v: Tensor, positions: Tensor, table_starts: Tensor, *, to_pages: bool
     ) -> None:
-        kernels.move_kv[triton.cdiv(len(k), _MOVED_TOKENS), k.shape[1]](
+        kernels.move_kv[ceil_div(len(k), _MOVED_TOKENS), k.shape[1]](
             k, v, layer.memory, positions, table_starts, self._batch.tables[:, layer.group], self._batch.overflowed,
             len(k), TO_PAGES=to_pages, TOKENS=_MOVED_TOKENS, **self._geometry(layer, k),
         )  # fmt: skip
@@ -161,7 +167,7 @@ class TritonAttention:
             "BLOCK": layer.tokens_per_block,
             "KV_HEADS": k.shape[1],
             "DIM": k.shape[2],
-            "PADDED_DIM": max(16, triton.next_power_of_2(k.shape[2])),
+            "PADDED_DIM": max(16, next_power_of_2(k.shape[2])),
             **overlap.options(k.device),
         }
 

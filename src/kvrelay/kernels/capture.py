@@ -31,10 +31,11 @@ class Recorder:
 
     def record(self, work: Callable[[], T]) -> tuple[list[Callable[[], object]], T]:
         """The calls that replay `work`, in order, and its result, which they fill."""
-        self._pieces = []
+        is_first, self._pieces = not self._pieces, []
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
-            work()  # compiles kernels and sets libraries up, which a capture may not
+            if is_first:
+                work()  # cuBLAS sets itself up for each stream, which it cannot do in a capture
             self._stream.synchronize()
             token = _recorder.set(self)
             self._begin()

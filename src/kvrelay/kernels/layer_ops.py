@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvrelay.core.layout import ceil_div, next_power_of_2
 from kvrelay.kernels import layer_kernels as kernels
 from kvrelay.kernels import overlap
 
@@ -28,7 +28,7 @@ def add_and_norm(x: Tensor, update: Tensor | None, update_norm: Norm | None, nor
     total, out, padded = (
         x if update is None else torch.empty_like(x),
         torch.empty_like(x),
-        triton.next_power_of_2(width),
+        next_power_of_2(width),
     )
     parts, strides = (0, (0, 0)) if update is None else (len(update), update.stride()[:2])
     kernels.add_and_norm[(x.numel() // width,)](
@@ -49,10 +49,10 @@ def split_and_rotate(
     (parts, tokens, width), (cos, sin) = qkv.shape, angles
     kv_heads, pairs, out = (width // dim - heads) // 2, cos.shape[1], cos.new_empty(tokens * width)
     q_weight, k_weight, eps, offset = (norms[0].weight, *norms[1]) if norms else (None, None, 0.0, 0.0)
-    kernels.split_and_rotate[tokens, triton.cdiv(width // dim, _HEADS_AT_ONCE)](
+    kernels.split_and_rotate[tokens, ceil_div(width // dim, _HEADS_AT_ONCE)](
         qkv.contiguous(), cos, sin, q_weight, k_weight, out, tokens, cos.stride(0), eps,
-        parts, heads, kv_heads, dim, _HEADS_AT_ONCE, pairs, triton.next_power_of_2(pairs),
-        triton.next_power_of_2(max(1, dim - 2 * pairs)), offset, num_warps=2, **overlap.options(qkv.device),
+        parts, heads, kv_heads, dim, _HEADS_AT_ONCE, pairs, next_power_of_2(pairs),
+        next_power_of_2(max(1, dim - 2 * pairs)), offset, num_warps=2, **overlap.options(qkv.device),
     )  # fmt: skip
     sizes = [tokens * count * dim for count in (heads, kv_heads, kv_heads)]
     return [part.view(tokens, -1, dim) for part in out.split_with_sizes(sizes)]
@@ -64,6 +64,6 @@ def choose_experts(logits: Tensor, dtype: torch.dtype, choices: int, *, normaliz
     scales, chosen = (logits.new_empty((tokens, choices), dtype=each) for each in (torch.float32, torch.int32))
     kernels.choose_experts[(tokens,)](
         logits, chosen, scales, logits.stride(0), getattr(tl, str(dtype).removeprefix("torch.")), parts, experts,
-        triton.next_power_of_2(experts), choices, normalize, num_warps=1, **overlap.options(logits.device),
+        next_power_of_2(experts), choices, normalize, num_warps=1, **overlap.options(logits.device),
     )  # fmt: skip
     return scales, chosen

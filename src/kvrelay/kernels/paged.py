@@ -18,6 +18,10 @@ class Span(NamedTuple):
     position: int
     table_start: int
 
+    @property
+    def tokens(self) -> slice:
+        return slice(self.first_token, self.first_token + self.num_tokens)
+
 
 @dataclass(frozen=True, slots=True)
 class FlatBatch:

@@ -7,9 +7,9 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-import triton
 from torch import Tensor, nn
 
+from kvrelay.core.layout import ceil_div, next_power_of_2
 from kvrelay.kernels import overlap
 from kvrelay.kernels import product_kernels as kernels
 from kvrelay.kernels.grouped import Gating, Weights
@@ -33,7 +33,7 @@ class Tiling(NamedTuple):
 
 
 def dense_tiling(tokens: int, *, is_gated: bool) -> Tiling:
-    size = max(16, triton.next_power_of_2(tokens))
+    size = max(16, next_power_of_2(tokens))
     return Tiling(size, 32 if size == 64 else 64, 128, 3) if is_gated else Tiling(size, 64, 128, 5)
 
 
@@ -64,7 +64,7 @@ def multiply_gated(x: Tensor, weights: Weights, gating: Gating) -> Tensor:
 def gated(gate: Tensor, up: Tensor, gating: Gating) -> Tensor:
     """Both are [tokens, width], with the same strides."""
     out = gate.new_empty(gate.shape)
-    kernels.gate_values[len(gate), triton.cdiv(gate.shape[1], _GATED_AT_ONCE)](
+    kernels.gate_values[len(gate), ceil_div(gate.shape[1], _GATED_AT_ONCE)](
         gate, up, out, gate.shape[1], gate.stride(0), _GATED_AT_ONCE, *gating, **overlap.options(gate.device)
     )
     return out
@@ -73,10 +73,10 @@ def gated(gate: Tensor, up: Tensor, gating: Gating) -> Tensor:
 def _multiply_few(x: Tensor, weights: Weights, up: Weights | None, gating: Gating | None) -> Tensor:
     outputs, inputs = weights.matrix.shape
     tiling = dense_tiling(len(x), is_gated=up is not None)
-    options, tiles = _options(tiling, x, gating), triton.cdiv(outputs, tiling.outputs)
-    parts = 1 if up else min(_MAX_PARTS, triton.cdiv(_PROGRAMS, tiles))
-    share = triton.cdiv(inputs, parts * options["DEPTH"]) * options["DEPTH"]
-    out = x.new_empty((triton.cdiv(inputs, share), len(x), outputs), dtype=x.dtype if up else torch.float32)
+    options, tiles = _options(tiling, x, gating), ceil_div(outputs, tiling.outputs)
+    parts = 1 if up else min(_MAX_PARTS, ceil_div(_PROGRAMS, tiles))
+    share = ceil_div(inputs, parts * options["DEPTH"]) * options["DEPTH"]
+    out = x.new_empty((ceil_div(inputs, share), len(x), outputs), dtype=x.dtype if up else torch.float32)
     operands = (x.contiguous(), *_operands(weights, up), out)
     kernels.multiply[tiles, len(out)](*operands, len(x), outputs, inputs, share, **options)
     return out
@@ -108,14 +108,12 @@ class TritonGroups:
         tiling = expert_tiling(tokens * choices / experts, is_gated=up is not None)
         out = (x.new_empty if self._has_all else x.new_zeros)((tokens, choices, outputs))
         touched = min(experts, tokens * choices)
-        tiles = min(
-            touched + (tokens * choices - touched) // tiling.tokens, touched * triton.cdiv(tokens, tiling.tokens)
-        )
-        kernels.multiply_by_experts[triton.cdiv(outputs, tiling.outputs), tiles](
+        tiles = min(touched + (tokens * choices - touched) // tiling.tokens, touched * ceil_div(tokens, tiling.tokens))
+        kernels.multiply_by_experts[ceil_div(outputs, tiling.outputs), tiles](
             x.contiguous(), *_operands(weights, up), out, scales, self._counts, self._choices, tokens,
             choices // x.shape[1], outputs, inputs, *weights.matrix.stride()[:2],
             *((0, 0) if weights.bias is None else weights.bias.stride()),
-            experts, triton.next_power_of_2(experts), **_options(tiling, x, gating),
+            experts, next_power_of_2(experts), **_options(tiling, x, gating),
         )  # fmt: skip
         return out
 

@@ -1,38 +1,36 @@
 """Attention data parallelism: each rank attends to its own tokens, and all ranks' tokens meet in the sharded MLPs."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from kvrelay.kernels.capture import outside_graphs
 from kvrelay.model.residual import add_parts
-from kvrelay.model.sharding import Group, on_output
+from kvrelay.model.sharding import Group
 
 SelectAdapters = Callable[[Tensor], None]
 
 
 class SharedMlps:
-    """For `layers` whose MLPs are cut already. Every rank calls `begin` for each step that any of them takes."""
+    """For `layers` whose MLPs are cut already. They run outside the graphs, whose sizes only this rank's tokens fix."""
 
     def __init__(self, layers: Sequence[Any], group: Group, select_adapters: SelectAdapters | None) -> None:
         self._mlps, self._group, self._select = [layer.mlp for layer in layers], group, select_adapters
-        self.begin_alike(1)  # the pass that takes note of the layers
+        self._counts: list[int] | None = None
         self._own_adapters = self._all_adapters = torch.zeros(0)
+        self._give_tuples = False
         for mlp in self._mlps:
-            mlp.register_forward_pre_hook(self._gather)
-            on_output(mlp, self._scatter)
+            mlp.forward = partial(self._forward, mlp)
 
     def begin(self, counts: Sequence[int]) -> None:
-        """`counts` are each rank's tokens in the step."""
+        """Each rank's rows in the step. Every rank calls it for each step but those at start-up, which are alike."""
         self._counts = list(counts)
 
-    def begin_alike(self, num_tokens: int) -> None:
-        """For the steps at start-up, which are the same on every rank."""
-        self.begin([num_tokens] * self._group.size)
-
     def share_adapters(self, numbers: Tensor) -> None:
-        self._own_adapters, self._all_adapters = numbers, self._group.join(numbers, self._counts, 0)
+        outside_graphs(self._join_adapters, numbers)
 
     def stand_in(self, no_tokens: Tensor) -> None:
         """The step of a rank with nothing to compute. It has no attention, so no page and no connector is involved."""
@@ -41,13 +39,24 @@ class SharedMlps:
         for mlp in self._mlps:
             mlp(no_tokens)
 
-    def _gather(self, mlp: object, inputs: tuple[Tensor]) -> tuple[Tensor]:
+    def _join_adapters(self, numbers: Tensor) -> Tensor:
+        self._own_adapters, self._all_adapters = numbers, self._group.join(numbers, self._counts_with(len(numbers)), 0)
+        return numbers
+
+    def _forward(self, mlp: Any, x: Tensor) -> Any:
+        out = outside_graphs(partial(self._run_together, mlp), x)
+        return (out, None) if self._give_tuples else out
+
+    def _run_together(self, mlp: Any, x: Tensor) -> Tensor:
+        counts, rank = self._counts_with(x.shape[1]), self._group.rank
         if self._select:
             self._select(self._all_adapters)
-        return (self._group.join(inputs[0], self._counts, 1),)
-
-    def _scatter(self, partial: Tensor) -> Tensor:
+        out = type(mlp).forward(mlp, self._group.join(x, counts, 1))
         if self._select:
             self._select(self._own_adapters)
-        rank = self._group.rank
-        return self._group.sum(add_parts(partial)).narrow(1, sum(self._counts[:rank]), self._counts[rank])
+        self._give_tuples = isinstance(out, tuple)
+        total = self._group.sum(add_parts(out[0] if self._give_tuples else out))
+        return total.narrow(1, sum(counts[:rank]), counts[rank])
+
+    def _counts_with(self, own: int) -> list[int]:
+        return self._counts or [own] * self._group.size

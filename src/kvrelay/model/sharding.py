@@ -58,8 +58,8 @@ def check_heads(config: Any, size: int) -> None:
         )
 
 
-def shard_layers(layers: Sequence[Any], group: Group) -> None:
-    cut_mlps(layers, group)
+def shard_layers(layers: Sequence[Any], group: Group, *, whole_experts: bool = False) -> None:
+    cut_mlps(layers, group, whole_experts=whole_experts)
     for layer in layers:
         on_output(layer.mlp, partial(_sum_over, group))
         attention = layer.self_attn
@@ -73,15 +73,15 @@ def shard_layers(layers: Sequence[Any], group: Group) -> None:
         on_output(attention, partial(_sum_over, group))
 
 
-def cut_mlps(layers: Iterable[Any], group: Group) -> None:
-    """Each rank keeps a slice of every expert, so that all have the same work, whatever the routing."""
+def cut_mlps(layers: Iterable[Any], group: Group, *, whole_experts: bool = False) -> None:
+    """With a slice of every expert, all ranks have the same work. Whole experts make for larger products."""
     for layer in layers:
         for module in layer.mlp.modules():
             _cut_projections(module, group)
             if isinstance(fused := getattr(module, "gate_up_proj", None), nn.Linear):
                 _cut_outputs(fused, group, (1, 1))
             elif fused is not None:
-                _cut_experts(module, group)
+                (_deal_experts if whole_experts else _cut_experts)(module, group)
 
 
 def shard_vocabulary(embedding: nn.Embedding, head: nn.Linear, group: Group) -> None:
@@ -132,6 +132,14 @@ def _cut_inputs(linear: Any, group: Group) -> None:
         _keep(linear, name, 1, group)
     _add_once(linear, "bias", group)
     linear.in_features = linear.weight.shape[1]
+
+
+def _deal_experts(experts: Any, group: Group) -> None:
+    if (count := experts.num_experts) < group.size:
+        raise ConfigError(f"moe_expert_parallel_size is {group.size}, but a layer has only {count} experts")
+    experts.own = share(count, group.rank, group.size)
+    for name, _ in [*experts.named_parameters(), *experts.named_buffers()]:
+        _keep(experts, name, 0, group)
 
 
 def _cut_experts(experts: Any, group: Group) -> None:

@@ -24,6 +24,8 @@ _COMPANIONS = (0, 8, 64)
 MAX_GRAPH_TOKENS = max(_BATCH_SIZES[-1], _COMPANIONS[-1] + _PREFILL_SIZES[-1])
 _MAX_DECODED_TOKENS = 9
 """A chunk this short, such as a token and its drafts, passes as so many decodes. Each of them reads all its keys."""
+_MAX_KEYS_READ_AGAIN = 16384
+"""Up to here, that costs less than padding the chunk to a prefill does."""
 
 
 class _Graph(NamedTuple):
@@ -55,17 +57,28 @@ class StepGraphs:
         """The step, padded for a graph. None if none fits."""
         if any(chunk.images for chunk in chunks):
             return None
-        lengths = [len(chunk.tokens) for chunk in chunks]
-        num_tokens, longest, others = sum(lengths), max(lengths), len(chunks) - 1
-        if longest > 1 and num_tokens == longest + others:
-            # At least two tokens of padding, since `pack` would move a single one to the front.
-            decodes, size = _fit(self._companions, others), _fit(_PREFILL_SIZES, longest + 2)
-            if decodes is not None and size:
-                padding = [*[self._idle_decode] * (decodes - others), self._scratch(size - longest)]
-                return replace(pack([*chunks, *padding]), graph=(decodes, size))
-        if longest <= _MAX_DECODED_TOKENS and (size := _fit(self._batch_sizes, num_tokens)):
-            return replace(pack([*chunks, *[self._idle_decode] * (size - num_tokens)]), graph=(size, 0))
-        return None
+        several = [chunk for chunk in chunks if len(chunk.tokens) > 1]
+        if len(several) == 1 and len(several[0].tokens) * several[0].end > _MAX_KEYS_READ_AGAIN:
+            return self._with_a_prefill(chunks, several) or self._as_decodes(chunks, several)
+        return self._as_decodes(chunks, several) or self._with_a_prefill(chunks, several)
+
+    def _as_decodes(self, chunks: Sequence[Chunk], several: list[Chunk]) -> PackedStep | None:
+        lengths = [len(chunk.tokens) for chunk in several]
+        num_tokens = len(chunks) - len(several) + sum(lengths)
+        if max(lengths, default=1) > _MAX_DECODED_TOKENS or not (size := _fit(self._batch_sizes, num_tokens)):
+            return None
+        return replace(pack([*chunks, *[self._idle_decode] * (size - num_tokens)]), graph=(size, 0))
+
+    def _with_a_prefill(self, chunks: Sequence[Chunk], several: list[Chunk]) -> PackedStep | None:
+        if len(several) != 1:
+            return None
+        length, others = len(several[0].tokens), len(chunks) - 1
+        # At least two tokens of padding, since `pack` would move a single one to the front.
+        decodes, size = _fit(self._companions, others), _fit(_PREFILL_SIZES, length + 2)
+        if decodes is None or size is None:
+            return None
+        padding = [*[self._idle_decode] * (decodes - others), self._scratch(size - length)]
+        return replace(pack([*chunks, *padding]), graph=(decodes, size))
 
     def replay(self, step: PackedStep) -> StepOutputs:
         """The result holds until the next replay."""

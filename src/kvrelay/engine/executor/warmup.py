@@ -48,6 +48,7 @@ def _rehearse(executor: ModelExecutor, settings: Settings, max_seq_len: int) -> 
         [chunk(draws=draws[:1])],
         *([chunk(size)] for size in _SIZES if size < longest),
         [chunk(longest, start=min(_LONG_CONTEXT, max_seq_len - longest))] * (budget // longest),
+        [chunk(longest)],  # a prompt's opening
         [chunk(2), chunk(draws=draws[:1])],
         [chunk(2, start=min(_LONG_CONTEXT, max(0, max_seq_len - 2)))],  # whose keys are split
         [chunk(len(draws), draws=draws)] * min(budget // len(draws), settings.max_batch_size),
@@ -59,6 +60,4 @@ def _rehearse(executor: ModelExecutor, settings: Settings, max_seq_len: int) -> 
 
 
 def _run(executor: ModelExecutor, chunks: list[Chunk]) -> None:
-    if shared_mlps := executor.model.attached.shared_mlps:
-        shared_mlps.begin_alike(sum(len(chunk.tokens) for chunk in chunks))
     executor.launch(StepPlan(tuple(chunks))).result()
