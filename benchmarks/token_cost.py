@@ -107,7 +107,7 @@ def start(source, stack):
 
 def wave_seconds(client, processes, fields, tokens):
     before = [sum(process.cpu_times()[:2]) for process in processes]
-    client.stream_at_once([fields | {"max_tokens": tokens, "ignore_eos": True}] * BATCH)
+    client.stream_at_once([fields | {"max_tokens": tokens, "ignore_eos": True}] * BATCH, tokens + 2)  # to their ends
     return [sum(process.cpu_times()[:2]) - began for process, began in zip(processes, before, strict=True)]
 
 

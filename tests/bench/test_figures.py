@@ -54,6 +54,11 @@ def test_the_decode_step_is_timed_only_while_every_stream_decodes():
     assert DecodeStep.of([early, exchange([1], times=(30, 31))]) is None
 
 
+def test_chunks_that_arrive_together_share_their_gap():
+    bunched = exchange(range(10), times=(0, 0, 6, 6, 6, 8, 12, 12))
+    assert DecodeStep.of([bunched]) == DecodeStep(1, 14, 2, 2)
+
+
 def test_a_disturbance_counts_the_gaps_that_overlap_the_load():
     stream = TimedReply(0, [*[0] * SETTLING_TOKENS, 10, 11, 12, 14, 18, 30])
     assert Disturbance.of(stream, TimedReply(13, [4])) == Disturbance(1, 3, 4, 2)

@@ -46,7 +46,7 @@ def test_the_decode_step_alone_for_every_mix_and_its_floor_afterwards(bench, tmp
     timed = bench(f"throughput --device cpu --mix all {sizes} --plot", tmp_path / "steps.png", *model)
     waves = bench("throughput --floors-for", tmp_path / "report.json", *model)["waves"]
     assert [(wave["batch"], wave["mix"]) for wave in waves] == [(batch, mix) for batch in (1, 3) for mix in MIXES]
-    assert {wave["hit_rate"] for wave in waves} == {64 / 65}
+    assert [wave["hit_rate"] for wave in waves] == pytest.approx([64 / 65] * 12)
     assert [wave["step_over_greedy"] for wave in waves] == [wave["step_over_greedy"] for wave in timed["waves"]]
     alone = {wave["mix"]: wave for wave in waves[:6]}
     assert {wave["decode"]["experts_touched"] for wave in alone.values()} == {2}

@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection, IncompleteRead
 from socket import socket
 from typing import Any, cast
 from urllib.parse import urlsplit
@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvrelay.bench.recording import record
+from kvrelay.bench.recording import Recording, record
 from kvrelay.errors import KvRelayError
 from kvrelay.system.sizes import MIB
 from kvrelay.web.errors import HttpError
@@ -152,25 +152,24 @@ class ServerClient:
         reply = TimedReply()
         for _ in self.follow(reply, **fields):
             pass
-        return self._whole(reply)
+        if not (reply.chunk_times_s and reply.usage):
+            raise KvRelayError(f"{self.url} sent a stream with no tokens or no usage")
+        return reply
 
-    def stream_at_once(self, requests: Sequence[Mapping[str, Any]]) -> list[TimedReply]:
-        """Like `stream`, for requests of one kind. Until the last has ended they are only recorded, not parsed."""
+    def stream_at_once(self, requests: Sequence[Mapping[str, Any]], chunks: int) -> list[TimedReply]:
+        """Sends requests of one kind together, and cancels them once each has brought so many chunks, or has ended.
+
+        Until then their streams are only recorded, and not parsed.
+        """
         path, bodies = _stream_path(requests[0]), [_stream_body(fields) for fields in requests]
-        headers, replies, sockets = self._headers | {"connection": "close"}, [], []
-        with self._failures(path), ExitStack() as connections:
-            for body in bodies:
-                connection = connections.enter_context(closing(self._connect(REPLY_TIMEOUT_S)))
-                replies.append(TimedReply(time.perf_counter()))
-                connection.request("POST", urlsplit(self.url).path + path, body, headers)
-                sockets.append(connection.sock)
-            for reply, recording in zip(replies, record(sockets, REPLY_TIMEOUT_S, MAX_RECORDED_BYTES), strict=True):
-                with HTTPResponse(cast(socket, recording)) as response:
-                    response.begin()
-                    self._check_status(path, response)
-                    for chunk in self._chunks(response):
-                        reply.record(chunk, recording.arrived_at)
-        return [self._whole(reply) for reply in replies]
+        with self._failures(path):
+            with ExitStack() as stack:
+                sockets = [stack.enter_context(closing(self._all_but_last_byte(path, body))).sock for body in bodies]
+                sent_at = time.perf_counter()
+                for each, body in zip(sockets, bodies, strict=True):
+                    each.sendall(body[-1:])
+                recordings = record(sockets, chunks, REPLY_TIMEOUT_S, MAX_RECORDED_BYTES)
+            return [self._replay(path, recording, sent_at) for recording in recordings]
 
     def follow(self, reply: TimedReply, /, **fields: Any) -> Generator[None, None, None]:
         """Like `stream`, but pauses after each chunk that it adds to `reply`. Closing it cancels the request."""
@@ -181,9 +180,20 @@ class ServerClient:
                 reply.record(chunk, time.perf_counter())
                 yield
 
-    def _whole(self, reply: TimedReply) -> TimedReply:
-        if not (reply.chunk_times_s and reply.usage):
-            raise KvRelayError(f"{self.url} sent a stream with no tokens or no usage")
+    def _all_but_last_byte(self, path: str, body: bytes) -> HTTPConnection:
+        """A server that streams is slow to take connections, so all are made before any request begins."""
+        connection = self._connect(REPLY_TIMEOUT_S)
+        headers = self._headers | {"connection": "close", "content-length": str(len(body))}
+        connection.request("POST", urlsplit(self.url).path + path, body[:-1], headers)
+        return connection
+
+    def _replay(self, path: str, recording: Recording, sent_at: float) -> TimedReply:
+        reply = TimedReply(sent_at)
+        with HTTPResponse(cast(socket, recording)) as response, suppress(IncompleteRead):  # it was cancelled
+            response.begin()
+            self._check_status(path, response)
+            for chunk in self._chunks(response):
+                reply.record(chunk, recording.arrived_at)
         return reply
 
     def _has_our_connector(self) -> bool:

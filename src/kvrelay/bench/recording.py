@@ -35,23 +35,24 @@ class Recording(io.RawIOBase):
         return min(len(piece), len(buffer))
 
 
-def record(sockets: Sequence[socket.socket], timeout_s: float, max_bytes: int) -> list[Recording]:
-    """Until the other side has closed them all."""
-    recordings = [Recording() for _ in sockets]
+def record(sockets: Sequence[socket.socket], events: int, timeout_s: float, max_bytes: int) -> list[Recording]:
+    """Until each has brought so many server-sent events, or has been closed."""
+    recordings, lacking = [Recording() for _ in sockets], dict.fromkeys(range(len(sockets)), events)
     deadline = time.monotonic() + timeout_s
     with selectors.DefaultSelector() as selector:
-        for each, recording in zip(sockets, recordings, strict=True):
-            selector.register(each, selectors.EVENT_READ, (each, recording.pieces))
-        while selector.get_map():
+        for number, each in enumerate(sockets):
+            selector.register(each, selectors.EVENT_READ, number)
+        while lacking:
             if (left_s := deadline - time.monotonic()) < 0:
                 raise TimeoutError(f"the streams did not end within {timeout_s} s")
             for key, _ in selector.select(left_s):
-                source, pieces = key.data
-                if piece := source.recv(_READ_BYTES):
-                    pieces.append((time.perf_counter(), piece))
-                    max_bytes -= len(piece)
-                else:
-                    selector.unregister(source)
+                piece = sockets[number := key.data].recv(_READ_BYTES)
+                recordings[number].pieces.append((time.perf_counter(), piece))
+                max_bytes -= len(piece)
+                if not piece:
+                    selector.unregister(key.fileobj)
+                if (still := lacking.pop(number, 0) - piece.count(b"\n\n")) > 0 and piece:
+                    lacking[number] = still
             if max_bytes < 0:
                 raise ValueError("the streams are too long to keep in memory")
     return recordings

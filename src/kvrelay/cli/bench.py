@@ -169,10 +169,10 @@ def throughput(
 ) -> None:
     """Compare a server with a pool and one without, on prompts that never hit. Or time the decode step alone."""
     mixes = _parse_mixes(mix)
-    from kvrelay.bench.load.decode import Decoding, add_floors, run_decode
+    from kvrelay.bench.load.decode import Decoding, add_floors, read_report, run_decode
 
     if floors_for:
-        return bench.show(add_floors(bench.target, floors_for))
+        return bench.show(add_floors(bench.target, read_report(floors_for)))
     if decode_batches is not None:
         batches = _parse_counts(decode_batches, 1, "--decode-batches")
         if batches[-1] > MAX_CONCURRENCY or len(bench.server or ()) > 1:
@@ -180,7 +180,8 @@ def throughput(
             raise BadParameter(message, param_hint="--decode-batches")
         length = decode_input_tokens or input_tokens
         decoding = Decoding(batches=batches, mixes=mixes, input_tokens=length, output_tokens=output_tokens)
-        return bench.show(run_decode(bench.target, decoding, compute_floors))
+        bench.show(report := run_decode(bench.target, decoding))  # now, since the floors take a while
+        return bench.show(add_floors(bench.target, report)) if compute_floors else None
     if len(mixes) > 1:
         raise BadParameter("several mixes need --decode-batches", param_hint="--mix")
     from kvrelay.bench.load.throughput import Throughput, run_throughput

@@ -1,5 +1,6 @@
 """`kvrelay bench throughput --decode-batches`: the decode step alone, for several batch sizes and sampling mixes."""
 
+import logging
 from dataclasses import asdict, dataclass, replace
 from itertools import product
 from pathlib import Path
@@ -10,11 +11,13 @@ from rich.table import Table
 
 from kvrelay.bench.load.driver import Call, Driver
 from kvrelay.bench.load.measure import require_context
-from kvrelay.bench.load.waves import Wave, wave_prompts, with_floors
-from kvrelay.bench.output import Lines, count, figure_at, ms, percent, plot, progress, ratio
+from kvrelay.bench.load.waves import Wave, lead_tokens, wave_prompts, with_floors
+from kvrelay.bench.output import Lines, count, figure_at, ms, plot, progress, ratio
 from kvrelay.bench.prompts import Prompts
 from kvrelay.bench.target import Conditions, ServerPlan, Target, TargetOptions
 from kvrelay.errors import ConfigError
+
+log = logging.getLogger(__name__)
 
 _SPARE_TOKENS_A_STREAM = 64
 _WARM_UP_REPLY_TOKENS = 4
@@ -26,8 +29,9 @@ _COLUMNS: Lines = {
     "floor": ("decode.memory_floor_s", ms),
     "/ floor": ("decode.step_over_memory_floor", ratio),
     "experts": ("decode.experts_touched", "{:.1f}".format),
+    "context": ("decode.context_tokens", count),
     "steps": ("num_steps", count),
-    "hits": ("hit_rate", percent),
+    "hits": ("hit_rate", "{:.0%}".format),
 }
 
 
@@ -78,42 +82,50 @@ class DecodeReport(Conditions):
         return [figure_at(wave, path) for wave in self.waves]
 
 
-def run_decode(options: TargetOptions, load: Decoding, compute_floors: bool) -> DecodeReport:
+def run_decode(options: TargetOptions, load: Decoding) -> DecodeReport:
     longest = load.input_tokens + load.output_tokens
     # Earlier waves' replies must not push the prompts out.
-    room = load.input_tokens + len(load.mixes) * (load.output_tokens + _SPARE_TOKENS_A_STREAM)
+    room = (
+        load.input_tokens
+        + lead_tokens(max(load.batches))
+        + len(load.mixes) * (load.output_tokens + _SPARE_TOKENS_A_STREAM)
+    )
     target = Target(options, cache_tokens=max(load.batches) * room, pool_tokens=None)
-    with progress(2 + len(load.batches) * len(load.mixes) + compute_floors) as steps:
+    with progress(2 + len(load.batches) * len(load.mixes)) as steps:
         steps.begin("waiting for the server")
         with target.servers([ServerPlan("server", pooled=False)]) as [server]:
             require_context([server], longest)
             driver = Driver([server], target.prompts(server), max(load.batches))
             prompts = wave_prompts(driver.prompts, max(load.batches), load.input_tokens)
             steps.begin("computing the prompts")
-            driver.run_at_once([Call((prompt,), 1) for prompt in prompts])
+            driver.run_at_once([Call((prompt,), 1) for prompt in prompts], 1)
             server.wait_for_saves()
             waves = []
             for batch, mix in product(load.batches, load.mixes):
                 steps.begin(f"batch {batch}, {mix}")
                 if batch == load.batches[0]:  # a mix's first request may compile a kernel
                     Wave.run(driver, prompts[:batch], mix, min(_WARM_UP_REPLY_TOKENS, load.output_tokens))
-                waves.append(Wave.run(driver, prompts[:batch], mix, load.output_tokens))
-        conditions = asdict(Conditions.of(target, server.card, pooled=bool(options.urls)))
-        vocab_size, waves = driver.prompts.vocab_size, _against_greedy(waves)
-        report = DecodeReport(**conditions, workload=load, vocab_size=vocab_size, seed=options.seed, waves=waves)
-        if compute_floors:
-            steps.begin("measuring the floor")
-            report = _with_floors(report, target)
-    return report
+                waves.append(wave := Wave.run(driver, prompts[:batch], mix, load.output_tokens))
+                if step := wave.decode:
+                    times = f"{ms(step.step_s)}, mean {ms(step.mean_step_s)}, over {wave.num_steps} steps"
+                    log.info("batch %d, %s: %s with context %d", batch, mix, times, step.context_tokens)
+    conditions = asdict(Conditions.of(target, server.card, pooled=bool(options.urls)))
+    vocab_size, waves = driver.prompts.vocab_size, _against_greedy(waves)
+    return DecodeReport(**conditions, workload=load, vocab_size=vocab_size, seed=options.seed, waves=waves)
 
 
-def add_floors(options: TargetOptions, report_file: Path) -> DecodeReport:
-    """For a model that does not fit on the device beside its server, which can be stopped by now."""
+def read_report(file: Path) -> DecodeReport:
     try:
-        report = msgspec.json.decode(report_file.read_bytes(), type=DecodeReport)
+        return msgspec.json.decode(file.read_bytes(), type=DecodeReport)
     except (OSError, msgspec.DecodeError) as error:
-        raise ConfigError(f"{report_file} is not the JSON of a run with --decode-batches: {error}") from None
-    return _with_floors(report, Target(options, cache_tokens=0, pool_tokens=None))
+        raise ConfigError(f"{file} is not the JSON of a run with --decode-batches: {error}") from None
+
+
+def add_floors(options: TargetOptions, report: DecodeReport) -> DecodeReport:
+    """It needs no server, since a mixture of experts may not fit on the device beside one."""
+    load, target = report.workload, Target(options, cache_tokens=0, pool_tokens=None)
+    prompts = wave_prompts(Prompts(report.vocab_size, report.seed), max(load.batches), load.input_tokens)
+    return replace(report, waves=with_floors(report.waves, prompts, target, report))
 
 
 def _against_greedy(waves: list[Wave]) -> list[Wave]:
@@ -124,9 +136,3 @@ def _against_greedy(waves: list[Wave]) -> list[Wave]:
         else wave
         for wave in waves
     ]
-
-
-def _with_floors(report: DecodeReport, target: Target) -> DecodeReport:
-    load = report.workload
-    prompts = wave_prompts(Prompts(report.vocab_size, report.seed), max(load.batches), load.input_tokens)
-    return replace(report, waves=with_floors(report.waves, prompts, target, report))

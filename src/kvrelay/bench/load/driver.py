@@ -103,11 +103,14 @@ class Driver:
             run.stopped.set()
         return sorted(exchanges, key=lambda exchange: exchange.reply.sent_at)
 
-    def run_at_once(self, calls: Sequence[Call]) -> list[Exchange]:
-        """On the first server, with the replies' token ids. It takes the least processor time while they stream."""
+    def run_at_once(self, calls: Sequence[Call], tokens: int) -> list[Exchange]:
+        """On the first server, until every reply has so many `tokens`. Replies have their token ids, but no usage."""
         server = self.servers[0]
-        replies = server.stream_at_once([self._fields(server, call) | {"return_token_ids": True} for call in calls])
-        return [Exchange(call, _checked(server, call, reply)) for call, reply in zip(calls, replies, strict=True)]
+        requests = [self._fields(server, call) | {"return_token_ids": True} for call in calls]
+        replies = server.stream_at_once(requests, tokens)
+        if (fewest := min(len(reply.token_ids or reply.chunk_times_s) for reply in replies)) < tokens:
+            raise KvRelayError(f"{server.url} was asked for {tokens} tokens or more, but a stream had {fewest}")
+        return list(map(Exchange, calls, replies))
 
     def _send(self, call: Call) -> TimedReply:
         server = self.servers[call.server % len(self.servers)]

@@ -122,7 +122,7 @@ class DecodeStep:
     """The mean, over the steps that were timed."""
     step_s: float
     mean_step_s: float
-    """A check on the median, which reads low when chunks arrive in bunches."""
+    """A check on the median, which reads low when steps are uneven."""
     memory_floor_s: float | None = None
     step_over_memory_floor: float | None = None
     experts_touched: float | None = None
@@ -132,9 +132,11 @@ class DecodeStep:
     def of(cls, wave: Sequence[Exchange]) -> Self | None:
         """The median gap between the last stream's first token and the first stream's end, if there is such a time."""
         steps = [
-            (each.call.prompt_tokens + chunk, each.reply.chunk_times_s[chunk] - each.reply.chunk_times_s[chunk - 1])
+            (each.call.prompt_tokens + chunk, gap_s)
             for each, chunks in zip(wave, timed_chunks(wave), strict=True)
-            for chunk in chunks
+            for chunk, gap_s in zip(
+                chunks, _gaps(each.reply.chunk_times_s[chunks.start - 1 : chunks.stop]), strict=True
+            )
         ]
         if not steps:
             return None
@@ -149,7 +151,19 @@ def timed_chunks(wave: Sequence[Exchange]) -> list[range]:
     """Of each stream, the chunks whose whole step lay in the time when all were decoding."""
     times = [each.reply.chunks_at for each in wave]
     all_began, one_ended = max(each[0] for each in times), min(each[-1] for each in times)
-    return [range(bisect_left(each, all_began) + 1, bisect_right(each, one_ended)) for each in times]
+    return [range(_first_after(each, all_began), bisect_right(each, one_ended)) for each in times]
+
+
+def _first_after(times: Sequence[float], moment: float) -> int:
+    """The first chunk whose gap begins no sooner than `moment`."""
+    first = bisect_left(times, moment)
+    return bisect_right(times, times[first]) if first < len(times) else first
+
+
+def _gaps(times: Sequence[float]) -> Iterator[float]:
+    """Chunks that arrived together share the time since the one before them."""
+    for (before, _), (at, count) in pairwise(Counter(times).items()):
+        yield from [(at - before) / count] * count
 
 
 def ideal_hits(exchanges: Iterable[Exchange], block_tokens: int) -> list[int]:

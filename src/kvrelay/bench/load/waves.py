@@ -1,17 +1,21 @@
 """A wave is a batch of requests that are sent at once, to time the decode step and set it against its floor."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
+from kvrelay.bench.client import ServerClient
 from kvrelay.bench.load.driver import Call, Driver
 from kvrelay.bench.load.figures import DecodeStep, timed_chunks
 from kvrelay.bench.load.mixes import mix_fields
 from kvrelay.bench.prompts import Prompts, Tokens
 from kvrelay.bench.target import Conditions, Target
 from kvrelay.errors import KvRelayError
+
+_STEPS_A_REQUEST = 3
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -21,36 +25,49 @@ class Wave:
     decode: DecodeStep | None
     """None if its streams never all decoded at once."""
     step_over_greedy: float | None = None
-    hit_rate: float
+    hit_rate: float | None
     num_steps: int
     """Those that were timed."""
     first_timed: list[int]
     """Of each reply, the token that the first of those steps gave."""
-    replies: bytes
+    replies: list[bytes]
     """Their token ids, as int32."""
 
     @classmethod
     def run(cls, driver: Driver, prompts: Tokens, mix: str, output_tokens: int) -> Self:
-        calls = [
-            Call((each,), output_tokens, fields=mix_fields(mix, n, output_tokens)) for n, each in enumerate(prompts)
-        ]
-        exchanges = driver.run_at_once(calls)
+        """It ends when the last reply to begin has `output_tokens`. The others go on until then."""
+        server, (batch, length) = driver.servers[0], prompts.shape
+        room = min(server.card.get("max_model_len") or 0, server.engine.get("cache_tokens", math.inf) / batch)
+        longest = max(output_tokens, min(output_tokens + lead_tokens(batch), int(room) - length - server.block_tokens))
+        calls = [Call((each,), longest, fields=mix_fields(mix, n, longest)) for n, each in enumerate(prompts)]
+        computed_before = _computed_tokens(server)
+        exchanges = driver.run_at_once(calls, output_tokens)
         timed = timed_chunks(exchanges)
         return cls(
             mix=mix,
-            batch=len(prompts),
+            batch=batch,
             decode=DecodeStep.of(exchanges),
-            hit_rate=sum(each.reply.cached_tokens for each in exchanges) / prompts.size,
+            hit_rate=1 - (_computed_tokens(server) - computed_before) / prompts.size if server.engine else None,
             num_steps=min(map(len, timed)),
             first_timed=[chunks.start for chunks in timed],
-            replies=np.array([token for each in exchanges for token in each.reply.token_ids], np.int32).tobytes(),
+            replies=[np.array(each.reply.token_ids, np.int32).tobytes() for each in exchanges],
         )
 
     @property
     def reply_tokens(self) -> Tokens:
-        if not self.replies:
+        """As [batch, tokens], with zeros behind the shorter replies."""
+        if not (size := max(map(len, self.replies))):
             raise KvRelayError("the floor of a mixture of experts needs a server that supports return_token_ids")
-        return np.frombuffer(self.replies, np.int32).reshape(self.batch, -1)
+        return np.stack([np.frombuffer(reply.ljust(size, b"\0"), np.int32) for reply in self.replies])
+
+
+def lead_tokens(batch: int) -> int:
+    """The most that a reply may get ahead while the server takes in the rest of its wave."""
+    return _STEPS_A_REQUEST * (batch - 1)
+
+
+def _computed_tokens(server: ServerClient) -> float:
+    return server.metrics()["prompt_tokens_computed_total"] if server.engine else 0
 
 
 def wave_prompts(prompts: Prompts, batch: int, length: int) -> Tokens:
