@@ -38,17 +38,17 @@ def test_an_adapter_given_as_the_model_gets_the_same_advice(llama, tmp_path):
 @pytest.mark.parametrize(
     ("name", "values"),
     [
-        ("hf_quant_config.json", {"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": None}}),
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4", "kv_cache_quant_algo": None}}),
         ("hf_quant_config.json", {"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}),
-        ("quantize_config.json", {"bits": 4}),
-        ("quant_config.json", {"w_bit": 4}),
+        ("quantize_config.json", {"bits": 8}),
+        ("quant_config.json", {"w_bit": 3}),
         ("quantization_config.json", {"quant_method": "auto-round"}),
         ("quant_model_description.json", {"model_quant_type": "W8A8"}),
         ("quanto_qmap.json", {"lm_head": {"weights": "qint8"}}),
     ],
 )
-def test_a_quantization_beside_the_config_is_refused(name, values, llama, start_engine, tmp_path):
-    with pytest.raises(ConfigError, match=rf"quantized checkpoints \({name}\)"):
+def test_an_unsupported_quantization_beside_the_config_is_refused(name, values, llama, start_engine, tmp_path):
+    with pytest.raises(ConfigError, match=rf"quantization \({name}\).* not supported"):
         start_engine(edited_copy(llama, tmp_path, SCALES, files={name: values}))
 
 
@@ -74,9 +74,9 @@ def test_an_export_that_declares_no_quantization_loads(llama, start_engine, tmp_
         ({"model_type": "mixtral", "layer_types": [FULL, SLIDING], "sliding_window": 8}, "has sliding_attention"),
         ({"sliding_window": 8}, "sliding_window is not supported in llama"),
         ({"model_type": "gemma3_text", "attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
-        ({"quantization_config": {"quant_method": "awq"}}, r"quantized checkpoints \(quantization_config"),
-        ({"compression_config": {"format": "int-quantized"}}, r"quantized checkpoints \(compression_config"),
-        ({"quantization": {"bits": 4}}, r"quantized checkpoints \(quantization\)"),
+        ({"quantization_config": {"quant_method": "hqq"}}, r"quantization \(quantization_config.*hqq"),
+        ({"compression_config": {"format": "int-quantized"}}, r"quantization \(compression_config"),
+        ({"quantization": {"bits": 4}}, r"quantization \(quantization\)"),
         ({"transformers_weights": "adapter_model.bin"}, "only safetensors"),
         ({"rope_scaling": "yarn"}, "config.json is malformed"),
         ({"hidden_size": "wide"}, "config.json is not valid"),

@@ -29,7 +29,7 @@ WHOLE = LLAMA | {"model.safetensors": WEIGHTS}
 REFUSED = {
     "architecture": {"config.json": as_file(model_type="deepseek_v3")},
     "RoPE type dynamic": {"config.json": as_file(model_type="llama", rope_scaling={"type": "dynamic", "factor": 2})},
-    "hf_quant_config.json": {"hf_quant_config.json": as_file(quantization={"quant_algo": "FP8"})},
+    "hf_quant_config.json": {"hf_quant_config.json": as_file(quantization={"quant_algo": "NVFP4"})},
     "PEFT adapter": {"adapter_config.json": as_file(peft_type="LORA"), "adapter_model.safetensors": b"lora"},
 }
 REPOSITORIES = {

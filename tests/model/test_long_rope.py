@@ -5,16 +5,16 @@ from functools import partial
 import pytest
 
 from kvrelay.core.request import CachedTokens
-from tests.support.models import edited_copy, random_prompt, reference_tokens, save_tiny_model
-from tests.support.parity import check_preempted, check_shared
+from tests.support.models import edited_copy, random_prompt, reference_model, reference_tokens, save_tiny_model
+from tests.support.parity import check_preempted, check_shared, uncached_tokens
 
 SWITCH, LONGEST = 64, 512
 SHORT, LONG = [1.0, 1.1, 1.2, 1.5, 1.8, 2.0], [1.5, 2.0, 4.0, 8.0, 12.0, 16.0]
 
 
-def as_published(source, folder, short=SHORT, name="longrope"):
+def as_published(source, folder, short=SHORT):
     """The keys are laid out as Phi-4-mini's are."""
-    scaling = {"type": name, "short_factor": short, "long_factor": LONG}
+    scaling = {"type": "longrope", "short_factor": short, "long_factor": LONG}
     keys = {"original_max_position_embeddings": SWITCH, "partial_rotary_factor": 0.75, "rope_theta": 10000.0}
     return edited_copy(source, folder, rope_parameters=None, rope_scaling=scaling, **keys)
 
@@ -30,13 +30,11 @@ def always_long(phi, tmp_path_factory):
     return as_published(phi, tmp_path_factory.mktemp("long"), short=LONG)
 
 
-@pytest.mark.parametrize("name", ["longrope", "su"])
-def test_by_default_the_context_ends_at_the_switch(name, phi, start_engine, tmp_path):
-    model = as_published(phi, tmp_path / "model", name=name)
-    a, b = (start_engine(model, pool=tmp_path / "pool") for _ in range(2))
+def test_by_default_the_context_ends_at_the_switch(phi, start_engine, tmp_path):
+    a, b = (start_engine(phi, pool=tmp_path) for _ in range(2))
     assert a.ready.max_seq_len == SWITCH
     check_shared(a, b, [random_prompt(SWITCH - 12)], partial(reference_tokens, phi))
-    check_preempted(start_engine, model, partial(reference_tokens, phi))
+    check_preempted(start_engine, phi, partial(reference_tokens, phi))
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -50,7 +48,8 @@ def test_a_long_context_gives_short_requests_the_long_factors(phi, always_long, 
     a, b = (start_engine(phi, pool=tmp_path, max_seq_len=SWITCH + 32) for _ in range(2))
     short, crossing = random_prompt(20), random_prompt(SWITCH - 5, seed=1)
     assert reference_tokens(always_long, short, 12) != reference_tokens(phi, short, 12)
-    check_shared(a, b, [short, crossing], partial(reference_tokens, always_long))
+    # Without its cache, which some releases of transformers lose at the switch.
+    check_shared(a, b, [short, crossing], partial(uncached_tokens, reference_model(always_long)))
     check_preempted(start_engine, phi, partial(reference_tokens, always_long), max_seq_len=SWITCH + 1)
 
 

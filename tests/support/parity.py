@@ -1,8 +1,18 @@
 """What every kind of model must show. `expect(prompt, count)` gives the reference's tokens."""
 
+import torch
+
 from kvrelay.core.request import CachedTokens
 from tests.support.engines import whole_blocks
 from tests.support.models import random_prompt
+
+
+@torch.no_grad()
+def uncached_tokens(model, prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(model(torch.tensor([tokens]), use_cache=False).logits[0, -1].argmax().item())
+    return tokens[len(prompt) :]
 
 
 def check_preempted(start_engine, model, expect, **settings):

@@ -26,7 +26,6 @@ _HARMLESS_KEYS = ("finetuned", "mrope_section", "mrope_interleaved")
 _HARMLESS_AT_ONE = ("factor", "attn_factor", "extrapolation_factor", "apply_yarn_scaling", "partial_rotary_factor")
 _TOP_LEVEL_KEYS = ("rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor")
 _QUERY_SCALING = ("llama_4_scaling_beta", _ORIGINAL)
-_OLD_NAMES = {"su": "longrope"}
 
 
 class Context(NamedTuple):
@@ -95,8 +94,6 @@ def _join(*sources: Section | None) -> Section:
     joined: Section = {}
     for key, value in (pair for source in sources for pair in (source or {}).items()):
         name = "rope_type" if key == "type" else key
-        if name == "rope_type":
-            value = _OLD_NAMES.get(value, value)
         if value is None or (name, value) == ("rope_type", "default"):  # as saved before a scaling was added
             continue
         if joined.setdefault(name, value) != value:

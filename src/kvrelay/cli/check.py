@@ -33,6 +33,7 @@ def _describe(model: str, revision: str | None, dtype: str | None) -> dict[str, 
     from kvrelay.checkpoint.checks import check_checkpoint
     from kvrelay.checkpoint.files import resolve_config
     from kvrelay.checkpoint.json_files import read_json
+    from kvrelay.checkpoint.quantization import read_scheme
     from kvrelay.checkpoint.weights import check_dtype
     from kvrelay.config.load import load_settings
 
@@ -40,9 +41,11 @@ def _describe(model: str, revision: str | None, dtype: str | None) -> dict[str, 
     folder = resolve_config(model, settings.revision)
     check_checkpoint(folder)
     config, shape = read_json(folder / "config.json"), ModelShape.read(str(folder), settings.dtype)
+    scheme = read_scheme(folder, config)
     return {
         "model_type": config["model_type"],
         "dtype": check_dtype(shape.dtype),
+        "quantization": str(scheme) if scheme else None,
         "takes_images": takes_images(config),
         "kv_bytes_per_token": shape.kv_bytes_per_token,
     }
@@ -52,6 +55,7 @@ def _in_words(model: str, facts: dict[str, Any]) -> str:
     rows = {
         "architecture": facts["model_type"],
         "dtype": facts["dtype"],
+        "quantization": facts["quantization"] or "none",
         "input": "text and images" if facts["takes_images"] else "text",
         "KV a token": format_size(facts["kv_bytes_per_token"]),
     }

@@ -7,15 +7,16 @@ import torch
 
 from kvrelay.checkpoint.eos import eos_tokens
 from kvrelay.config.settings import Settings
+from kvrelay.errors import ConfigError
 from kvrelay.model import hook, sharding
 from kvrelay.model.attention_dp import SharedMlps
-from kvrelay.model.cpu import shorten_layers
 from kvrelay.model.drafts.load import load_draft
 from kvrelay.model.fingerprint import fingerprint, with_draft
 from kvrelay.model.load import move_module, read_module
 from kvrelay.model.long_rope import fix_factors
 from kvrelay.model.lora import Adapters
 from kvrelay.model.paged_model import Attachments, PagedModel
+from kvrelay.model.quantized.modules import describe
 from kvrelay.model.sharding import Group
 from kvrelay.model.vision import vision_of
 
@@ -33,11 +34,11 @@ def assemble(settings: Settings, device: torch.device, group: Group | None) -> t
     is_named = bool(group or settings.kv_connector_config or settings.cache_transceiver_config)
     module = read_module(folder, settings.dtype, device, settings.load_format, attention)
     fix_factors(module.model, settings.max_seq_len)
-    if device.type == "cpu":
-        shorten_layers(module.model)
+    if group and describe(module):
+        raise ConfigError("a quantized model is not supported with a tensor_parallel_size above 1")
     if not group:  # else only once it is cut, as the whole may not fit
         move_module(module, device)
-    name = fingerprint(module) if is_named else ""
+    name = fingerprint(module, group.size if group else 1) if is_named else ""
     adapters = Adapters(module, settings.lora_adapters) if settings.lora_adapters else None
     tensor_group, shared_mlps = None if settings.enable_attention_dp else group, None
     if tensor_group:

@@ -14,8 +14,9 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 
 from kvrelay.checkpoint.architectures import DENSE, check_architecture
-from kvrelay.checkpoint.checks import QUANTIZATION_FILES, check_plain_weights
+from kvrelay.checkpoint.checks import check_plain_weights
 from kvrelay.checkpoint.config_keys import all_that_may_matter, shaping_values, unjudged_keys
+from kvrelay.checkpoint.quantization import QUANTIZATION_FILES
 from kvrelay.checkpoint.rope import read_rope
 from kvrelay.checkpoint.weights import INDEX, SINGLE_FILE, is_never_used, read_index
 from kvrelay.core.hashing import digest

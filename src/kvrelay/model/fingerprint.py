@@ -11,17 +11,22 @@ from kvrelay.checkpoint.config_keys import shaping_values
 from kvrelay.core.hashing import digest
 from kvrelay.model.file_fingerprint import model_digest
 from kvrelay.model.file_hashes import tensor_digest
+from kvrelay.model.quantized.modules import depends_on_ranks, describe
 from kvrelay.model.vision import vision_of
 
 VISION_SHAPING_KEYS = ("hidden_act", "layer_norm_eps", "num_attention_heads")
 _PIECE_BYTES = 64 << 20
 
 
-def fingerprint(module: Any) -> str:
+def fingerprint(module: Any, num_ranks: int = 1) -> str:
     """Taken from the tensors as loaded, so no path, file name or sharding has a say."""
     config = shaping_values(module.config)
     if vision := vision_of(module):
         config["vision"] = {key: getattr(vision.config, key) for key in VISION_SHAPING_KEYS}
+    if quantization := describe(module):
+        config["quantization"] = quantization
+    if depends_on_ranks(module):
+        config["ranks"] = num_ranks
     return model_digest(config, _hash_weights(module))
 
 

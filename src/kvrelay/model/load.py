@@ -1,6 +1,7 @@
 """Loads a checkpoint onto a device."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,15 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCa
 from kvrelay.checkpoint.architectures import decoder_section, is_served_in_part, takes_images
 from kvrelay.checkpoint.checks import check_checkpoint
 from kvrelay.checkpoint.json_files import read_json
+from kvrelay.checkpoint.quantization import FP8_AT_LOAD, Scheme, read_scheme
 from kvrelay.checkpoint.rope import correct_rope
 from kvrelay.checkpoint.weights import check_dtype, check_tensors
 from kvrelay.core.layout import ceil_div
 from kvrelay.errors import ConfigError
 from kvrelay.kernels import huge_pages
 from kvrelay.model.cpu import fuse_norms, replace_half_products
+from kvrelay.model.quantized.rounded import quantize_layers
+from kvrelay.model.quantized.stored import StoredMatrices
 from kvrelay.model.tensor_files import read_language_model
 from kvrelay.model.vision import as_language_model
 
@@ -43,6 +47,7 @@ def read_config(folder: Path) -> Any:
     raw = read_json(folder / "config.json")
     if is_served_in_part(raw):
         config = _language_config(config, raw)
+    vars(config).pop("quantization_config", None)  # or transformers would look for the quantizer's own package
     correct_rope(config.get_text_config(), decoder_section(raw))
     if config.model_type == "ministral" and config.head_dim is None:  # Mistral's class works it out, and this does not
         config.head_dim = config.hidden_size // config.num_attention_heads
@@ -59,10 +64,13 @@ def _language_config(whole: Any, raw: dict[str, Any]) -> Any:
     return config
 
 
-def read_module(folder: Path, dtype: str, device: torch.device, load_format: str, attention: str) -> Any:
+def read_module(
+    folder: Path, dtype: str, device: torch.device, load_format: str, attention: str, quantization: str | None = None
+) -> Any:
     """transformers' own class, set up for `device`. Until `move_module` its weights may be mapped from their files."""
     config, raw = read_config(folder), read_json(folder / "config.json")
-    has_vision = takes_images(raw)
+    stored, has_vision = read_scheme(folder, raw), takes_images(raw)
+    scheme = _pick_scheme(quantization, stored, device)
     loader = AutoModelForImageTextToText if has_vision else AutoModelForCausalLM
     attentions = {"text_config": attention, "vision_config": "sdpa"} if has_vision else attention
     options = {"dtype": getattr(torch, _pick_dtype(dtype, config)), "attn_implementation": attentions}
@@ -71,10 +79,12 @@ def read_module(folder: Path, dtype: str, device: torch.device, load_format: str
         with device:
             module = loader.from_config(config, **options)
     else:
-        read = _from_tensors if is_served_in_part(raw) else loader.from_pretrained
+        read = partial(_from_tensors, stored) if stored or is_served_in_part(raw) else loader.from_pretrained
         module = _read_weights(read, folder, config, options)
     if has_vision:
         module = as_language_model(module, folder)
+    if scheme and (load_format == "dummy" or not stored):
+        quantize_layers(module.model.layers, scheme, device)
     if device.type == "cpu":
         replace_half_products(module, module.dtype)
         fuse_norms(module)
@@ -110,9 +120,29 @@ def _read_weights(read: Callable[..., Any], folder: Path, config: Any, options: 
     return module
 
 
-def _from_tensors(folder: Path, config: Any, **options: Any) -> Any:
-    model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    return model_class.from_pretrained(None, config=config, state_dict=read_language_model(folder), **options)
+def _from_tensors(scheme: Scheme | None, folder: Path, config: Any, dtype: torch.dtype, **options: Any) -> Any:
+    tensors, matrices = read_language_model(folder), None
+    if scheme:
+        with torch.device("meta"):
+            skeleton = AutoModelForCausalLM.from_config(config, dtype=dtype)
+        matrices = StoredMatrices(skeleton, tensors, scheme)
+    module, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+        None, config=config, state_dict=matrices.rest if matrices else tensors, dtype=dtype, **options
+    )
+    if matrices:
+        matrices.put_into(module)
+    return module, report
+
+
+def _pick_scheme(asked: str | None, stored: Scheme | None, device: torch.device) -> Scheme | None:
+    if asked and stored and stored.layout != asked:
+        raise ConfigError(f"quantization {asked} cannot be applied: the checkpoint is already in {stored}")
+    scheme = stored or (FP8_AT_LOAD if asked else None)
+    if scheme and device.type == "cuda":
+        needed = (8, 9) if scheme.layout == "fp8" else (8, 0)
+        if torch.cuda.get_device_capability(device) < needed:
+            raise ConfigError(f"{scheme} needs a GPU of compute capability {needed[0]}.{needed[1]} or later")
+    return scheme
 
 
 def _pick_dtype(asked: str, config: Any) -> str:

@@ -1,0 +1,1 @@
+"""Models whose matrices stay quantized in memory."""
