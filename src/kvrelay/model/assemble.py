@@ -22,6 +22,7 @@ from kvrelay.model.vision import vision_of
 
 _SAME_ON_ALL_RANKS: Any = {
     **dict.fromkeys(("enable_attention_dp", "max_batch_size", "max_num_tokens", "max_seq_len"), True),
+    "moe_expert_parallel_size": True,
     "kv_cache_config": {"tokens_per_block", "host_cache_size", "disk_cache_size"},
     "kv_connector_config": {"connector_module": True, "mooncake_store": {"role"}, "folder_store": {"role"}},
     "cache_transceiver_config": {"backend"},
@@ -41,11 +42,12 @@ def assemble(settings: Settings, device: torch.device, group: Group | None) -> t
     name = fingerprint(module, group.size if group else 1) if is_named else ""
     adapters = Adapters(module, settings.lora_adapters) if settings.lora_adapters else None
     tensor_group, shared_mlps = None if settings.enable_attention_dp else group, None
+    whole_experts = settings.moe_expert_parallel_size > 1
     if tensor_group:
-        sharding.shard_layers(module.model.layers, tensor_group)
+        sharding.shard_layers(module.model.layers, tensor_group, whole_experts=whole_experts)
         sharding.shard_vocabulary(module.model.embed_tokens, module.lm_head, tensor_group)
     elif group:
-        sharding.cut_mlps(module.model.layers, group)
+        sharding.cut_mlps(module.model.layers, group, whole_experts=whole_experts)
         shared_mlps = SharedMlps(module.model.layers, group, adapters.select if adapters else None)
     if group:
         move_module(module, device)
@@ -55,7 +57,7 @@ def assemble(settings: Settings, device: torch.device, group: Group | None) -> t
         draft = load_draft(config, folder, module, attention, settings.load_format == "dummy")
         name = with_draft(name, draft) if is_named else ""
         if tensor_group:  # its KV shares the model's pages. An attention-DP owner drafts alone.
-            sharding.shard_layers(list(draft.layers), tensor_group)
+            sharding.shard_layers(list(draft.layers), tensor_group, whole_experts=whole_experts)
     max_drafts = config.max_draft_len if config else 0
     if group:  # before the first pass, whose collectives would not match, nor wait so long
         shared = settings.model_dump_json(include=_SAME_ON_ALL_RANKS)

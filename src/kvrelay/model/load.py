@@ -1,6 +1,7 @@
 """Loads a checkpoint onto a device."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ from kvrelay.model.tensor_files import read_language_model
 from kvrelay.model.vision import as_language_model
 
 _DUMMY_SEED = 0
+_UPLOAD_THREADS, _UPLOAD_ITEMS = 8, 1 << 24
 
 
 def pick_device(name: str) -> torch.device:
@@ -95,9 +97,19 @@ def move_module(module: Any, device: torch.device) -> Any:
     tensors = [*module.parameters(), *module.buffers()]
     if device.type == "cpu":
         _copy_to_one_buffer(tensors)
-    for tensor in tensors:
-        tensor.data = tensor.data.to(device)
+        return module
+    with ThreadPoolExecutor(_UPLOAD_THREADS, initializer=torch.cuda.set_device, initargs=(device,)) as threads:
+        list(threads.map(partial(_upload, device), [tensor for tensor in tensors if tensor.is_cpu]))
+    torch.cuda.synchronize(device)
     return module
+
+
+def _upload(device: torch.device, tensor: Tensor) -> None:
+    """Through pinned pieces. A copy straight from a mapped file is as slow as one thread's page faults."""
+    source, target = tensor.data.reshape(-1), torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+    for piece, room in zip(source.split(_UPLOAD_ITEMS), target.view(-1).split(_UPLOAD_ITEMS), strict=True):
+        room.copy_(piece.pin_memory(), non_blocking=True)
+    tensor.data = target
 
 
 def _copy_to_one_buffer(tensors: list[Tensor]) -> None:
