@@ -1,12 +1,11 @@
-"""The CPU's shorter attention and MLP modules, against transformers' own."""
+"""The CPU's layers in C, against transformers' own."""
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
-from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from kvrelay.core.request import CachedTokens
-from kvrelay.model.cpu import rotate
 from tests.support.models import random_prompt, reference_tokens, save_tiny_model
 
 SLIDING = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
@@ -15,33 +14,33 @@ VARIANTS = [
     ("llama", {"hidden_act": "gelu"}),
     ("qwen2", SLIDING),
     ("qwen3", SLIDING),
+    ("mistral", {}),
+    ("ministral", {}),
+    ("mixtral", {}),
+    ("qwen3_moe", {"mlp_only_layers": [1]}),
 ]
 
 
-def attention_class(engine):
-    return type(engine.engine._executor.model.module.model.layers[0].self_attn).__name__
+def vary_norms_and_biases(folder):
+    """They start as ones and zeros, which would hide a mix-up."""
+    tensors = load_file(folder / "model.safetensors")
+    varied = {name: each + 0.2 * torch.randn_like(each) for name, each in tensors.items() if each.ndim == 1}
+    save_file(tensors | varied, folder / "model.safetensors", {"format": "pt"})
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("dim", [32, 96])
-def test_rotating_rounds_as_transformers_does(kernels, dtype, dim):
-    torch.manual_seed(0)
-    x, (cos, sin) = torch.randn(7, 3, dim).to(dtype), torch.randn(2, 1, 7, dim).to(dtype)
-    expected, _ = apply_rotary_pos_emb(x[None], x[None], cos, sin, unsqueeze_dim=2)
-
-    rotate(x, cos, sin)
-
-    torch.testing.assert_close(x, expected[0], rtol=0, atol=1e-6 if dtype == torch.float32 else 0)
+def layer_class(engine):
+    return type(engine.engine._executor.model.module.model.layers[0]).__name__
 
 
 @pytest.mark.parametrize(("model_type", "changes"), VARIANTS)
-def test_short_layers_equal_transformers_cold_and_from_the_pool(kernels, model_type, changes, start_engine, tmp_path):
+def test_native_layers_equal_transformers_cold_and_from_the_pool(kernels, model_type, changes, start_engine, tmp_path):
     model, prompt = save_tiny_model(tmp_path / "model", model_type, head_dim=32, **changes), random_prompt(100)
+    vary_norms_and_biases(model)
     a, b = (start_engine(model, pool=tmp_path / "pool", max_num_tokens=37) for _ in range(2))
 
     cold, hit = a.generate(prompt), b.generate(prompt)
 
-    assert attention_class(a).startswith("Short")
+    assert layer_class(a).startswith("Native")
     assert cold.tokens == hit.tokens == reference_tokens(model, prompt)
     assert (cold.cached, hit.cached) == (CachedTokens(), CachedTokens(pool=96))
 

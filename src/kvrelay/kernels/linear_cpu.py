@@ -1,4 +1,4 @@
-"""Half-precision matrix products. torch's own are several times slower where it emulates them, or for few tokens."""
+"""Matrix products on the CPU. torch's own are several times slower where it emulates them, or for few tokens."""
 
 import torch
 from torch import Tensor
@@ -10,8 +10,8 @@ _MIN_TOKENS_TO_WIDEN = 8
 """With fewer, converting the weights costs torch more than emulating the product does."""
 _SLAB_WEIGHTS = 1 << 21
 """Widened at once. A whole output layer in float32 could take gigabytes."""
-_MIN_TOKENS_FOR_AMX = 64
-"""From here on arithmetic outweighs reading the weights, and torch uses the tile instructions that the kernel lacks."""
+_MANY_TOKENS = 64
+"""From here on arithmetic outweighs reading the weights, and torch is faster in float32, or with tile instructions."""
 
 
 def is_emulated(dtype: torch.dtype) -> bool:
@@ -22,7 +22,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     rows, width = weight.shape
     tokens = x.numel() // width
     library = native.library_for(x, weight)
-    if library is None or not _suits_kernel(x, tokens, rows, width, bias):
+    if library is None or not (
+        x.shape[-1] == width and is_faster_in_kernel(tokens, x.dtype) and fits_kernel(weight, bias)
+    ):
         return linear_in_torch(x, weight, bias)
     x, out = x.contiguous(), x.new_empty((*x.shape[:-1], rows))
     pointers = (out.data_ptr(), x.data_ptr(), weight.data_ptr(), None if bias is None else bias.data_ptr())
@@ -32,7 +34,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def linear_in_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     rows, width = weight.shape
-    if x.numel() < _MIN_TOKENS_TO_WIDEN * width or not is_emulated(x.dtype):
+    if x.numel() < _MIN_TOKENS_TO_WIDEN * width or x.dtype == torch.float32 or not is_emulated(x.dtype):
         return functional.linear(x, weight, bias)
     wide, out = x.float(), x.new_empty((*x.shape[:-1], rows))
     size = max(1, _SLAB_WEIGHTS // width)
@@ -41,9 +43,13 @@ def linear_in_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return out
 
 
-def _suits_kernel(x: Tensor, tokens: int, rows: int, width: int, bias: Tensor | None) -> bool:
-    if tokens >= _MIN_TOKENS_FOR_AMX and "amx_bf16" in native.processor_features() and not is_emulated(x.dtype):
+def is_faster_in_kernel(tokens: int, dtype: torch.dtype) -> bool:
+    has_tiles = "amx_bf16" in native.processor_features() and not is_emulated(dtype)
+    return tokens < _MANY_TOKENS or not (dtype == torch.float32 or has_tiles)
+
+
+def fits_kernel(weight: Tensor, bias: Tensor | None) -> bool:
+    rows, width = weight.shape
+    if bias is not None and not (bias.dtype == weight.dtype and bias.shape == (rows,) and bias.is_contiguous()):
         return False
-    if bias is not None and not (bias.dtype == x.dtype and bias.shape == (rows,) and bias.is_contiguous()):
-        return False
-    return x.itemsize == 2 and x.shape[-1] == width and not (rows % native.LANES or width % (2 * native.LANES))
+    return weight.is_contiguous() and not (rows % native.LANES or width % (2 * native.LANES))

@@ -33,13 +33,14 @@ _BUILD_TIMEOUT_S = 120
 _NO_MEMORY, _NO_SUCH_PAGE = 1, 2
 _POINTER, _NUMBER = ctypes.c_void_p, ctypes.c_int64
 _SIGNATURES = {
+    "after_attention": [_POINTER] * 5 + [_NUMBER] * 2,
     "all_finite": [_POINTER, _NUMBER] + [ctypes.c_uint32] * 3,
     "attend": [_POINTER],
+    "before_attention": [_POINTER] * 8 + [_NUMBER] * 2,
     "copy_strided": [_POINTER] * 5 + [_NUMBER] * 4,
     "linear": [_POINTER] * 4 + [_NUMBER] * 5,
     "load_strided": [_POINTER] * 8 + [_NUMBER] * 3 + [ctypes.c_uint32] * 3,
     "rms_norm": [_POINTER] * 3 + [_NUMBER] * 4 + [ctypes.c_float],
-    "rotate": [_POINTER] * 3 + [_NUMBER] * 5,
     "weighted_sums": [_POINTER] * 3 + [_NUMBER] * 2,
 }
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from kvrelay.checkpoint.rope import context_of
 from kvrelay.core.layout import CacheSpec, LayerSpec, group_layers
 from kvrelay.model.attention_dp import SharedMlps
-from kvrelay.model.cpu import shorten_layers
+from kvrelay.model.cpu_layers import make_layers_native
 from kvrelay.model.drafts.head import DraftHead
 from kvrelay.model.experts import group_experts
 from kvrelay.model.hook import Attend, Hooks
@@ -59,7 +59,7 @@ class PagedModel:
             self._layers[index].register_forward_pre_hook(partial(self._tap, index))
         self._take_note_of_layers()
         if self.device.type == "cpu":
-            shorten_layers(module.model)
+            make_layers_native(module.model)
 
     @property
     def weight_bytes(self) -> int:
