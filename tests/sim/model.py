@@ -15,6 +15,8 @@ class FakeExecutor:
         self._parts = list(product(range(len(world.spec.groups)), range(len(addresses))))
         self._queue = deque()
         self._drawn = []
+        self._drafted = {}
+        """By request, what its last step with draws leaves on the device: see `Chunk.corrected`."""
         self.plans = []
         self.before_step = lambda: None
         """A step cannot run until every rank has come to it."""
@@ -36,10 +38,14 @@ class FakeExecutor:
             self._prepare_pages(first.plan)
             first.outcome = result = StepResult([])
             for chunk in first.plan.chunks:
+                if chunk.fed_by is not None and self._world.traits.max_drafts:
+                    chunk = result.corrected[chunk.request_id] = chunk.corrected(*self._drafted[chunk.request_id])
                 drawn = self._compute(chunk)
                 result.tokens.extend(drawn)
                 if drawn and self._world.traits.max_drafts:
-                    result.drafts[chunk.request_id] = self._draft(chunk, drawn)
+                    drafts = result.drafts[chunk.request_id] = self._draft(chunk, drawn)
+                    accepted, without_room = chunk.accepted(drawn), [0] * self._world.traits.max_drafts
+                    self._drafted[chunk.request_id] = accepted, len(drawn) - len(accepted), drafts + without_room
             self._drawn = result.tokens or self._drawn
 
     def _prepare_pages(self, plan):
