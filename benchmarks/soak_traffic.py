@@ -138,12 +138,12 @@ class Traffic:
                 self._problem("hits across salts", f"{server.process.name}: {reply.cached}")
 
     def _steer(self, server, turn, salt, rng):
-        """A pool that is failing or full may refuse. Mooncake always refuses to delete a whole salt."""
+        """A pool that is failing or full may refuse."""
         action = rng.choice(list(_STEERING))
         named = {} if action == "delete" and salt and rng.random() < 0.5 else {"prompt": turn.prompt}
         status = steer(server, action, cache_salt=salt, **named, **_STEERING[action])
         self._count(f"steering: {action}{'' if named else ' a salt'}, {status}")
-        if status not in (200, 429, 503) and (named or status != 400):
+        if status not in (200, 429, 503):
             raise httpx.HTTPError(f"{action} got {status}")
 
     def _count(self, name, amount=1):

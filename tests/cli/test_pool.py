@@ -37,13 +37,13 @@ def test_a_pool_is_listed_verified_and_emptied(pool, gemma, start_engine):
     status = run("status", name, "--json")
     assert (status["pages"], status["members"], [model["pages"] for model in status["models"]]) == (12, 1, [4, 4, 4])
     assert status["used_bytes"] >= 12 * engine.worker.context.spec.page_bytes
-    assert status["salts"] == (1 if status["store"] == "folder" else None)
+    assert status["salts"] == 1
     assert status["models"][0]["key_prefix"] in run("status", name)
     assert run("verify", name, "--json") == {"checked_pages": 12, "damaged_keys": []}
-    if status["store"] == "mooncake":
-        with pytest.raises(ConfigError, match="no record of a page's salt"):
-            run("delete", name, "--salt", "a")
-    assert run("delete", name, "--all", "--json")["deleted_pages"] == 12
+    assert pool_hit(engine, "b") == 0
+    assert run("delete", name, "--salt", "a", "--json")["deleted_pages"] == 12
+    assert [pool_hit(engine, salt) for salt in "aba"] == [0, 4 * BLOCK, 4 * BLOCK]
+    assert run("delete", name, "--all", "--json")["deleted_pages"] == 24
     assert [pool_hit(engine, "a"), pool_hit(engine, "a")] == [0, 4 * BLOCK]
 
 

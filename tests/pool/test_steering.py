@@ -117,16 +117,17 @@ def test_a_running_request_gets_its_answer_and_leaves_nothing(named, llama, star
     assert (stored_pages(tmp_path), engine.generate(A, cache_salt="s").cached) == ({}, NOTHING)
 
 
-def test_a_save_in_flight_on_another_server_does_not_bring_a_salt_back(llama, start_engine, tmp_path):
-    saving, deleting = start_engine(llama, pool=tmp_path), start_engine(llama, pool=tmp_path)
+def test_a_save_in_flight_on_another_server_does_not_bring_a_salt_back(pool, llama, start_engine):
+    saving, deleting = start_engine(llama, **pool), start_engine(llama, **pool)
     store, thaw = saving.worker.client._store, threading.Event()
     write = store.write
     store.write = lambda *arguments: thaw.wait(60) and write(*arguments)
-    saving.finish(saving.submit(A, max_tokens=1, cache_salt="s"))
+    saving.finish(saving.submit(A, max_tokens=1, cache_salt="s"), saving.submit(A, max_tokens=1, cache_salt="other"))
     deleting.steer("delete", cache_salt="s")
     thaw.set()
     saving.drain()
-    assert (stored_pages(tmp_path), saving.metric("pool_pages_shed_total")) == ({}, 8)
+    assert saving.metric("pool_pages_shed_total") == 8
+    assert [deleting.generate(A, cache_salt=salt).cached for salt in ("s", "other")] == [NOTHING, IN_POOL]
 
 
 @pytest.mark.parametrize("named", [(), A], ids=["salt", "prompt"])
@@ -150,13 +151,21 @@ def test_each_attention_owner_is_asked(llama, start_engine):
     assert "has none" in engine.steer("pin", A).refusal.message
 
 
-@pytest.mark.mooncake
-@pytest.mark.parametrize("pool", ["mooncake"], indirect=True)
-def test_mooncake_refuses_to_delete_a_salt_and_deletes_nothing(pool, llama, start_engine):
-    engine = start_engine(llama, **pool)
-    engine.generate(A, cache_salt="s")
-    assert "no record of a page's salt" in engine.steer("delete", cache_salt="s").refusal.message
-    assert engine.generate(A, cache_salt="s").cached.device == 8 * BLOCK
+def test_no_server_hits_a_deleted_salt_and_other_hits_are_unchanged(pool, llama, start_engine):
+    def hits():
+        engine.engine.reset_cache()
+        answers = [engine.generate(A, max_tokens=2, cache_salt=salt) for salt in ("gone", "stays", None)]
+        assert [each.tokens for each in answers] == [reference_tokens(llama, A, 2)] * 3
+        return [each.cached for each in answers]
+
+    engine, other = start_engine(llama, **pool), start_engine(llama, **pool)
+    assert [hits(), hits()] == [[NOTHING] * 3, [IN_POOL] * 3]
+    assert other.steer("lookup", A, cache_salt="gone").cached == IN_POOL
+    assert other.steer("pin", A, cache_salt="gone").count == 8 * BLOCK
+    assert other.steer("delete", cache_salt="gone").count == 8
+    assert [hits(), hits()] == [[NOTHING, IN_POOL, IN_POOL], [IN_POOL] * 3], "a later request is stored as usual"
+    assert other.steer("delete", A, cache_salt="stays").count == 8
+    assert hits() == [IN_POOL, NOTHING, IN_POOL]
 
 
 @pytest.mark.parametrize("shared", [False, True])

@@ -8,14 +8,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import httpx
 from pydantic import BaseModel, ValidationError
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from kvrelay.errors import ConfigError
-from kvrelay.pool.stores.mooncake.ledger import HEARTBEAT_SECONDS, RECORD_PATTERN, RECORD_VERSION, Count, Record
+from kvrelay.pool.stores.base import StoreError
+from kvrelay.pool.stores.mooncake.ledger import HEARTBEAT_SECONDS, RECORD_PATTERN, RECORD_VERSION, Record
+from kvrelay.pool.stores.mooncake.master_http import LiveSegment, MasterHttp
 from kvrelay.system.sizes import MIB, format_size
 
 if TYPE_CHECKING:
@@ -34,18 +35,6 @@ _Place = tuple[str, str]
 class Skipped(BaseModel, frozen=True):
     file: str
     reason: str
-
-
-class LiveSegment(BaseModel, frozen=True):
-    """In the master's own words."""
-
-    segment_name: str
-    allocator_used_bytes: Count
-    allocator_capacity_bytes: Count
-
-
-class _Detail(BaseModel):
-    segments: list[LiveSegment]
 
 
 def read_records(run_dir: Path) -> tuple[list[Record], list[Skipped]]:
@@ -67,9 +56,9 @@ def ask_master(records: list[Record]) -> list[LiveSegment] | None:
     if newest.metrics_port is None:
         return None
     segments: list[LiveSegment] = []
-    address = (newest.metrics_host or newest.master_server_address.rpartition(":")[0], newest.metrics_port)
+    master = MasterHttp(newest.master_server_address, newest.metrics_host, newest.metrics_port, MASTER_SECONDS)
     # In a thread, because a timeout covers neither a name lookup nor an answer that trickles in.
-    thread = threading.Thread(target=_fetch, args=(*address, segments), daemon=True)
+    thread = threading.Thread(target=_fetch, args=(master, segments), daemon=True)
     thread.start()
     thread.join(MASTER_SECONDS)
     ours = {record.segment_name for record in records}
@@ -81,12 +70,9 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
-def _fetch(host: str, port: int, segments: list[LiveSegment]) -> None:
-    with suppress(httpx.HTTPError, httpx.InvalidURL, ValueError):
-        url = httpx.URL(scheme="http", host=host, port=port, path="/get_segments_detail")
-        segments += _Detail.model_validate_json(
-            httpx.get(url, timeout=MASTER_SECONDS, trust_env=False).content
-        ).segments
+def _fetch(master: MasterHttp, segments: list[LiveSegment]) -> None:
+    with suppress(StoreError):
+        segments += master.list_segments()
 
 
 def _read_record(path: Path) -> Record:

@@ -62,6 +62,8 @@ class ConnectorRequest:
     """Whether the device cache has a page at this moment, so that it need not be loaded."""
     retention: Retention | None = None
     """Which of its tokens the request asks to be kept."""
+    tenant: str | None = None
+    """As in its `PageSave`s, whose pages may not be found without it."""
 
     def longest_prefix(self, is_stored: HasPage) -> int:
         """The tokens that the store and the device cache can serve between them, in every layer group."""
@@ -115,6 +117,8 @@ class PrefixLoad:
     """The estimate was measured, so a load that would take longer may as well report that nothing arrived."""
     may_trim: bool = False
     """The model can compute the start while the end loads. See `trim_prefix_load`."""
+    tenant: str | None = None
+    """That of its `ConnectorRequest`."""
 
     def report(self, arrived: Collection[PageRef], **details: Any) -> LoadReport:
         blocks: defaultdict[int, set[int]] = defaultdict(set)

@@ -55,7 +55,9 @@ class Connection:
         """
         self.context, self.config, self.in_place = context, config, in_place
         self.background = background or Background(demotes=not config.wait_for_pool)
-        self.keys = KeySpace(context, config.namespace, config.model_key)
+        self.keys = KeySpace(
+            context, config.namespace, config.model_key, names_tenants=isinstance(config, MooncakeStoreConfig)
+        )
         self.store = ReshardedStore(store, self.keys, context.spec.head_bytes) if reshards else store
         self.client = StoreClient(self.store, self.background, context.spec.page_bytes, config.load_timeout_ms / 1000)
         self.slow_index_seconds = math.inf if config.wait_for_pool else _SLOW_INDEX_SECONDS
@@ -65,7 +67,6 @@ class Connection:
         self.evictions: Callable[[], dict[str, int]] = dict
         """The pages that this process has evicted, by tier. In Mooncake it is the master that evicts."""
         self.levels: list[Deleting] = []
-        self.knows_salts = True
         self.pins: Pinning | None = None
         self.pin_quota: Callable[[], int] = int
         """In bytes."""
@@ -182,7 +183,7 @@ def _connect_mooncake(config: MooncakeStoreConfig, context: ConnectorContext, de
         f"lending {format_size(client.global_segment_size)}{_describe_disk(config, disk, context)}"
     )
     connection.evictions = lambda: _evictions(disk=disk)
-    connection.levels, connection.knows_salts = [memory, *_disk_level(config)], False
+    connection.levels = [memory, *_disk_level(config)]
     connection.pins = LeasedPins(connection.store, memory.leases, context.spec.page_bytes)
     connection.pin_quota = lambda: int(own_bytes * PINNED_SHARE) // config.replica_num
     return connection

@@ -9,8 +9,6 @@ from pydantic import BaseModel
 
 Page = NDArray[np.uint8]
 
-NO_SALTS = "Mooncake keeps no record of a page's salt"
-
 
 class ModelPages(BaseModel):
     """The pages of one layer group of one model, on one rank. Keys are digests, so no pool knows a model's name."""

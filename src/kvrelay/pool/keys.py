@@ -11,6 +11,8 @@ from kvrelay.core.hashing import digest
 FORMAT_VERSION = 1
 EPOCH = 1
 """Raised only by a release that fixes wrong KV: no checksum can reveal bytes that were wrong when computed."""
+TENANT_MARK = "@"
+"""In a store that records nothing of a page but its key, a salted page's key ends with this and its tenant."""
 
 
 class PageName(NamedTuple):
@@ -22,7 +24,10 @@ class PageName(NamedTuple):
 class KeySpace:
     """The keys of one rank, and the way from them to those of other ranks."""
 
-    def __init__(self, context: ConnectorContext, namespace: str | None, model_key: str | None) -> None:
+    def __init__(
+        self, context: ConnectorContext, namespace: str | None, model_key: str | None, *, names_tenants: bool = False
+    ) -> None:
+        self._names_tenants = names_tenants
         spec = self._spec = context.spec
         self.size, self.heads = context.tensor_parallel_size, context.heads
         self.total_heads = self.size * spec.num_kv_heads
@@ -43,22 +48,25 @@ class KeySpace:
         self._shard_prefixes = [[self._page_prefix(group, heads) for heads in ranks] for group in groups]
         self._meanings = {self._page_prefix(group, heads): (group, heads) for group in groups for heads in ranks}
 
-    def key(self, group: int, block_hash: bytes) -> str:
-        return self._own_prefixes[group] + block_hash.hex()
+    def key(self, group: int, block_hash: bytes, tenant: str | None = None) -> str:
+        key = self._own_prefixes[group] + block_hash.hex()
+        return key + self._suffix(tenant) if tenant else key
 
-    def name(self, group: int, block_hash: bytes) -> PageName:
-        return PageName(self.key(group, block_hash), self._block_prefix + block_hash.hex())
+    def name(self, group: int, block_hash: bytes, tenant: str | None = None) -> PageName:
+        return PageName(self.key(group, block_hash, tenant), self._block_prefix + block_hash.hex())
 
-    def on_all_ranks(self, pages: Iterable[tuple[int, bytes]]) -> list[str]:
+    def on_all_ranks(self, pages: Iterable[tuple[int, bytes]], tenant: str | None = None) -> list[str]:
         """`size` keys for each (layer group, block hash)."""
-        return [prefix + block_hash.hex() for group, block_hash in pages for prefix in self._shard_prefixes[group]]
+        suffix = self._suffix(tenant)
+        return [prefix + each.hex() + suffix for group, each in pages for prefix in self._shard_prefixes[group]]
 
-    def at_all_sizes(self, pages: Iterable[tuple[int, bytes]]) -> list[str]:
+    def at_all_sizes(self, pages: Iterable[tuple[int, bytes]], tenant: str | None = None) -> list[str]:
         """The keys that servers of any tensor-parallel size would give these pages."""
         total = self.total_heads
         widths = [width for width in range(1, total + 1) if total % width == 0]
         shards = [range(first, first + width) for width in widths for first in range(0, total, width)]
-        return [self._page_prefix(group, heads) + block_hash.hex() for group, block_hash in pages for heads in shards]
+        suffix = self._suffix(tenant)
+        return [self._page_prefix(group, heads) + each.hex() + suffix for group, each in pages for heads in shards]
 
     def whole(self, group: int, block_hash: bytes) -> str:
         """The key of all heads together, which is the same at every size."""
@@ -75,6 +83,9 @@ class KeySpace:
         length = len(self._block_prefix)
         return self._page_prefix(self._meanings[key[:length]][0], heads) + key[length:]
 
+    def _suffix(self, tenant: str | None) -> str:
+        return TENANT_MARK + tenant if tenant and self._names_tenants else ""
+
     def _make_page_prefix(self, group: int, heads: range) -> str:
         layers = self._spec.groups[group]
         identity = digest(
@@ -88,9 +99,14 @@ class KeySpace:
         return _prefix(identity)
 
 
+def plain_key(key: str) -> str:
+    """Without any tenant. It names the same page, since a block's hash covers the salt."""
+    return key.partition(TENANT_MARK)[0]
+
+
 def checksum_seed(key: str) -> int:
     """Ties a page's checksums to its key, so that a sound page under the wrong key fails too."""
-    return int.from_bytes(sha256(key.encode()).digest()[:8], "little")
+    return int.from_bytes(sha256(plain_key(key).encode()).digest()[:8], "little")
 
 
 def _prefix(identity: bytes) -> str:

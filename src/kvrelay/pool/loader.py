@@ -85,7 +85,7 @@ class Loader:
         self._client.counters.add("pages_read_directly", good)
 
     async def _locate(self, refs: list[PageRef], state: LoadState) -> list[StoredPage]:
-        keys = [self._context.keys.key(ref.group, ref.block_hash) for ref in refs]
+        keys = [self._context.keys.key(ref.group, ref.block_hash, state.load.tenant) for ref in refs]
         with self._client.counters.timing("lookup"):
             locations = await self._client.locate(keys, self._time_left(state))
         pages = []
@@ -210,7 +210,9 @@ class Loader:
         self._client.counters.add("load_failures")
         if state.is_store_at_fault:
             lacking = (ref for ref in state.load.pages if ref not in state.arrived)
-            self._client.distrust(self._context.keys.key(ref.group, ref.block_hash) for ref in lacking)
+            self._client.distrust(
+                self._context.keys.key(ref.group, ref.block_hash, state.load.tenant) for ref in lacking
+            )
         if state.rejected:
             log.warning("%d stored pages failed their check, and are removed", len(state.rejected))
             with suppress(StoreError, TimeoutError):

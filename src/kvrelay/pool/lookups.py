@@ -85,7 +85,7 @@ class Lookups:
         spec, counters, groups = request.spec, self._client.counters, range(len(request.spec.groups))
         blocks = range(lookup.start // spec.tokens_per_block, spec.blocks_for(request.max_tokens))
         pages = [(group, block) for block in blocks for group in groups]
-        keys = self._keys.on_all_ranks([(group, request.block_hashes[block]) for group, block in pages])
+        keys = self._keys.on_all_ranks([(group, request.block_hashes[block]) for group, block in pages], request.tenant)
         if self._waits_for_writes:
             await self._client.pending_writes.wait_for(keys, self._client.timeout)
         try:

@@ -13,6 +13,7 @@ class UsedPrefix(NamedTuple):
     block_hashes: tuple[bytes, ...]
     num_tokens: int
     retention: Retention | None = None
+    tenant: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

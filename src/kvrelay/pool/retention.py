@@ -10,7 +10,12 @@ from kvrelay.pool.keys import KeySpace
 
 
 async def keep_prefix(
-    client: StoreClient, keys: KeySpace, spec: CacheSpec, block_hashes: Sequence[bytes], retention: Retention
+    client: StoreClient,
+    keys: KeySpace,
+    spec: CacheSpec,
+    block_hashes: Sequence[bytes],
+    retention: Retention,
+    tenant: str | None,
 ) -> None:
     """For each range, the pages that a hit up to its end would read. Its time to live runs from now."""
     size, groups = spec.tokens_per_block, range(len(spec.groups))
@@ -20,4 +25,4 @@ async def keep_prefix(
         pages = [(group, block_hashes[block]) for block, group in needed if block >= rule.token_start // size]
         if pages and rule.priority > DEFAULT_PRIORITY:
             lasts = math.inf if rule.duration_ms is None else rule.duration_ms / 1000
-            await client.keep(keys.on_all_ranks(pages), Priority(rule.priority, client.now() + lasts))
+            await client.keep(keys.on_all_ranks(pages, tenant), Priority(rule.priority, client.now() + lasts))

@@ -60,7 +60,7 @@ class Saver:
         self.num_added += len(saves)
         now, name = self._client.now(), self._context.keys.name
         for save in saves:
-            queued = _Queued(save, name(save.ref.group, save.ref.block_hash), now)
+            queued = _Queued(save, name(save.ref.group, save.ref.block_hash, save.tenant), now)
             (self._unchecked if save.reused else self._backlog)[save.save_id] = queued
         self._shed(self._backlog.values(), len(self._backlog) - MAX_BACKLOG_PAGES)
         self._stagers.wake()

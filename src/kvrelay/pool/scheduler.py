@@ -66,4 +66,6 @@ class PoolScheduler(KvCacheConnectorScheduler):
     def request_finished(self, request: ConnectorRequest) -> None:
         self.lookups.forget(request)
         if request.max_tokens and self.save_when != "evicted":
-            self._renewals.append(UsedPrefix(tuple(request.block_hashes), request.max_tokens, request.retention))
+            self._renewals.append(
+                UsedPrefix(tuple(request.block_hashes), request.max_tokens, request.retention, request.tenant)
+            )

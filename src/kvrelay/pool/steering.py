@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from kvrelay.core.hashing import digest
 from kvrelay.core.request import Source
@@ -20,26 +20,31 @@ Found = dict[tuple[int, int], Source]
 """By (layer group, block)."""
 
 
+class Prefix(NamedTuple):
+    hashes: Sequence[bytes]
+    tenant: str | None
+
+
 class PoolSteering:
     def __init__(self, connection: Connection) -> None:
         self._connection, self._client, self._keys = connection, connection.client, connection.keys
         self._spec, self._pins = connection.context.spec, connection.pins
         self._turn = asyncio.Lock()
-        self.can_pin, self.knows_salts = connection.pins is not None, connection.knows_salts
+        self.can_pin = connection.pins is not None
 
-    def look_up(self, hashes: Sequence[bytes]) -> Future[Found | Refusal]:
-        return self._start(self._look_up(hashes))
+    def look_up(self, prefix: Prefix) -> Future[Found | Refusal]:
+        return self._start(self._look_up(prefix))
 
-    def pin(self, name: bytes, hashes: Sequence[bytes], seconds: float) -> Future[int | Refusal]:
+    def pin(self, name: bytes, prefix: Prefix, seconds: float) -> Future[int | Refusal]:
         """Pins the longest prefix that the pool has, and gives its length in tokens."""
-        return self._start(self._pin(self._name(name), hashes, seconds))
+        return self._start(self._pin(self._name(name), prefix, seconds))
 
-    def release(self, name: bytes, hashes: Sequence[bytes]) -> Future[int | Refusal]:
+    def release(self, name: bytes, prefix: Prefix) -> Future[int | Refusal]:
         """Gives the number of pages that the pin held."""
-        return self._start(self._release(self._name(name), hashes))
+        return self._start(self._release(self._name(name), prefix))
 
-    def delete_prefix(self, hashes: Sequence[bytes]) -> Future[list[Deletion] | Refusal]:
-        return self._start(self._delete_prefix(hashes))
+    def delete_prefix(self, prefix: Prefix) -> Future[list[Deletion] | Refusal]:
+        return self._start(self._delete_prefix(prefix))
 
     def delete_tenant(self, tenant: str) -> Future[list[Deletion] | Refusal]:
         return self._start(self._delete_tenant(tenant))
@@ -55,29 +60,34 @@ class PoolSteering:
 
         return self._connection.background.start(or_refusal())
 
-    async def _look_up(self, hashes: Sequence[bytes]) -> Found:
+    async def _look_up(self, prefix: Prefix) -> Found:
         """What a request could load, which is nothing while the pool is out of use."""
-        return await self._find(hashes) if self._connection.config.loads and self._client.breakers.index_is_up else {}
+        return await self._find(prefix) if self._connection.config.loads and self._client.breakers.index_is_up else {}
 
-    async def _pin(self, name: str, hashes: Sequence[bytes], seconds: float) -> int:
-        found, spec = await self._find(hashes), self._spec
-        end = spec.longest_prefix(len(hashes) * spec.tokens_per_block, lambda *page: found.get(page) == "pool")
-        needed = [(group, hashes[block]) for group in self._groups for block in spec.needed_blocks(group, end)]
+    async def _pin(self, name: str, prefix: Prefix, seconds: float) -> int:
+        found, spec = await self._find(prefix), self._spec
+        end = spec.longest_prefix(len(prefix.hashes) * spec.tokens_per_block, lambda *page: found.get(page) == "pool")
+        needed = [(group, prefix.hashes[block]) for group in self._groups for block in spec.needed_blocks(group, end)]
         assert self._pins is not None
-        pin = name, self._keys.on_all_ranks(needed), seconds, self._connection.pin_quota()
+        pin = name, self._keys.on_all_ranks(needed, prefix.tenant), seconds, self._connection.pin_quota()
         pinned = await self._in_turn(partial(self._pins.pin, *pin))
         return spec.longest_prefix(
-            end, lambda group, block: pinned.issuperset(self._keys.on_all_ranks([(group, hashes[block])]))
+            end,
+            lambda group, block: pinned.issuperset(
+                self._keys.on_all_ranks([(group, prefix.hashes[block])], prefix.tenant)
+            ),
         )
 
-    async def _release(self, name: str, hashes: Sequence[bytes]) -> int:
+    async def _release(self, name: str, prefix: Prefix) -> int:
         assert self._pins is not None
-        return await self._in_turn(partial(self._pins.release, name, self._keys.on_all_ranks(self._pages(hashes))))
+        return await self._in_turn(
+            partial(self._pins.release, name, self._keys.on_all_ranks(self._pages(prefix.hashes), prefix.tenant))
+        )
 
-    async def _delete_prefix(self, hashes: Sequence[bytes]) -> list[Deletion]:
+    async def _delete_prefix(self, prefix: Prefix) -> list[Deletion]:
         if not self._client.breakers.index_is_up:
             raise StoreError("it is out of use")
-        keys = self._keys.at_all_sizes(self._pages(hashes))
+        keys = self._keys.at_all_sizes(self._pages(prefix.hashes), prefix.tenant)
         if not await self._client.pending_writes.wait_for(keys, self._client.timeout):
             raise StoreError("some of these pages are still being saved; try again")
         return [await self._in_turn(partial(each.delete_pages, keys)) for each in self._connection.levels]
@@ -85,8 +95,12 @@ class PoolSteering:
     async def _delete_tenant(self, tenant: str) -> list[Deletion]:
         return [await self._in_turn(partial(each.delete_tenant, tenant)) for each in self._connection.levels]
 
-    async def _find(self, hashes: Sequence[bytes]) -> Found:
-        keys, ranks, groups = self._keys.on_all_ranks(self._pages(hashes)), self._keys.size, len(self._groups)
+    async def _find(self, prefix: Prefix) -> Found:
+        keys, ranks, groups = (
+            self._keys.on_all_ranks(self._pages(prefix.hashes), prefix.tenant),
+            self._keys.size,
+            len(self._groups),
+        )
         await self._client.pending_writes.wait_for(keys, self._client.timeout)
         async with self._client.lookup_turns:
             places = await self._client.locate(keys, self._client.timeout) if keys else []

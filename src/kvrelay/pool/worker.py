@@ -149,14 +149,18 @@ class PoolWorker(KvCacheConnectorWorker):
             await saver.catch_up()
             spec, groups = self.context.spec, range(len(self.context.spec.groups))
             pages = sorted((block, group) for group in groups for block in spec.needed_blocks(group, prefix.num_tokens))
-            keys = self.keys.on_all_ranks((group, prefix.block_hashes[block]) for block, group in pages)
+            keys = self.keys.on_all_ranks(
+                ((group, prefix.block_hashes[block]) for block, group in pages), prefix.tenant
+            )
             size = ceil_div(len(keys), _RENEWAL_SLICES) or 1  # in slices, since Mooncake keeps no order within a call
             with suppress(StoreError):
                 async with self.client.renewal_turns:
                     for start in reversed(range(0, len(keys), size)):
                         await self.client.contains(keys[start : start + size])
                     if prefix.retention:
-                        await keep_prefix(self.client, self.keys, spec, prefix.block_hashes, prefix.retention)
+                        await keep_prefix(
+                            self.client, self.keys, spec, prefix.block_hashes, prefix.retention, prefix.tenant
+                        )
         finally:
             self._renewals_ended += 1
 

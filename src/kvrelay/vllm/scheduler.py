@@ -53,6 +53,10 @@ class _Sequence:
     """The blocks that it did not compute."""
     num_offered: int = 0
 
+    @property
+    def tenant(self) -> str | None:
+        return tenant_of(self.request.cache_salt or None)
+
 
 class Scheduler:
     def __init__(self, config: VllmConfig, identity: Identity, cache: KVCacheManager) -> None:
@@ -173,7 +177,14 @@ class Scheduler:
         tokens, local_blocks = len(hashes) * size, seq.local_tokens // size
         seconds = self._estimator.seconds_for(range(tokens))
         return ConnectorRequest(
-            seq.id, request.num_preemptions, hashes, tokens, seconds, self._spec, lambda _, block: block < local_blocks
+            seq.id,
+            request.num_preemptions,
+            hashes,
+            tokens,
+            seconds,
+            self._spec,
+            lambda _, block: block < local_blocks,
+            tenant=seq.tenant,
         )
 
     def _same_load(self, prefix: ConnectorRequest, local_tokens: int) -> str | None:
@@ -190,7 +201,15 @@ class Scheduler:
         pages = tuple(self._pages(seq, range(tokens.start // size, self._spec.blocks_for(tokens.stop))))
         is_async, seconds = self.connection.config.async_load, self._estimator.seconds_for(tokens)
         load = PrefixLoad(
-            next(self._ids), seq.id, tokens.start, tokens.stop, is_async, pages, seconds, self._estimator.is_known
+            next(self._ids),
+            seq.id,
+            tokens.start,
+            tokens.stop,
+            is_async,
+            pages,
+            seconds,
+            self._estimator.is_known,
+            tenant=seq.tenant,
         )
         self._loading[request_id] = self._undelivered[request_id] = load
         self._note_adapter(seq, load.reservation_id)
@@ -213,7 +232,7 @@ class Scheduler:
         end = min(computed_tokens, seq.request.num_tokens) // self._spec.tokens_per_block
         if end <= seq.num_offered or self._has_new_weights or self._pool.save_when == "never" or seq.content is None:
             return
-        end, tenant = min(end, len(seq.content.hashes())), tenant_of(seq.request.cache_salt or None)
+        end, tenant = min(end, len(seq.content.hashes())), seq.tenant
         for ref in self._pages(seq, range(seq.num_offered, end)):
             is_passing = ref.block in self._spec.skipped_blocks(ref.group, seq.request.num_prompt_tokens - 1)
             is_reused = ref.block < seq.num_reused

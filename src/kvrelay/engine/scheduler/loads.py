@@ -165,7 +165,18 @@ class Loads:
         may_trim = may_skip and self._can_be_shared(reservation, pages)
         overdue_at = self._clock() + PATIENCE_SECONDS + seconds
         self._open[reservation.id] = Load(reservation, seq, table, pages, self._clock(), overdue_at, may_trim, start)
-        load = PrefixLoad(reservation.id, seq.id, start, end, reservation.is_async, pages, seconds, may_skip, may_trim)
+        load = PrefixLoad(
+            reservation.id,
+            seq.id,
+            start,
+            end,
+            reservation.is_async,
+            pages,
+            seconds,
+            may_skip,
+            may_trim,
+            seq.content.tenant,
+        )
         if reservation.ticket:
             self._undelivered_takes.append(Take(reservation.ticket, load))
         elif self._connector:
@@ -237,7 +248,15 @@ class Loads:
         is_local, seconds = cache.has_page(seq.content), self._estimator.seconds_for(range(prefix.num_tokens))
         retention = seq.content.request.retention
         return ConnectorRequest(
-            seq.id, seq.attempt, prefix.hashes, prefix.num_tokens, seconds, cache.spec, is_local, retention
+            seq.id,
+            seq.attempt,
+            prefix.hashes,
+            prefix.num_tokens,
+            seconds,
+            cache.spec,
+            is_local,
+            retention,
+            seq.content.tenant,
         )
 
 

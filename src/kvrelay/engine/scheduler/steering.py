@@ -19,8 +19,7 @@ from kvrelay.engine.scheduler.connector import Connector
 from kvrelay.engine.scheduler.intake import Intake
 from kvrelay.engine.scheduler.saves import Saves
 from kvrelay.errors import OverloadedError, RequestError
-from kvrelay.pool.inspection import NO_SALTS
-from kvrelay.pool.steering import Found
+from kvrelay.pool.steering import Found, Prefix
 
 MAX_OPEN_CALLS = 64
 SAVES_SECONDS = 5.0
@@ -100,8 +99,6 @@ class SteeringCalls:
             raise RequestError("", "pins are kept in a pool, and this server has none")
         if is_of_salt and request.cache_salt is None:
             raise RequestError("cache_salt", "name a prompt, a conversation or a cache_salt to delete")
-        if is_of_salt and self._pool and not self._pool.knows_salts:
-            raise RequestError("cache_salt", f"{NO_SALTS}, so nothing was deleted")
 
     def _forget_salt(self, request: Request) -> int:
         tenant = tenant_of(request.cache_salt)
@@ -128,12 +125,13 @@ class SteeringCalls:
             if action == "delete":  # the save would bring its page back
                 return _done(Refusal("unavailable", "some of these pages are still being saved; try again"))
         if action == "delete":
-            return pool.delete_prefix(content.hashes.whole)
+            return pool.delete_prefix(Prefix(content.hashes.whole, content.tenant))
+        prefix = Prefix(content.prefix.hashes, content.tenant)
         if action == "lookup":
-            return pool.look_up(content.prefix.hashes)
+            return pool.look_up(prefix)
         if action == "pin":
-            return pool.pin(_pin_name(content), content.prefix.hashes, call.steering.ttl_seconds)
-        return pool.release(_pin_name(content), content.prefix.hashes)
+            return pool.pin(_pin_name(content), prefix, call.steering.ttl_seconds)
+        return pool.release(_pin_name(content), prefix)
 
     def _answer(self, call: _Call, result: Any) -> Steered:
         if call.steering.action == "delete":

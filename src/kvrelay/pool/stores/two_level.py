@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from kvrelay.core.eviction import Priority
+from kvrelay.pool.keys import plain_key
 from kvrelay.pool.stores.base import Location, PageWrite, Read, Store, StoreError, Unwritable, Write
 
 log = logging.getLogger(__name__)
@@ -26,14 +27,14 @@ class TwoLevelStore:
 
     def contains(self, keys: Sequence[str]) -> list[bool]:
         """Asks the disk for all of them, or it would evict the pages that are used most."""
-        on_disk = _or_else(lambda: self._disk.contains(keys), [False] * len(keys))
+        on_disk = _or_else(lambda: self._disk.contains(_plain(keys)), [False] * len(keys))
         return [upper or lower for upper, lower in zip(self._memory.contains(keys), on_disk, strict=True)]
 
     def locate(self, keys: Sequence[str]) -> list[Location | None]:
         places = self._memory.locate(keys)
         if lacking := [index for index, place in enumerate(places) if place is None]:
             wanted = [keys[index] for index in lacking]
-            found = _or_else(lambda: self._disk.locate(wanted), [places[index] for index in lacking])
+            found = _or_else(lambda: self._disk.locate(_plain(wanted)), [places[index] for index in lacking])
             for index, place in zip(lacking, found, strict=True):
                 places[index] = place and Location(place.size, DISK, source="disk")
         return places
@@ -42,7 +43,7 @@ class TwoLevelStore:
         results = self._memory.read(keys, addresses, size)
         if lacking := [index for index, result in enumerate(results) if result is Read.MISSING]:
             wanted, targets = [keys[index] for index in lacking], [addresses[index] for index in lacking]
-            found = _or_else(lambda: self._disk.read(wanted, targets, size), [Read.MISSING] * len(lacking))
+            found = _or_else(lambda: self._disk.read(_plain(wanted), targets, size), [Read.MISSING] * len(lacking))
             for index, result in zip(lacking, found, strict=True):
                 results[index] = result
         return results
@@ -58,11 +59,11 @@ class TwoLevelStore:
         return [lower if lower is Write.DONE else upper for upper, lower in zip(in_memory, on_disk, strict=True)]
 
     def keep(self, keys: Sequence[str], priority: Priority) -> None:
-        self._disk.keep(keys, priority)
+        self._disk.keep(_plain(keys), priority)
         self._memory.keep(keys, priority)
 
     def remove(self, keys: Sequence[str]) -> None:
-        self._disk.remove(keys)
+        self._disk.remove(_plain(keys))
         self._memory.remove(keys)
 
     def register(self, address: int, size: int) -> None:
@@ -74,7 +75,9 @@ class TwoLevelStore:
 
     def _write_to_disk(self, pages: Sequence[PageWrite], size: int) -> list[Write]:
         try:
-            results = self._disk.write(pages, size)
+            results = self._disk.write(
+                [page._replace(key=plain_key(page.key)) if page.tenant else page for page in pages], size
+            )
         except StoreError as error:
             if self._disk_takes_pages:
                 log.warning("the pool's disk takes no pages, so they are saved to memory only: %s", error)
@@ -84,6 +87,11 @@ class TwoLevelStore:
             log.warning("the pool's disk takes pages again")
         self._disk_takes_pages = True
         return results
+
+
+def _plain(keys: Sequence[str]) -> list[str]:
+    """A folder records tenants itself, so its keys are the same under any memory."""
+    return list(map(plain_key, keys))
 
 
 def _or_else(call: Callable[[], T], fallback: T) -> T:

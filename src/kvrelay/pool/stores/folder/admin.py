@@ -14,6 +14,7 @@ import numpy as np
 from kvrelay.core.retention import MAX_PRIORITY
 from kvrelay.errors import ConfigError
 from kvrelay.pool.inspection import Deletion, ModelPages, Page, Status
+from kvrelay.pool.keys import plain_key
 from kvrelay.pool.stores.base import Read, StoreError
 from kvrelay.pool.stores.folder.access import Private
 from kvrelay.pool.stores.folder.database import LOCK_SECONDS, Database, Sql
@@ -85,7 +86,7 @@ class FolderAdmin:
     def delete_pages(self, keys: Sequence[str]) -> Deletion:
         with self._open() as database:
             with database.reading() as sql:
-                stored = list(Pages(sql).find(keys))
+                stored = list(Pages(sql).find(list(map(plain_key, keys))))
             return Deletion(deleted_pages=self._delete(database, IS_LISTED, stored))
 
     def delete_all(self) -> Deletion:

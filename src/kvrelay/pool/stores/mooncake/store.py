@@ -1,30 +1,42 @@
 """Mooncake Store as the pool's store. It stays the index, allocator and evictor, even for pages read in place."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import compress
-from typing import Any
+from typing import Any, TypeVar
 
 from kvrelay.core.eviction import Priority
 from kvrelay.errors import ConfigError
 from kvrelay.pool.config import MooncakeStoreConfig
-from kvrelay.pool.inspection import NO_SALTS, Deletion
+from kvrelay.pool.inspection import Deletion
+from kvrelay.pool.keys import TENANT_MARK, plain_key
 from kvrelay.pool.memory import Pinner
-from kvrelay.pool.stores.base import Location, PageWrite, Read, StoreError, Write, is_kept, keep_as_asked
+from kvrelay.pool.stores.base import Location, PageWrite, Read, Write, is_kept, keep_as_asked
+from kvrelay.pool.stores.mooncake.codes import (
+    BAD_PARAMETER,
+    EXISTS,
+    LEASE_EXPIRED,
+    MASTER_ERRORS,
+    NO_SPACE,
+    NOT_FOUND,
+    NOT_READY,
+    checked,
+)
+from kvrelay.pool.stores.mooncake.deletions import Deletions
 from kvrelay.pool.stores.mooncake.kept import KeptPages
 from kvrelay.pool.stores.mooncake.leases import Leases
 from kvrelay.pool.stores.mooncake.manifest import Manifest
 from kvrelay.pool.stores.mooncake.member import Member
 from kvrelay.pool.stores.mooncake.segments import LocalSegments
 
-_NO_SPACE, _BAD_PARAMETER, _NOT_READY, _NOT_FOUND, _EXISTS, _LEASE_EXPIRED = -200, -600, -703, -704, -705, -707
-_MASTER_ERRORS = {-900: "the master cannot be reached", -901: "the master does not answer"}
+T = TypeVar("T")
+
 _READS = {
     # The bytes did arrive, and the checksum will tell whether the page was replaced meanwhile.
-    _LEASE_EXPIRED: Read.DONE,
-    _BAD_PARAMETER: Read.WRONG_SIZE,
-    **dict.fromkeys([_NOT_READY, _NOT_FOUND, *_MASTER_ERRORS], Read.MISSING),
+    LEASE_EXPIRED: Read.DONE,
+    BAD_PARAMETER: Read.WRONG_SIZE,
+    **dict.fromkeys([NOT_READY, NOT_FOUND, *MASTER_ERRORS], Read.MISSING),
 }
-_WRITES = {0: Write.DONE, _EXISTS: Write.DONE, _NO_SPACE: Write.NO_ROOM}
+_WRITES = {0: Write.DONE, EXISTS: Write.DONE, NO_SPACE: Write.NO_ROOM}
 
 
 class MooncakeStore:
@@ -44,30 +56,38 @@ class MooncakeStore:
         self._home = manifest.master_segment or own_segment
         reads_directly = config.direct_reads and config.loads
         self._local_segments = LocalSegments(manifest.master_server_address, pinner) if reads_directly else None
+        self._deletions = Deletions(member)
         self._kept, self.leases = KeptPages(max_kept_pages), Leases()
         self.leases.renew(self._kept.keys, self.contains)
 
     def contains(self, keys: Sequence[str]) -> list[bool]:
-        return [code == 1 for code in _checked(self._store.batch_is_exist(list(keys)))]
+        found = [code == 1 for code in checked(self._store.batch_is_exist(list(keys)))]
+        if not all(found) and (plain := _plain_keys(keys, found)):
+            _fill(found, plain, self.contains([*plain.values()]))
+        return found
 
     def locate(self, keys: Sequence[str]) -> list[Location | None]:
         replicas = self._store.batch_get_replica_desc(list(keys))
-        return [self._best(replicas.get(key, ())) for key in keys]
+        places = [self._best(replicas.get(key, ())) for key in keys]
+        if not all(places) and (plain := _plain_keys(keys, places)):
+            _fill(places, plain, self.locate([*plain.values()]))
+        return places
 
     def read(self, keys: Sequence[str], addresses: Sequence[int], size: int) -> list[Read]:
         assert len(set(keys)) == len(keys), "Mooncake fills only one buffer for a key that comes twice"
         codes = self._store.batch_get_into(list(keys), list(addresses), [size] * len(keys))
-        return [_read_result(code, size) for code in codes]
+        results = [_read_result(code, size) for code in codes]
+        if plain := _plain_keys(keys, (code != NOT_FOUND for code in codes)):
+            _fill(results, plain, self.read([*plain.values()], [addresses[index] for index in plain], size))
+        return results
 
     def write(self, pages: Sequence[PageWrite], size: int) -> list[Write]:
-        unique = {page.key: page for page in pages}
-        results = self._put(list(unique.values()), size)
-        if absent := self._lease(results):
-            again = self._put([unique[key] for key in absent], size)
-            results |= again | dict.fromkeys(self._lease(again), Write.UNFINISHED)
-        if self._member.ledger:
-            stored = self._store.batch_get_replica_desc(_done(results))
-            self._member.ledger.count(place.transport_endpoint for page in stored.values() for place in _places(page))
+        deleted = self._deletions.covering(pages)
+        wanted = [page for page in pages if page.key not in deleted]
+        results = self._write(wanted, size) if wanted or not pages else {}
+        if deleted_meanwhile := self._deletions.covering(wanted):
+            self.remove(list(deleted_meanwhile))
+        results |= dict.fromkeys(deleted | deleted_meanwhile, Write.DECLINED)
         keep_as_asked(self, (page for page in pages if results[page.key] is Write.DONE))
         return [results[page.key] for page in pages]
 
@@ -83,10 +103,11 @@ class MooncakeStore:
         return Deletion(deleted_pages=len(stored))
 
     def delete_tenant(self, tenant: str) -> Deletion:
-        raise StoreError(NO_SALTS)
+        return self._deletions.delete(tenant)
 
     def remove(self, keys: Sequence[str]) -> None:
-        _checked(self._store.batch_remove(list(keys), True))  # by force: our own lookup has just leased them
+        names = list({*keys, *map(plain_key, keys)})
+        checked(self._store.batch_remove(names, True))  # by force: our own lookup has just leased them
 
     def register(self, address: int, size: int) -> None:
         if self._member.config.protocol == "rdma" and (code := self._store.register_buffer(address, size)) != 0:
@@ -97,9 +118,20 @@ class MooncakeStore:
             self._local_segments.close()
         self._member.close(in_use=not self.leases.close() or in_use)
 
+    def _write(self, pages: Sequence[PageWrite], size: int) -> dict[str, Write]:
+        unique = {page.key: page for page in pages}
+        results = self._put(list(unique.values()), size)
+        if absent := self._lease(results):
+            again = self._put([unique[key] for key in absent], size)
+            results |= again | dict.fromkeys(self._lease(again), Write.UNFINISHED)
+        if self._member.ledger:
+            stored = self._store.batch_get_replica_desc(_done(results))
+            self._member.ledger.count(place.transport_endpoint for page in stored.values() for place in _places(page))
+        return results
+
     def _put(self, pages: Sequence[PageWrite], size: int) -> dict[str, Write]:
         keys, addresses = [page.key for page in pages], [page.address for page in pages]
-        codes = _checked(self._store.batch_put_from(keys, addresses, [size] * len(keys), self._placement(pages)))
+        codes = checked(self._store.batch_put_from(keys, addresses, [size] * len(keys), self._placement(pages)))
         return {key: _WRITES.get(code, Write.FAILED) for key, code in zip(keys, codes, strict=True)}
 
     def _lease(self, results: dict[str, Write]) -> list[str]:
@@ -110,7 +142,7 @@ class MooncakeStore:
         """
         keys = _done(results)
         codes = self._store.batch_is_exist(keys) if keys else []
-        return [key for key, code in zip(keys, codes, strict=True) if code in (0, _NOT_READY)]
+        return [key for key, code in zip(keys, codes, strict=True) if code in (0, NOT_READY)]
 
     def _placement(self, pages: Sequence[PageWrite]) -> Any:
         library, config = self._member.library, self._config
@@ -145,11 +177,15 @@ def _places(replicas: Sequence[Any]) -> list[Any]:
     return [replica.get_memory_descriptor().buffer_descriptor for replica in replicas if replica.is_memory_replica()]
 
 
-def _checked(codes: list[int]) -> list[int]:
-    for code, meaning in _MASTER_ERRORS.items():
-        if code in codes:
-            raise StoreError(meaning)
-    return codes
+def _plain_keys(keys: Sequence[str], found: Iterable[object]) -> dict[int, str]:
+    """By index, for those that were not found and name a tenant. Version 0.1 stored such pages without that."""
+    missing = (index for index, each in enumerate(found) if not each)
+    return {index: plain_key(keys[index]) for index in missing if TENANT_MARK in keys[index]}
+
+
+def _fill(results: list[T], indices: Iterable[int], values: list[T]) -> None:
+    for index, value in zip(indices, values, strict=True):
+        results[index] = value
 
 
 def _read_result(code: int, size: int) -> Read:
