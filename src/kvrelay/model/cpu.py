@@ -15,7 +15,18 @@ from kvrelay.model.mixins import mix_in
 
 _LIKE_LLAMA = {
     f"{family}RMSNorm"
-    for family in ("Llama", "Qwen2", "Qwen3", "Mistral", "Ministral", "Phi3", "Mixtral", "Qwen3Moe", "Glm4Moe")
+    for family in (
+        "Llama",
+        "Qwen2",
+        "Qwen3",
+        "Mistral",
+        "Ministral",
+        "Ministral3",
+        "Phi3",
+        "Mixtral",
+        "Qwen3Moe",
+        "Glm4Moe",
+    )
 }
 """Gemma's and gpt-oss's round elsewhere."""
 

@@ -24,6 +24,8 @@ _GEMMAS = ("Gemma2", "Gemma3")
 """Their norms add 1 to the weights, and a layer also norms what it adds to the residual."""
 _WITH_SOFTMAX_ROUTERS = ("Mixtral", "Qwen3Moe", "GptOss")
 _FAMILIES = ("Llama", "Qwen2", "Qwen3", "Mistral", "Ministral", "Phi3", "Glm4Moe", *_GEMMAS, *_WITH_SOFTMAX_ROUTERS)
+_WITH_OTHER_ATTENTION = ("Ministral3",)
+"""It scales queries by their position."""
 _GATINGS = {"SiLU": Gating("silu"), "SiLUActivation": Gating("silu"), "GELUTanh": Gating("gelu_tanh")}
 """By the class of the activation."""
 
@@ -49,11 +51,11 @@ class _Layer(nn.Module):
     """After attention, before the MLP, and after it."""
 
     def forward(
-        self, hidden_states: Tensor | Residual, position_embeddings: tuple[Tensor, Tensor], **_: Any
+        self, hidden_states: Tensor | Residual, position_embeddings: tuple[Tensor, Tensor], **others: Any
     ) -> Residual:
         after_attention, before_mlp, after_mlp = self.fused_norms
         total, x = self.input_layernorm.after_adding(hidden_states)
-        attended = self.self_attn(hidden_states=x, position_embeddings=position_embeddings)[0]
+        attended = self.self_attn(hidden_states=x, position_embeddings=position_embeddings, **others)[0]
         total, x = before_mlp.after_adding(Residual(total, attended, after_attention))
         update = self.mlp(x)
         return Residual(total, update[0] if isinstance(update, tuple) else update, after_mlp)
@@ -129,7 +131,7 @@ def fuse(owners: Iterable[Any], asked: Iterable[Asked]) -> None:
 
 def _family(module: nn.Module, kind: str) -> str | None:
     name = type(module).__name__.removesuffix(kind)
-    return name if name in _FAMILIES else None
+    return name if name in _FAMILIES or (name in _WITH_OTHER_ATTENTION and kind != "Attention") else None
 
 
 def _fuse_norms(owner: nn.Module) -> None:
