@@ -16,6 +16,10 @@ def shared(first, second, salts=(None, None)):
     return prompt.lengths[index.match(prompt, len(prompt.keys))]
 
 
+def ids(tokens):
+    return read_prompt({"prompt": tokens}, None)
+
+
 def user(content):
     return {"role": "user", "content": content}
 
@@ -55,7 +59,7 @@ def test_an_image_counts_by_its_identity_and_not_by_its_bytes():
 
 
 def test_a_prompt_has_few_keys_however_long():
-    assert len(Prompt.of((1,) * 32768).keys) == 64
+    assert len(ids([1] * 32768).keys) == 64
     huge = Prompt.of("x" * 8 * MAX_TOKENS)
     assert (huge.tokens, len(huge.keys)) == (MAX_TOKENS, 104)
 
@@ -71,7 +75,7 @@ def test_any_body_is_read_since_refusing_is_for_the_server(body):
 
 
 def test_the_index_gives_up_the_end_of_its_oldest_prompt():
-    index, old, new = PrefixIndex(), Prompt.of((1,) * 128), Prompt.of((2,) * 128)
+    index, old, new = PrefixIndex(), ids([1] * 128), ids([2] * 128)
     index.add(old)
     index.add(new)
     index.trim(100, 192)

@@ -26,12 +26,11 @@ def create_app(router: Router, api_key: str | None) -> FastAPI:
 
 
 def _add_relayed_routes(app: FastAPI, router: Router) -> None:
-    @app.post("/v1/completions")
-    @app.post("/v1/chat/completions")
-    @app.post("/v1/responses")
-    @app.post("/v1/messages")
     async def generate(request: Request) -> Response:
         return Responder(partial(router.generate, await Call.read(request)))
+
+    for path in ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"):
+        app.add_route(path, generate, ["POST"])  # a plain route, since FastAPI's own take time to find their arguments
 
     @app.get("/v1/models")
     @app.get("/v1/models/{name:path}")

@@ -1,27 +1,23 @@
 """A client's request, as it is passed on."""
 
-import codecs
 import re
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 from urllib.parse import quote, urlencode
 
-from pydantic import RootModel
-from pydantic_core import to_json
 from starlette.requests import Request
-from starlette.types import Message
 
 from kvrelay.errors import RequestError
+from kvrelay.router.body import Json, encode_json, read_json
 from kvrelay.router.prompt import Prompt, read_prompt
 from kvrelay.web.apis import Api, api_of
-from kvrelay.web.request import CONVERSATION_HEADERS, as_utf8, body_limit, read_body
+from kvrelay.web.request import CONVERSATION_HEADERS, as_utf8, body_limit
 from kvrelay.web.response_ids import ResponseId, item_type
-
-Json = dict[str, Any]
 
 _TRACE_HEADERS = ("traceparent", "tracestate")
 _PASSED_HEADERS = ("authorization", "x-api-key", "x-cache-salt", "x-request-id", *_TRACE_HEADERS, *CONVERSATION_HEADERS)
 _TAKE_IMAGES = ("/v1/chat/completions", "/v1/responses", "/v1/messages", "/tokenize", "/cache/")
+_TAKE_IDS = ("/v1/completions", "/cache/")
 _UNFIT_FOR_A_HEADER = re.compile("[\x00-\x08\x0a-\x1f\x7f\udc80-\udcff]")
 
 
@@ -35,7 +31,7 @@ class Call:
     method: str = "POST"
     query: str = ""
     as_sent: bytes | None = None
-    """The body, while it is unchanged. To encode token ids again would double the router's work."""
+    """The body, while it is unchanged."""
 
     @classmethod
     async def read(cls, request: Request) -> Self:
@@ -43,7 +39,9 @@ class Call:
         if ".." in path.split("/"):  # in a model's name, it would lead to any route of the server
             raise RequestError("model", "a model's name cannot have '..' between slashes")
         max_bytes = body_limit(path.startswith(_TAKE_IMAGES))  # only a server knows whether its model reads images
-        body, as_sent = await _read_json(request, max_bytes) if request.method == "POST" else (None, None)
+        body, as_sent = None, None
+        if request.method == "POST":
+            body, as_sent = await read_json(request, max_bytes, may_have_ids=path.startswith(_TAKE_IDS))
         headers = [(name, _as_text(name, value)) for name, value in request.headers.items() if name in _PASSED_HEADERS]
         return cls(quote(path), headers, body, request.method, urlencode(request.query_params.multi_items()), as_sent)
 
@@ -91,21 +89,7 @@ class Call:
         return replace(self, body=kept | added, as_sent=None)
 
     def encoded_body(self) -> bytes | None:
-        if self.as_sent or self.body is None:
-            return self.as_sent
-        # NaN stays NaN, for the server to refuse. As null it would ask for the default.
-        return to_json(self.body, inf_nan_mode="constants")
-
-
-async def _read_json(request: Request, max_bytes: int) -> tuple[Json, bytes]:
-    pieces = []
-
-    async def receive() -> Message:
-        pieces.append((message := await request.receive()).get("body", b""))
-        return message
-
-    body = await read_body(Request(request.scope, receive), RootModel[Json], max_bytes)
-    return body.root, b"".join(pieces).removeprefix(codecs.BOM_UTF8)
+        return self.as_sent if self.as_sent or self.body is None else encode_json(self.body)
 
 
 def _is_a_name(value: object) -> bool:

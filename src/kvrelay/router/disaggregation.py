@@ -11,7 +11,8 @@ from msgspec import Raw
 
 from kvrelay.errors import RequestError
 from kvrelay.router.backend import Backend
-from kvrelay.router.call import Call, Json
+from kvrelay.router.body import Json
+from kvrelay.router.call import Call
 from kvrelay.router.fleet import Fleet
 from kvrelay.router.reply import object_at, parse
 from kvrelay.web.apis import Api

@@ -1,12 +1,14 @@
 """Sends a call to one of several servers that can stand in for each other, and relays its reply."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from msgspec import Raw
 
 from kvrelay.router.backend import Backend, ServerFault, no_server
-from kvrelay.router.call import Call, Json
+from kvrelay.router.body import Json
+from kvrelay.router.call import Call
 from kvrelay.router.placement import Policy
 from kvrelay.router.reply import Reply, parse, read_reply
 from kvrelay.web.apis import Api
@@ -72,11 +74,13 @@ class Fleet:
             was_up, reply = backend.is_up, None
             try:
                 reply = await stack.enter_async_context(exchange(backend, call))
+                asyncio.get_running_loop().call_soon(placement.settle, True)  # once the first token is passed on
                 return reply
             except ServerFault as error:
                 fault = error if was_up else fault
             finally:
-                placement.settle(reply is not None)
+                if reply is None:
+                    placement.settle(False)
         raise fault
 
     def _candidates(self, tried: list[Backend]) -> list[Backend]:

@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from itertools import islice, pairwise
 from typing import Any, Self
 
+import numpy as np
 from pydantic_core import to_json
+
+from kvrelay.router.body import TokenIds
 
 CHARS_PER_TOKEN = 4
 IMAGE_TOKENS = 512
@@ -14,6 +17,8 @@ MAX_TOKENS = 1 << 20
 MAX_VALUES = 20_000
 """No more of a prompt is read than this many tokens, or this many JSON values."""
 
+_MAX_ID_CHARS = 8
+_BLANKS = b" \n\r\t"
 _IMAGES = ("image", "image_url", "input_image")
 _NOT_TEXT = frozenset(
     ("role", "type", "id", "status", "signature", "encrypted_content", "cache_control", "prompt_cache_breakpoint")
@@ -40,13 +45,11 @@ class Prompt:
     """In tokens, of the first so many keys. So it begins with 0."""
 
     @classmethod
-    def of(cls, content: str | tuple[int, ...], scope: object = None) -> Self:
-        """`content` is text or token ids. Prompts of different scopes share no key."""
-        scale = CHARS_PER_TOKEN if isinstance(content, str) else 1
-        tokens = min(len(content) // scale, MAX_TOKENS)
-        lengths = [0, *_CUTS[: bisect_left(_CUTS, tokens)], tokens]
+    def of(cls, content: str | TokenIds, scope: object = None) -> Self:
+        """Prompts of different scopes share no key."""
+        lengths, pieces = _cut_text(content) if isinstance(content, str) else _cut_ids(content)
         key = hash(to_json(scope))
-        return cls([key := hash((key, content[a * scale : b * scale])) for a, b in pairwise(lengths)], lengths)
+        return cls([key := hash((key, piece)) for piece in pieces], lengths)
 
     @property
     def tokens(self) -> int:
@@ -59,10 +62,29 @@ def read_prompt(fields: Mapping[str, Any], header_salt: str | None) -> Prompt:
     prompt = fields.get("prompt")
     if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
         prompt = prompt[0]
-    try:
-        return Prompt.of(tuple(prompt) if isinstance(prompt, list) else _text(prompt or _parts(fields)), scope)
-    except TypeError:  # lists or objects among the token ids, which a server will refuse
-        return Prompt.of("")
+    if isinstance(prompt, list):
+        prompt = TokenIds(to_json(prompt)[1:-1])
+    return Prompt.of(prompt if isinstance(prompt, TokenIds) else _text(prompt or _parts(fields)), scope)
+
+
+def _lengths(tokens: int) -> list[int]:
+    tokens = min(tokens, MAX_TOKENS)
+    return [0, *_CUTS[: bisect_left(_CUTS, tokens)], tokens]
+
+
+def _cut_text(text: str) -> tuple[list[int], list[str]]:
+    lengths = _lengths(len(text) // CHARS_PER_TOKEN)
+    return lengths, [text[start * CHARS_PER_TOKEN : end * CHARS_PER_TOKEN] for start, end in pairwise(lengths)]
+
+
+def _cut_ids(ids: TokenIds) -> tuple[list[int], list[bytes]]:
+    """At their commas. Clients differ in the blanks that they write."""
+    text = b",%b," % ids.text[: _MAX_ID_CHARS * MAX_TOKENS]
+    if any(blank in text for blank in _BLANKS):
+        text = text.translate(None, _BLANKS)
+    commas = np.flatnonzero(np.frombuffer(text, np.uint8) == ord(","))
+    lengths = _lengths(len(commas) - 1)
+    return lengths, [text[start:end] for start, end in pairwise(commas[lengths].tolist())]
 
 
 def _parts(fields: Mapping[str, Any]) -> list[object]:

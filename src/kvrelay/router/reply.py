@@ -8,7 +8,7 @@ import aiohttp
 import msgspec
 
 from kvrelay.router.backend import Backend, ServerFault
-from kvrelay.router.call import Json
+from kvrelay.router.body import Json
 from kvrelay.system.sizes import MIB
 from kvrelay.web.apis import Api
 from kvrelay.web.errors import HttpError

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kvrelay.router.backend import Backend, ServerFault, no_server
-from kvrelay.router.call import Call, Json
+from kvrelay.router.body import Json
+from kvrelay.router.call import Call
 from kvrelay.router.fleet import Fleet, exchange
 from kvrelay.router.reply import object_at, parse
 from kvrelay.web.errors import UNKNOWN_CONVERSATION, HttpError

@@ -7,7 +7,8 @@ from msgspec import Raw
 
 from kvrelay.core.affinity import remember
 from kvrelay.router.backend import Backend, ServerFault, no_server
-from kvrelay.router.call import Call, Json
+from kvrelay.router.body import Json
+from kvrelay.router.call import Call
 from kvrelay.router.fleet import Fleet, exchange
 from kvrelay.router.reply import object_at, parse
 from kvrelay.web.errors import HttpError
