@@ -1,12 +1,15 @@
 """Replay a trace on four tiny servers behind each router, and on one server that has all their cache.
 
-Prompts are text, which every router can read, and no request names a conversation.
+Prompts are text, which every router can read, and no request names a conversation. With a pool every router
+leaves the servers the same tokens to compute, so they differ by less than a machine's pace can change within a minute.
+The routers therefore take turns, in an order that is reversed for each round.
 """
 
 import shutil
 import subprocess
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
+from contextlib import ExitStack
 from itertools import islice, product
 from pathlib import Path
 from statistics import mean
@@ -61,6 +64,14 @@ def start_vllm_router(program, servers, stack):
     return client
 
 
+def start_router(name, cluster, servers, options, stack):
+    if name == "vllm-router":
+        return start_vllm_router(options.vllm_router, servers, stack)
+    router = cluster.start_router(servers, "--policy", name)
+    stack.callback(router.process.stop)
+    return router.wait_ready().client
+
+
 def cpu_seconds(servers):
     fronts = [psutil.Process(server.process.popen.pid) for server in servers]
     return sum(sum(each.cpu_times()[:2]) for front in fronts for each in (front, *front.children()))
@@ -86,14 +97,15 @@ def replay(label, front, servers, rows, options, joint_rate=None):
         max(each[name] for each in added) / mean(each[name] for each in added)
         for name in ("generation_tokens_total", "prompt_tokens_computed_total")
     )
+    first_token_s = mean(each.reply.first_token_s for each in exchanges)
     print(
         f"{label}: {device:.1%} device hits ({device / (joint_rate or device):.0%} of the joint cache's), "
         f"{hits.rate:.1%} in all; busiest server {requests:.2f}x the mean requests, {computed:.2f}x the mean prefill; "
         f"{cpu_s * 1e3:.1f} ms of the servers' CPU for a request; "
-        f"mean first token {mean(each.reply.first_token_s for each in exchanges) * 1e3:.0f} ms",
+        f"mean first token {first_token_s * 1e3:.0f} ms",
         flush=True,
     )
-    return device
+    return device, first_token_s
 
 
 def add_options(parser):
@@ -103,6 +115,7 @@ def add_options(parser):
     parser.add_argument("--servers", type=int, default=4)
     parser.add_argument("--cache-tokens", type=int, default=65536, help="of each server")
     parser.add_argument("--concurrency", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=2, help="of replays behind each router")
     parser.add_argument("--no-pool", action="store_true")
     parser.add_argument("--vllm-router", metavar="PROGRAM", help="also measure its cache-aware policy")
 
@@ -122,13 +135,14 @@ def main(options, stack):
     servers = [start(f"server {number}", options.cache_tokens, **pool) for number in range(options.servers)]
     for server in (joint, *servers):
         server.wait_ready()
-    joint_rate = replay("one joint cache", joint.client, [joint], rows, options)
+    joint_rate, _ = replay("one joint cache", joint.client, [joint], rows, options)
     joint.process.stop()
-    for policy in ("cache-aware", "round-robin"):
-        router = cluster.start_router(servers, "--policy", policy).wait_ready()
-        replay(policy, router.client, servers, rows, options, joint_rate)
-        router.process.stop()
-    if options.vllm_router:
-        replay(
-            "vllm-router", start_vllm_router(options.vllm_router, servers, stack), servers, rows, options, joint_rate
-        )
+    names, waits = ["cache-aware", "round-robin", *["vllm-router"] * bool(options.vllm_router)], defaultdict(list)
+    for number in range(options.rounds):
+        for name in reversed(names) if number % 2 else names:
+            with ExitStack() as running:
+                front = start_router(name, cluster, servers, options, running)
+                waits[name].append(replay(name, front, servers, rows, options, joint_rate)[1])
+    for name, each in waits.items():
+        share = mean(each) / mean(waits["round-robin"])
+        print(f"{name}, all rounds: mean first token {mean(each) * 1e3:.0f} ms, {share:.2f} of round-robin's")
