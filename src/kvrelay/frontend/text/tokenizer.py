@@ -51,7 +51,7 @@ class PretrainedTokenizer:
         self.plain_text = PlainText(self._backend, self.dialect.markers_within_turn, between_turns)
         is_byte_level = "ByteLevel" in repr(self._backend.decoder)  # alone, or as one step of a sequence
         self._byte_of_letter = {letter: byte for byte, letter in bytes_to_unicode().items()} if is_byte_level else {}
-        self.token_bytes = lru_cache(maxsize=1 << 16)(self._token_bytes)
+        self.token_bytes = lru_cache(maxsize=1 << 18)(self._token_bytes)  # room for any vocabulary in use
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # The batch call releases the GIL; the single one does not.
@@ -107,8 +107,11 @@ class PretrainedTokenizer:
     def _token_bytes(self, token: int) -> bytes:
         """One token's own bytes, which may be only part of a character, and so cannot be had from `decode`."""
         piece: str = self._backend.id_to_token(token) or ""  # a model's vocabulary may be padded
-        if table := self._byte_of_letter:  # an added token may have letters that stand for no byte
-            return bytes(table[letter] for letter in piece) if table.keys() >= set(piece) else piece.encode()
+        if table := self._byte_of_letter:
+            try:
+                return bytes(map(table.__getitem__, piece))
+            except KeyError:  # an added token may have letters that stand for no byte
+                return piece.encode()
         if byte := _BYTE_PIECE.fullmatch(piece):
             return bytes.fromhex(byte[1])
         if "▁" in piece:  # SentencePiece's space, which its decoder strips from the start of a text
