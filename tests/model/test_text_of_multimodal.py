@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoTokenizer
+from transformers import AutoModelForImageTextToText, AutoTokenizer
 
 from kvrelay.bench.model_shape import ModelShape
 from kvrelay.core.messages import Ready
@@ -16,8 +16,9 @@ from kvrelay.frontend.text.chat import Chat
 from kvrelay.frontend.text.prompts import PromptEncoder
 from kvrelay.frontend.text.tokenizer import load_tokenizer
 from kvrelay.model.load import load_module, read_config
+from tests.support.adapters import peft_model, save_adapter
 from tests.support.models import edited_copy, random_prompt, reference_model, reference_tokens, save_tiny_model
-from tests.support.parity import check_shared
+from tests.support.parity import check_shared, uncached_tokens
 from tests.support.real_templates import real_template
 from tests.support.templates import save_tokenizer
 
@@ -109,3 +110,11 @@ def test_the_processors_template_takes_text_and_an_image_is_refused(model_type, 
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
     with pytest.raises(RequestError, match="reads only text, and a message has an image"):
         encoder.encode_chat(Chat([{"role": "user", "content": [image]}]))
+
+
+def test_an_adapter_that_was_made_for_the_whole_model_equals_peft(tiny_model, start_engine, tmp_path):
+    model, whole = tiny_model("mistral3"), AutoModelForImageTextToText
+    adapter = save_adapter(tmp_path, model, loader=whole, target_modules=r".*language_model.*_proj")
+    expected = uncached_tokens(peft_model(model, adapter, whole), PROMPTS[0], 8)
+    assert start_engine(model, lora_adapters={"x": adapter}).generate(PROMPTS[0], adapter="x").tokens == expected
+    assert expected != reference_tokens(model, PROMPTS[0])

@@ -7,7 +7,6 @@ import torch
 
 from kvrelay.checkpoint.eos import eos_tokens
 from kvrelay.config.settings import Settings
-from kvrelay.errors import ConfigError
 from kvrelay.model import hook, sharding
 from kvrelay.model.attention_dp import SharedMlps
 from kvrelay.model.drafts.load import load_draft
@@ -16,7 +15,6 @@ from kvrelay.model.load import move_module, read_module
 from kvrelay.model.long_rope import fix_factors
 from kvrelay.model.lora import Adapters
 from kvrelay.model.paged_model import Attachments, PagedModel
-from kvrelay.model.quantized.modules import describe
 from kvrelay.model.sharding import Group
 from kvrelay.model.vision import vision_of
 
@@ -35,8 +33,6 @@ def assemble(settings: Settings, device: torch.device, group: Group | None) -> t
     is_named = bool(group or settings.kv_connector_config or settings.cache_transceiver_config)
     module = read_module(folder, settings.dtype, device, settings.load_format, attention)
     fix_factors(module.model, settings.max_seq_len)
-    if group and describe(module):
-        raise ConfigError("a quantized model is not supported with a tensor_parallel_size above 1")
     if not group:  # else only once it is cut, as the whole may not fit
         move_module(module, device)
     name = fingerprint(module, group.size if group else 1) if is_named else ""

@@ -18,6 +18,7 @@ from kvrelay.kernels.layer_ops import Norm
 from kvrelay.model.experts import Experts
 from kvrelay.model.hook import Asked
 from kvrelay.model.mixins import mix_in
+from kvrelay.model.quantized.modules import QuantizedLinear, join_quantized
 from kvrelay.model.residual import Residual
 
 _GEMMAS = ("Gemma2", "Gemma3")
@@ -73,6 +74,8 @@ class _Attention(nn.Module):
     def forward(self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], **_: Any) -> Any:
         if isinstance(self.fused_qkv, Weights):
             qkv = products.multiply(hidden_states[0], self.fused_qkv)
+        elif len(self.fused_qkv) == 1:
+            qkv = _project(self.fused_qkv[0], hidden_states[0])
         else:
             qkv = torch.cat([projection(hidden_states) for projection in self.fused_qkv], dim=-1)
         cos, sin = (angles.contiguous() for angles in position_embeddings)
@@ -84,13 +87,13 @@ class _Attention(nn.Module):
 
 class _Mlp(nn.Module):
     fused_gating: Gating
-    fused_widening: Weights | None
+    fused_widening: Weights | list[nn.Module]
     down_proj: nn.Module
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.fused_widening:
+        if isinstance(self.fused_widening, Weights):
             return _project(self.down_proj, products.multiply_gated(x[0], self.fused_widening, self.fused_gating))
-        both = [projection(x)[0] for projection in _widening(self)]
+        both = [projection(x)[0] for projection in self.fused_widening]
         gate, up = both if len(both) == 2 else both[0].chunk(2, dim=-1)
         return _project(self.down_proj, products.gated(gate, up, self.fused_gating))
 
@@ -157,7 +160,7 @@ def _fuse_layer(layer: Any, asked: Asked) -> None:
 
 def _fuse_attention(attention: Any, family: str, asked: Asked) -> None:
     projections = _present(attention, "qkv_proj", "q_proj", "k_proj", "v_proj")
-    attention.fused_qkv = _joined(projections) if all(map(_is_plain, projections)) else projections
+    attention.fused_qkv = _joined(projections)
     attention.fused_norms = tuple(norm.fused for norm in _present(attention, "q_norm", "k_norm")) or None
     attention.fused_shape, attention.repeats_angles = (asked.heads, asked.head_dim), family != "GptOss"
     mix_in(attention, _Attention)
@@ -171,8 +174,7 @@ def _fuse_mlp(mlp: Any) -> None:
         if (_family(mlp, "SparseMoeBlock") or _family(mlp, "MLP")) in _WITH_SOFTMAX_ROUTERS:
             mix_in(mlp, _Mixture)
     elif _family(mlp, "MLP") and (gating := _gating(mlp)):
-        widening = _widening(mlp)
-        mlp.fused_gating, mlp.fused_widening = gating, _joined(widening) if all(map(_is_plain, widening)) else None
+        mlp.fused_gating, mlp.fused_widening = gating, _joined(_widening(mlp))
         mix_in(mlp, _Mlp)
 
 
@@ -197,6 +199,8 @@ def _is_plain(projection: nn.Module) -> bool:
 
 def _project(projection: Any, x: Tensor) -> Tensor:
     """In parts."""
+    if type(projection) is QuantizedLinear:
+        return projection.in_parts(x)
     return (
         products.multiply(x, Weights(projection.weight, projection.bias))
         if _is_plain(projection)
@@ -204,8 +208,10 @@ def _project(projection: Any, x: Tensor) -> Tensor:
     )
 
 
-def _joined(projections: list[nn.Linear]) -> Weights:
+def _joined(projections: list[Any]) -> Weights | list[nn.Module]:
     """Alone, the products for keys and values are too small to use the memory's bandwidth."""
+    if not all(map(_is_plain, projections)):
+        return [joined] if (joined := join_quantized(projections)) else projections
     has_bias = projections[0].bias is not None
     return Weights(_join([p.weight for p in projections]), _join([p.bias for p in projections]) if has_bias else None)
 

@@ -16,7 +16,7 @@ from kvrelay.model.mixins import mix_in
 
 MAX_ADAPTERS = 64
 
-_IN_A_LAYER = re.compile(r"model\.(?:text_model\.)?layers\.(\d+)\.(.+)")
+_IN_A_LAYER = re.compile(r"(?:language_model\.)?model\.(?:text_model\.|language_model\.)?layers\.(\d+)\.(.+)")
 
 _Placed = dict[tuple[int, str], Update]
 """One adapter, by layer and by a projection's name within the layer."""

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from kvrelay.errors import ConfigError
 from kvrelay.kernels.capture import outside_graphs
+from kvrelay.model.quantized.modules import QuantizedExperts, QuantizedLinear
 from kvrelay.model.residual import add_parts
 
 _WIDENING = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
@@ -80,7 +81,7 @@ def cut_mlps(layers: Iterable[Any], group: Group, *, whole_experts: bool = False
             _cut_projections(module, group)
             if isinstance(fused := getattr(module, "gate_up_proj", None), nn.Linear):
                 _cut_outputs(fused, group, (1, 1))
-            elif fused is not None:
+            elif fused is not None or isinstance(module, QuantizedExperts):
                 (_deal_experts if whole_experts else _cut_experts)(module, group)
 
 
@@ -122,27 +123,41 @@ def _cut_projections(parent: nn.Module, group: Group) -> None:
 
 
 def _cut_outputs(linear: Any, group: Group, parts: Sequence[int] = (1,)) -> None:
-    for name in ("weight", "bias", "lora_b"):
+    for name in ("bias", "lora_b"):
         _keep(linear, name, 0, group, parts)
-    linear.out_features = linear.weight.shape[0]
+    if isinstance(linear, QuantizedLinear):
+        linear.keep_outputs(_shares(linear.out_features, group, parts))
+    else:
+        _keep(linear, "weight", 0, group, parts)
+        linear.out_features = linear.weight.shape[0]
 
 
 def _cut_inputs(linear: Any, group: Group) -> None:
-    for name in ("weight", "lora_a"):
-        _keep(linear, name, 1, group)
+    _keep(linear, "lora_a", 1, group)
     _add_once(linear, "bias", group)
-    linear.in_features = linear.weight.shape[1]
+    if isinstance(linear, QuantizedLinear):
+        linear.keep_inputs(*_shares(linear.in_features, group))
+    else:
+        _keep(linear, "weight", 1, group)
+        linear.in_features = linear.weight.shape[1]
 
 
 def _deal_experts(experts: Any, group: Group) -> None:
     if (count := experts.num_experts) < group.size:
         raise ConfigError(f"moe_expert_parallel_size is {group.size}, but a layer has only {count} experts")
+    if isinstance(experts, QuantizedExperts):
+        experts.keep_experts(share(count, group.rank, group.size))
+        return
     experts.own = share(count, group.rank, group.size)
     for name, _ in [*experts.named_parameters(), *experts.named_buffers()]:
         _keep(experts, name, 0, group)
 
 
 def _cut_experts(experts: Any, group: Group) -> None:
+    if isinstance(experts, QuantizedExperts):
+        experts.keep_width(*_shares(experts.width, group))
+        _add_once(experts, "narrowing_bias", group)
+        return
     is_transposed = hasattr(experts, "gate_up_proj_bias")  # gpt-oss, which also has gate and up in turns
     width = experts.down_proj.shape[1 if is_transposed else 2]
     unit = math.gcd(width, _ROW_ALIGNMENT_BYTES // experts.down_proj.element_size())
@@ -157,14 +172,19 @@ def _cut_experts(experts: Any, group: Group) -> None:
 
 
 def _keep(module: nn.Module, name: str, dim: int, group: Group, parts: Sequence[int] = (1,), unit: int = 1) -> None:
-    """Keep this rank's share of each part of a tensor. `parts` are their relative lengths."""
-    if (tensor := getattr(module, name, None)) is None:
-        return
-    kept = []
-    for part in tensor.data.split([tensor.shape[dim] * part // sum(parts) for part in parts], dim):
-        own = share(part.shape[dim] // unit, group.rank, group.size)
-        kept.append(part.narrow(dim, own.start * unit, len(own) * unit))
-    tensor.data = torch.cat(kept, dim)
+    if (tensor := getattr(module, name, None)) is not None:
+        kept = _shares(tensor.shape[dim], group, parts, unit)
+        tensor.data = torch.cat([tensor.data.narrow(dim, own.start, len(own)) for own in kept], dim)
+
+
+def _shares(total: int, group: Group, parts: Sequence[int] = (1,), unit: int = 1) -> list[range]:
+    """This rank's share of each part of `total`. `parts` are their relative lengths."""
+    kept, start = [], 0
+    for length in (total * part // sum(parts) for part in parts):
+        own = share(length // unit, group.rank, group.size)
+        kept.append(range(start + own.start * unit, start + own.stop * unit))
+        start += length
+    return kept
 
 
 def _add_once(module: nn.Module, name: str, group: Group) -> None:

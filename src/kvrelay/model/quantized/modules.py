@@ -41,7 +41,7 @@ class QuantizedLinear(nn.Linear):
         self.out_features = self.matrix.num_outputs
 
     def keep_inputs(self, kept: range) -> None:
-        if self.rounding and self.rounding.by_group and kept.start % self.matrix.group:
+        if self.rounding and self.rounding.by_group and len(kept) % self.matrix.group:
             raise ConfigError(
                 f"this tensor_parallel_size would cut a matrix of {self.in_features} inputs inside its FP8 blocks of "
                 f"{self.matrix.group}; use one that divides {self.in_features / self.matrix.group:g}"
@@ -111,7 +111,7 @@ def depends_on_ranks(model: nn.Module) -> bool:
     return any(isinstance(each, QuantizedLinear) and each.rounding == Rounding() for each in model.modules())
 
 
-def join(linears: Sequence[Any]) -> QuantizedLinear | None:
+def join_quantized(linears: Sequence[Any]) -> QuantizedLinear | None:
     """One with the outputs of them all, whose tensors theirs become views of. None if they cannot be joined."""
     if any(type(each) is not QuantizedLinear or each.rounding != linears[0].rounding for each in linears):
         return None
