@@ -67,6 +67,10 @@ def test_flags_by_the_names_of_other_servers(tmp_path, settings_of):
     assert (cache.max_tokens, cache.free_gpu_memory_fraction) == (9, 0.4)
 
 
+def test_quantization_at_load(settings_of):
+    assert [settings_of(flags).quantization for flags in ("", "--quantization FP8", "-q fp8")] == [None, "fp8", "fp8"]
+
+
 def test_a_command_line_that_was_written_for_vllm(tmp_path, settings_of):
     (file := tmp_path / "config.yaml").write_text("kv_cache_config: {max_tokens: 9, enable_block_reuse: false}")
     settings = settings_of(

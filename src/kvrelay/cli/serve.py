@@ -61,6 +61,9 @@ def serve(
     dtype: Dtype = None,
     device: Device = None,
     load_format: LoadFormat = None,
+    quantization: Annotated[
+        str | None, Option("--quantization", "-q", help="fp8 rounds a plain checkpoint's layers as they load.")
+    ] = None,
     revision: Annotated[str | None, Option(help="A branch, tag or commit of MODEL on the hub.")] = None,
     served_model_name: Annotated[str | None, Option(help="The name that clients ask for. By default, MODEL.")] = None,
     api_key: ApiKey = None,

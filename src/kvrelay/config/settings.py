@@ -124,6 +124,7 @@ class Settings(Section):
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(_in_full), AnyCase] = "auto"
     device: Annotated[str, AfterValidator(_a_device), AnyCase] = "auto"
     load_format: Annotated[Literal["auto", "dummy"], AnyCase] = "auto"
+    quantization: Annotated[Literal["fp8"], AnyCase] | None = None
     enforce_eager: bool = False
     max_batch_size: PositiveInt = 256
     max_num_tokens: PositiveInt = 8192

@@ -31,7 +31,7 @@ def assemble(settings: Settings, device: torch.device, group: Group | None) -> t
     """The model, and the fingerprint of the whole of it, which is empty if no other process needs to know."""
     folder, attention = Path(settings.model), hook.register()
     is_named = bool(group or settings.kv_connector_config or settings.cache_transceiver_config)
-    module = read_module(folder, settings.dtype, device, settings.load_format, attention)
+    module = read_module(folder, settings.dtype, device, settings.load_format, attention, settings.quantization)
     fix_factors(module.model, settings.max_seq_len)
     if not group:  # else only once it is cut, as the whole may not fit
         move_module(module, device)
