@@ -6,6 +6,7 @@ from typing import Any, Self
 from kvrelay.checkpoint.architectures import decoder_section
 from kvrelay.checkpoint.families import FAMILIES, Family
 from kvrelay.checkpoint.files import resolve_config
+from kvrelay.checkpoint.weights import unstated_dtype
 from kvrelay.core.layout import ITEM_BYTES
 from kvrelay.errors import ConfigError
 from kvrelay.system.files import read_mapping
@@ -34,7 +35,7 @@ class ModelShape:
             decoder = config | decoder_section(config) | (config.get("text_config") or {})
             if dtype == "auto":
                 stated = (section.get(key) for section in (config, decoder) for key in ("dtype", "torch_dtype"))
-                dtype = next(filter(None, stated), "float32")
+                dtype = next(filter(None, stated), unstated_dtype(config))
             return cls._of(_family(decoder).defaults | decoder, dtype)
         except KeyError as missing:
             raise ConfigError(f"the config of {model!r} has no {missing}") from None

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from kvrelay.checkpoint.json_files import read_json
 from kvrelay.core.layout import ITEM_BYTES
@@ -34,6 +35,12 @@ def main_file(raw_config: dict[str, object]) -> str | None:
     if ".safetensors" not in PurePosixPath(str(name)).suffixes:
         raise ConfigError(f"transformers_weights names {name!r}, and only safetensors are loaded")
     return str(name)
+
+
+def unstated_dtype(raw_config: dict[str, Any]) -> str:
+    """Of a config that names none. gpt-oss is published so, with bfloat16 beside its MXFP4."""
+    is_mxfp4 = (raw_config.get("quantization_config") or {}).get("quant_method") == "mxfp4"
+    return "bfloat16" if is_mxfp4 else "float32"
 
 
 def check_dtype(dtype: str) -> str:

@@ -15,7 +15,8 @@ from kvrelay.kernels import overlap, product_kernels
 from kvrelay.kernels import quantized_kernels as kernels
 from kvrelay.kernels.quantized import FP8, Matrix, Rounding
 
-FEW_TOKENS = 128
+FEW_TOKENS, FEW_FP8_TOKENS = 128, 64
+"""For more, cuBLAS is faster: on a widened matrix, and in FP8."""
 _CUBLAS_BLOCK = 128
 _CUBLAS_SCALES = 4
 """It takes scales by block only in multiples of so many, along the tokens and along the columns."""
@@ -36,8 +37,9 @@ class Tiling(NamedTuple):
 def dense_tiling(tokens: int, matrix: Matrix) -> Tiling:
     if tokens > FEW_TOKENS:
         return Tiling(128, 128, 3, 8)
-    size = min(64, max(16, triton.next_power_of_2(tokens)))
-    return Tiling(size, programs=256 if matrix.kind == "fp8" else 512)
+    if tokens > 32:  # with 4 bits, a fourth stage would leave room for only two programs on a multiprocessor
+        return Tiling(64, num_stages=4 if matrix.kind == "fp8" else 3, programs=256)
+    return Tiling(max(16, triton.next_power_of_2(tokens)), programs=512)
 
 
 def expert_tiling(tokens_each: float) -> Tiling:
@@ -55,7 +57,7 @@ def multiply(x: Tensor, matrix: Matrix, bias: Tensor | None, rounding: Rounding 
             return nn.functional.linear(x, widen(matrix, x.dtype), bias)[None]
         return _multiply(x, x, None, matrix, bias)
     codes, scales = to_fp8(x, matrix.group if rounding.by_group else x.shape[1], rounding.scale)
-    if len(x) > FEW_TOKENS and (weight_scales := _scales_for_cublas(x, len(scales), matrix)) is not None:
+    if len(x) > FEW_FP8_TOKENS and (weight_scales := _scales_for_cublas(x, len(scales), matrix)) is not None:
         input_scales = scales.T if len(scales) > 1 else scales.view(-1, 1)
         out = torch._scaled_mm(codes, matrix.codes.T, input_scales, weight_scales, out_dtype=x.dtype)[None, : len(x)]
         return out if bias is None else out.add_(bias)

@@ -15,7 +15,7 @@ from kvrelay.checkpoint.checks import check_checkpoint
 from kvrelay.checkpoint.json_files import read_json
 from kvrelay.checkpoint.quantization import FP8_AT_LOAD, Scheme, read_scheme
 from kvrelay.checkpoint.rope import correct_rope
-from kvrelay.checkpoint.weights import check_dtype, check_tensors
+from kvrelay.checkpoint.weights import check_dtype, check_tensors, unstated_dtype
 from kvrelay.core.layout import ceil_div
 from kvrelay.errors import ConfigError
 from kvrelay.kernels import huge_pages
@@ -75,7 +75,10 @@ def read_module(
     scheme = _pick_scheme(quantization, stored, device)
     loader = AutoModelForImageTextToText if has_vision else AutoModelForCausalLM
     attentions = {"text_config": attention, "vision_config": "sdpa"} if has_vision else attention
-    options = {"dtype": getattr(torch, _pick_dtype(dtype, config)), "attn_implementation": attentions}
+    options = {
+        "dtype": getattr(torch, _pick_dtype(dtype, config.dtype or unstated_dtype(raw))),
+        "attn_implementation": attentions,
+    }
     if load_format == "dummy":
         torch.manual_seed(_DUMMY_SEED)
         with device:
@@ -157,5 +160,5 @@ def _pick_scheme(asked: str | None, stored: Scheme | None, device: torch.device)
     return scheme
 
 
-def _pick_dtype(asked: str, config: Any) -> str:
-    return check_dtype(str(config.dtype or "float32").removeprefix("torch.") if asked == "auto" else asked)
+def _pick_dtype(asked: str, own: object) -> str:
+    return check_dtype(str(own).removeprefix("torch.") if asked == "auto" else asked)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, Mxfp4Config
 
 from kvrelay.bench.model_shape import ModelShape
 from kvrelay.core.request import CachedTokens
@@ -79,6 +80,16 @@ def test_modelopts_own_file_and_its_scales_for_kv(start_engine, tmp_path):
     scales = {f"{KEYS}.k_scale": torch.tensor(0.1), "model.layers.0.self_attn.v_proj.v_scale": torch.tensor(0.1)}
     folder = edited_copy(model.folder, tmp_path / "old", scales, files, quantization_config=None)
     assert start_engine(folder).generate(PROMPT).tokens == model.tokens(PROMPT)
+
+
+def test_gpt_oss_as_published_names_no_dtype_and_equals_transformers_own_reading(start_engine, tmp_path):
+    folder = edited_copy(save_quantized(tmp_path, "mxfp4", "gpt_oss").folder, tmp_path / "published", dtype=None)
+    assert start_engine(folder).ready.dtype == ModelShape.read(str(folder), "auto").dtype == "bfloat16"
+    widened = AutoModelForCausalLM.from_pretrained(
+        folder, quantization_config=Mxfp4Config(dequantize=True), dtype=torch.float32
+    ).float()
+    expected = uncached_tokens(widened, PROMPT, 8)
+    assert start_engine(folder, dtype="float32").generate(PROMPT).tokens == expected
 
 
 def test_a_matrix_that_the_quantizer_left_out_stays_plain(start_engine, tmp_path):

@@ -100,7 +100,7 @@ def fp8_matrix(codes: Tensor, scales: Tensor, block: int | None) -> Matrix:
     outputs, inputs = codes.shape
     scales = scales.repeat_interleave(block, 0)[:outputs] if block else scales.expand(outputs, 1)
     group = block or _group_for(inputs)
-    padded, sources = _in_whole_runs(codes.view(torch.uint8), torch.arange(inputs, device=codes.device), group)
+    padded, sources = _in_whole_runs(codes.view(torch.uint8), torch.arange(inputs), group)
     return Matrix("fp8", group, padded.view(FP8), scales.T.float(), sources, bool(block))
 
 
@@ -108,7 +108,7 @@ def four_bit_matrix(
     kind: Kind, group: int | None, values: Tensor, scales: Tensor, order: Tensor | None = None
 ) -> Matrix:
     """`values` are bytes [outputs, inputs]. `order` has the inputs group by group, if they do not lie so."""
-    group, inputs = group or _group_for(values.shape[1]), torch.arange(values.shape[1], device=values.device)
+    group, inputs = group or _group_for(values.shape[1]), torch.arange(values.shape[1])
     run = run_of(kind, group)
     values, sources = _in_whole_runs(*((values, inputs) if order is None else (values[:, order], order)), run)
     # The last scale also serves the padding, and so one for the whole row serves every group.
