@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from kvrelay.core.request import CachedTokens
+from kvrelay.engine.executor.graphs import Shape
 from tests.support.engines import whole_blocks
 from tests.support.models import ARCHITECTURES, WINDOW, random_prompt, reference_tokens
 from tests.support.pages import stored_pages
@@ -50,7 +51,22 @@ def test_the_longest_graphs_equal_transformers_alone_and_beside_a_stream(llama, 
 
     assert [answer.tokens for answer in alone + beside] == 2 * [reference_tokens(llama, each) for each in prompts]
     assert stream.tokens == reference_tokens(llama, PROMPTS[1], 80)
-    assert replayed >= {(decodes, size) for decodes in (0, 8) for size in (512, 768, 1024)}
+    assert replayed >= {Shape(decodes, size) for decodes in (0, 8) for size in (512, 768, 1024)}
+
+
+def test_a_large_batch_equals_transformers_with_even_and_uneven_contexts(tiny_model, start_engine):
+    model = tiny_model("qwen3_moe")
+    engine = start_engine(model, device="cuda", max_batch_size=32, cache={"max_tokens": 8192})
+    graphs = engine.engine._executor._runner._graphs
+    replay, replayed = graphs.replay, set()
+    graphs.replay = lambda step: replayed.add(step.graph) or replay(step)
+    short, long = [random_prompt(20, seed) for seed in range(3)] * 10, random_prompt(2500)
+
+    answers = engine.generate_all(short) + engine.generate_all([*short, long])
+
+    expected = [reference_tokens(model, prompt) for prompt in short[:3]] * 20 + [reference_tokens(model, long)]
+    assert [answer.tokens for answer in answers] == expected
+    assert replayed >= {Shape(32, is_uneven=False), Shape(32, is_uneven=True)}
 
 
 def test_a_pool_hit_equals_a_local_hit(pool, llama, start_engine):

@@ -85,6 +85,13 @@ def test_long_prefills_match_across_the_cudnn_split(shape, sinks):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("decodes", "longest"), [(3, 9000), (12, 900), (70, 900), (130, 900), (130, 9000)])
+def test_each_tiling_of_decodes_matches(decodes, longest):
+    requests = [(longest, 1), *((1 + 37 * number % 300, 1) for number in range(decodes - 1))]
+    assert attention_error("bfloat16", 16, 8, 64, requests, block=32) < 2e-2
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("requests", [[(0, 8192), (5, 1)], [(300, 1), (0, 7500), (9000, 40)]])
 def test_the_opening_of_a_long_prompt_matches(requests):
     assert attention_error("bfloat16", 8, 2, 128, requests, block=32) < 2e-2

@@ -143,7 +143,7 @@ def attend(
         top = tl.where(split == 0, tl.load(sinks + heads).to(tl.float32) * _LOG2_E, top)
         total = tl.where(split == 0, total + 1, total)
     head_memory = memory + kv_head * HEAD_STRIDE
-    if WINDOW == 0:
+    if WINDOW == 0 and tiles is not None:  # a decode gains less from sparing the mask than a second loop costs
         seen_by_all = first_key + tl.maximum(tl.minimum(end_key, position + 1) - first_key, 0) // KEYS * KEYS
         acc, top, total = _scan(
             acc, top, total, queries, position + tokens, head_memory, table, first_key, seen_by_all, scale,

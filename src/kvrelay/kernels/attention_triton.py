@@ -13,6 +13,7 @@ from kvrelay.kernels import attention_kernels as kernels
 from kvrelay.kernels.paged import FlatBatch, PagedLayer, Scoring, Span, upload
 
 _LEAST_SPLITS = 4
+_UNEVEN_SPLITS = 8
 _LEAST_KEYS_TO_SPLIT = 2048
 _MOVED_TOKENS = 16
 
@@ -32,15 +33,15 @@ class Tiling(NamedTuple):
         return splits if splits >= _LEAST_SPLITS else 1
 
 
-def decode_tiling(q: Tensor, heads_per_kv_head: int, programs: int) -> Tiling:
+def decode_tiling(q: Tensor, heads_per_kv_head: int, programs: int, *, is_uneven: bool) -> Tiling:
     """Few programs finish soonest with many warps each, and many with one, which waits for no other."""
-    rows = max(16, next_power_of_2(heads_per_kv_head))
+    rows, wanted = max(16, next_power_of_2(heads_per_kv_head)), max(1024, _UNEVEN_SPLITS * programs * is_uneven)
     if _is_wide(q):
-        return Tiling(rows, 32, num_warps=4, num_stages=2, programs=1024, max_splits=32)
+        return Tiling(rows, 32, num_warps=4, num_stages=2, programs=wanted, max_splits=32)
     if programs <= 32:
-        return Tiling(rows, 128, num_warps=4, num_stages=3, programs=128, max_splits=32)
-    if programs < 1024:
-        return Tiling(rows, 32, num_warps=2, num_stages=5, programs=1024, max_splits=32)
+        return Tiling(rows, 128, num_warps=4, num_stages=3, programs=256, max_splits=32)
+    if programs < wanted:
+        return Tiling(rows, 64, num_warps=4, num_stages=3, programs=wanted, max_splits=32)
     return Tiling(rows, 32, num_warps=1, num_stages=3, programs=0, max_splits=32)
 
 
@@ -98,7 +99,8 @@ class TritonAttention:
     def _plan(self, q: Tensor, heads_per_kv_head: int, may_be_dense: bool, scoring: Scoring) -> list[_Launch]:
         launches, decodes = [], self._num_decodes
         if decodes:
-            tiling = decode_tiling(q, heads_per_kv_head, decodes * q.shape[1] // heads_per_kv_head)
+            programs = decodes * q.shape[1] // heads_per_kv_head
+            tiling = decode_tiling(q, heads_per_kv_head, programs, is_uneven=self._batch.is_uneven)
             launches.append(_Launch(slice(0, decodes), None, tiling))
         if self._batch.ends_in_padding:
             tiling = prefill_tiling(q, heads_per_kv_head)
@@ -141,7 +143,15 @@ class TritonAttention:
         )  # fmt: skip
         if splits > 1:
             kernels.merge_splits[(tokens * heads,)](
-                parts, lse, out, splits, tiling.max_splits, dim, geometry["PADDED_DIM"], **overlap.options(q.device)
+                parts,
+                lse,
+                out,
+                splits,
+                tiling.max_splits,
+                dim,
+                geometry["PADDED_DIM"],
+                num_warps=1,
+                **overlap.options(q.device),
             )
         return lse
 

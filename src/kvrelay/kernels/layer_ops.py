@@ -11,6 +11,8 @@ from kvrelay.kernels import layer_kernels as kernels
 from kvrelay.kernels import overlap
 
 _HEADS_AT_ONCE = 8
+_FEW_TOKENS = 8
+"""Up to here each head gets a warp of its own, which then waits for no other."""
 
 
 class Norm(NamedTuple):
@@ -49,10 +51,11 @@ def split_and_rotate(
     (parts, tokens, width), (cos, sin) = qkv.shape, angles
     kv_heads, pairs, out = (width // dim - heads) // 2, cos.shape[1], cos.new_empty(tokens * width)
     q_weight, k_weight, eps, offset = (norms[0].weight, *norms[1]) if norms else (None, None, 0.0, 0.0)
-    kernels.split_and_rotate[tokens, ceil_div(width // dim, _HEADS_AT_ONCE)](
+    at_once, warps = (1, 1) if tokens <= _FEW_TOKENS else (_HEADS_AT_ONCE, 2)
+    kernels.split_and_rotate[tokens, ceil_div(width // dim, at_once)](
         qkv.contiguous(), cos, sin, q_weight, k_weight, out, tokens, cos.stride(0), eps,
-        parts, heads, kv_heads, dim, _HEADS_AT_ONCE, pairs, next_power_of_2(pairs),
-        next_power_of_2(max(1, dim - 2 * pairs)), offset, num_warps=2, **overlap.options(qkv.device),
+        parts, heads, kv_heads, dim, at_once, pairs, next_power_of_2(pairs),
+        next_power_of_2(max(1, dim - 2 * pairs)), offset, num_warps=warps, **overlap.options(qkv.device),
     )  # fmt: skip
     sizes = [tokens * count * dim for count in (heads, kv_heads, kv_heads)]
     return [part.view(tokens, -1, dim) for part in out.split_with_sizes(sizes)]

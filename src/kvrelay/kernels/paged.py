@@ -9,6 +9,9 @@ from torch import Tensor
 
 from kvrelay.core.layout import ITEM_BYTES, CacheSpec
 
+_SHORT_CONTEXT = 2048
+_CONTEXTS_AT_ONCE = 32
+
 
 class Span(NamedTuple):
     """One request's run of tokens within the flat batch."""
@@ -37,6 +40,8 @@ class FlatBatch:
     """int32 [tokens], 0 at first. Attention sets it for a token whose key or value is not finite."""
     ends_in_padding: bool = False
     """For a CUDA graph: the last span is an upper bound, and only tokens with its first one's table are real."""
+    is_uneven: bool = False
+    """Of the spans of one token: see `are_uneven`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +74,11 @@ class PagedAttention(Protocol):
         tokens, since infinity times a weight of 0 is NaN.
         """
         ...
+
+
+def are_uneven(contexts: Sequence[int]) -> bool:
+    """Whether a GPU would be done with all other decodes while a few programs still read the longest one's keys."""
+    return max(contexts, default=0) > max(_SHORT_CONTEXT, sum(contexts) // _CONTEXTS_AT_ONCE)
 
 
 def paged_layers(spec: CacheSpec, pages: Tensor) -> dict[int, PagedLayer]:

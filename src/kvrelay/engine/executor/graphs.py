@@ -6,7 +6,7 @@ Those are decodes, with at most one short prefill, which is what follows a hit.
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from itertools import product
+from itertools import product, starmap
 from typing import NamedTuple
 
 import torch
@@ -15,10 +15,13 @@ from kvrelay.core.step import Chunk
 from kvrelay.engine.executor.inputs import PER_TOKEN_FIELDS, PackedStep, StepInputs, StepOutputs, pack, unpack
 from kvrelay.engine.executor.memory import KvMemory
 from kvrelay.kernels.capture import Recorder
+from kvrelay.kernels.paged import are_uneven
 
 _BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 384, 512)
+_LEAST_EVEN = 32
+"""Smaller batches always have their keys split."""
 _PREFILL_SIZES = (40, 128, 256, 384, 512, 768, 1024)
-"""Launched kernel by kernel, a step takes the host 30 ms or more. That is about 1,024 tokens of an 8B model."""
+"""Launched kernel by kernel, a step takes the host about 30 ms. That is about 1,024 tokens of an 8B model."""
 _COMPANIONS = (0, 8, 64)
 """Decodes beside a prefill."""
 MAX_GRAPH_TOKENS = max(_BATCH_SIZES[-1], _COMPANIONS[-1] + _PREFILL_SIZES[-1])
@@ -26,6 +29,13 @@ _MAX_DECODED_TOKENS = 9
 """A chunk this short, such as a token and its drafts, passes as so many decodes. Each of them reads all its keys."""
 _MAX_KEYS_READ_AGAIN = 16384
 """Up to here, that costs less than padding the chunk to a prefill does."""
+
+
+class Shape(NamedTuple):
+    decodes: int
+    prefill_tokens: int = 0
+    is_uneven: bool = True
+    """Graphs for uneven contexts suit even ones too, and are a few percent slower there."""
 
 
 class _Graph(NamedTuple):
@@ -48,9 +58,10 @@ class StepGraphs:
         size = PER_TOKEN_FIELDS * MAX_GRAPH_TOKENS + self._table_size
         self._buffer = torch.zeros(size, dtype=torch.int32, device=memory.pages.device)
         self._recorder = Recorder(memory.pages.device)
-        shapes = [*product(self._companions, _PREFILL_SIZES), *((decodes, 0) for decodes in self._batch_sizes)]
+        shapes = [*starmap(Shape, product(self._companions, _PREFILL_SIZES)), *map(Shape, self._batch_sizes)]
+        shapes += [Shape(size, is_uneven=False) for size in self._batch_sizes if size >= _LEAST_EVEN]
         self._graphs: dict[Hashable, _Graph] = {
-            shape: self._capture(*shape) for shape in sorted(shapes, key=sum, reverse=True)
+            shape: self._capture(shape) for shape in sorted(shapes, key=sum, reverse=True)
         }
 
     def pack(self, chunks: Sequence[Chunk]) -> PackedStep | None:
@@ -67,7 +78,8 @@ class StepGraphs:
         num_tokens = len(chunks) - len(several) + sum(lengths)
         if max(lengths, default=1) > _MAX_DECODED_TOKENS or not (size := _fit(self._batch_sizes, num_tokens)):
             return None
-        return replace(pack([*chunks, *[self._idle_decode] * (size - num_tokens)]), graph=(size, 0))
+        shape = Shape(size, is_uneven=size < _LEAST_EVEN or are_uneven([chunk.start for chunk in chunks]))
+        return replace(pack([*chunks, *[self._idle_decode] * (size - num_tokens)]), graph=shape)
 
     def _with_a_prefill(self, chunks: Sequence[Chunk], several: list[Chunk]) -> PackedStep | None:
         if len(several) != 1:
@@ -78,7 +90,7 @@ class StepGraphs:
         if decodes is None or size is None:
             return None
         padding = [*[self._idle_decode] * (decodes - others), self._scratch(size - length)]
-        return replace(pack([*chunks, *padding]), graph=(decodes, size))
+        return replace(pack([*chunks, *padding]), graph=Shape(decodes, size))
 
     def replay(self, step: PackedStep) -> StepOutputs:
         """The result holds until the next replay."""
@@ -88,12 +100,13 @@ class StepGraphs:
             piece()
         return outputs
 
-    def _capture(self, decodes: int, prefill_tokens: int) -> _Graph:
+    def _capture(self, shape: Shape) -> _Graph:
+        decodes, prefill_tokens, is_uneven = shape
         step = pack([*[self._idle_decode] * decodes, *([self._scratch(prefill_tokens)] if prefill_tokens else [])])
         self._load(step)
         spans, size = step.spans, PER_TOKEN_FIELDS * step.num_tokens + self._table_size
         inputs = unpack(self._buffer[:size], spans, self._num_groups)
-        inputs = replace(inputs, batch=replace(inputs.batch, ends_in_padding=prefill_tokens > 0))
+        inputs = replace(inputs, batch=replace(inputs.batch, ends_in_padding=prefill_tokens > 0, is_uneven=is_uneven))
         return _Graph(*self._recorder.record(lambda: self._forward(inputs)))
 
     def _load(self, step: PackedStep) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.core.step import Chunk
-from kvrelay.kernels.paged import FlatBatch, Span
+from kvrelay.kernels.paged import FlatBatch, Span, are_uneven
 
 NOT_FED = -1
 PER_TOKEN_FIELDS = 6
@@ -73,5 +73,7 @@ def pack(chunks: Sequence[Chunk]) -> PackedStep:
 def unpack(buffer: Tensor, spans: Sequence[Span], num_groups: int) -> StepInputs:
     size = PER_TOKEN_FIELDS * (spans[-1].first_token + spans[-1].num_tokens)
     tokens, fed_by, adapters, positions, table_starts, overflowed = buffer[:size].view(PER_TOKEN_FIELDS, -1)
-    batch = FlatBatch(spans, positions, table_starts, buffer[size:].view(-1, num_groups), overflowed)
+    is_uneven = are_uneven([span.position for span in spans if span.num_tokens == 1])
+    tables = buffer[size:].view(-1, num_groups)
+    batch = FlatBatch(spans, positions, table_starts, tables, overflowed, is_uneven=is_uneven)
     return StepInputs(tokens, fed_by, adapters, batch)
