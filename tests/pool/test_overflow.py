@@ -83,10 +83,13 @@ def test_an_overflow_on_one_rank_alone_is_seen(hot, start_engine):
     assert beside.tokens == reference_tokens(hot, OTHER, 6)
 
 
+@pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("ends_the_reply", [False, True])
-def test_a_draft_that_overflows_changes_no_reply(ends_the_reply, any_kernels, llama, hot, start_engine, tmp_path):
+def test_a_draft_that_overflows_changes_no_reply(
+    ends_the_reply, overlap, any_kernels, llama, hot, start_engine, tmp_path
+):
     head = save_eagle3_head(tmp_path / "head", llama, [HEAD], epochs=1)
-    engine = start_engine(hot, speculative_config=eagle3(head), **any_kernels)
+    engine = start_engine(hot, speculative_config=eagle3(head), overlap=overlap, **any_kernels)
     model = engine.engine._executor.model
     pick = model.pick_drafts
     model.pick_drafts = lambda hidden: pick(hidden).fill_(HOT)
@@ -97,6 +100,25 @@ def test_a_draft_that_overflows_changes_no_reply(ends_the_reply, any_kernels, ll
     else:
         assert engine.generate(HEAD).tokens == reference_tokens(hot, HEAD)
     assert engine.metric("draft_tokens_proposed_total") > 0
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_an_accepted_draft_that_overflows_fails_its_request(overlap, llama, hot, start_engine, tmp_path):
+    head = save_eagle3_head(tmp_path / "head", llama, [HEAD], epochs=1)
+    engine = start_engine(hot, speculative_config=eagle3(head), overlap=overlap)
+    model = engine.engine._executor.model
+    pick = model.pick_drafts
+    model.pick_drafts = lambda hidden: pick(hidden).fill_(HOT)
+    first = reference_tokens(hot, HEAD, 1)
+    dictated = iter([first[0]])
+    sample = engine.engine._executor._sampler.sample
+    engine.engine._executor._sampler.sample = lambda *step: sample(*step).fill_(next(dictated, HOT))
+
+    answer = engine.generate(HEAD, max_tokens=30)
+
+    assert answer.tokens == [*first, HOT]
+    assert f"at token {len(HEAD) + 1} " in answer.failure.message
+    assert engine.metric("pages_in_use") == 0
 
 
 def spoil(path, value, dtype, heads=2):

@@ -26,9 +26,9 @@ class Draw(NamedTuple):
     generated: int
     """Tokens generated before this one. With `seed` it fixes the random number, whatever the batch."""
     banned: frozenset[int] = frozenset()
-    """Chosen only if nothing else may be."""
+    """Before `params.min_tokens`, chosen only if nothing else may be."""
     history: Ints | None = None
-    """With penalties or a grammar: the request's own tokens, not a copy. They are only ever added to."""
+    """With penalties or a grammar: the request's settled tokens, not a copy. Read them when the step is launched."""
     forbidden: frozenset[int] = frozenset()
     """Never chosen."""
     forced: int | None = None
@@ -73,12 +73,6 @@ class Chunk(NamedTuple):
     @property
     def drafts(self) -> Ints:
         return self.tokens[len(self.tokens) - self.num_drafts :]
-
-    @property
-    def num_known(self) -> int:
-        """If there are draws: the tokens before the first, less those that the step before has yet to settle."""
-        unsettled = len(self.draws[0].unsettled) if self.fed_by is None else 1
-        return self.start + len(self.tokens) + 1 - len(self.draws) - unsettled
 
     @property
     def prompt_length(self) -> int:

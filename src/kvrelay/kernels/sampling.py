@@ -45,9 +45,9 @@ class Tables(NamedTuple):
 
 class Draws(NamedTuple):
     rows: Tensor
-    """int32 [draws, 4 or more]: slot, position in the reply, row of `masks`, index in `drawn`, and then drafts.
+    """int32 [draws, 4 or more]: slot, position in the reply, row of `masks`, index in `drawn`, and then more tokens.
 
-    The token in `drawn` and the drafts are part of the reply, but not of `Tables.counts`. All three may be NONE.
+    Those and the one in `drawn` are in the reply, but not yet in `Tables.counts`. All but the first two may be NONE.
     """
     masks: Tensor
     """int32 [masks, vocabulary / 32]: a bit for each token that may be chosen."""

@@ -87,7 +87,7 @@ def test_a_token_from_a_step_that_was_thrown_away_is_forgotten(size, spelling_mo
 
 def test_with_drafts(spelling_model, start_engine, tmp_path):
     head = save_eagle3_head(tmp_path, spelling_model, PROMPTS)
-    engine = start_engine(spelling_model, speculative_config=eagle3(head))
+    engine = start_engine(spelling_model, speculative_config=eagle3(head), overlap=True)
     check(engine, spelling_model)
     assert 0 < engine.metric("draft_tokens_accepted_total") < engine.metric("draft_tokens_proposed_total")
 

@@ -154,14 +154,15 @@ def test_penalties_count_drafts_and_a_token_that_is_still_being_drawn(has_drafts
     replies = [penalised_reply(llama, prompt) for prompt in prompts]
     head = {"speculative_config": eagle3(save_eagle3_head(tmp_path, llama, prompts))} if has_drafts else {}
     engine = start_engine(llama, overlap=True, **place, **head)
-    dictate_drafts(engine, replies)
+    if has_drafts:
+        dictate_drafts(engine, replies)
     launch = engine.engine._executor.launch
     engine.engine._executor.launch = lambda plan: plans.append(plan) or launch(plan)
 
     answers = engine.generate_all(prompts, max_tokens=24, allowed_token_ids=range(FEW), **PENALTIES)
 
     assert [answer.tokens for answer in answers] == replies
-    assert all(chunk.num_drafts or chunk.fed_by is not None for plan in plans[1:-1] for chunk in plan.chunks)
+    assert all(chunk.fed_by is not None for plan in plans[1:-2] for chunk in plan.chunks)
     assert (engine.metric("draft_tokens_accepted_total") > 24) == has_drafts
 
 

@@ -75,8 +75,11 @@ def test_under_preemption(llama, start_engine):
     assert engine.metric("preemptions_total") > 0
 
 
-def test_with_drafts(llama, start_engine, tmp_path):
-    engine = start_engine(llama, speculative_config=eagle3(save_eagle3_head(tmp_path, llama, [PROMPT])))
+@pytest.mark.parametrize("overlap", [False, True])
+def test_with_drafts(overlap, llama, start_engine, tmp_path):
+    engine = start_engine(
+        llama, overlap=overlap, speculative_config=eagle3(save_eagle3_head(tmp_path, llama, [PROMPT]))
+    )
     check(engine, llama)
     assert engine.metric("draft_tokens_accepted_total") > len(cases(llama))
 

@@ -80,7 +80,7 @@ def test_preempted_requests_are_right_and_go_on_drafting_well(pair, start_engine
     ids="+".join,
 )
 def test_sampling_and_logprobs_equal_those_without_speculation(sampling, dense, start_engine):
-    on, off = start_engine(dense.model, speculative_config=dense.config), start_engine(dense.model)
+    on, off = start_engine(dense.model, speculative_config=dense.config, overlap=True), start_engine(dense.model)
     prompts = KNOWN_PROMPTS[:3]
     got, expected = (engine.generate_all(prompts, max_tokens=30, logprobs=2, **sampling) for engine in (on, off))
 
@@ -96,8 +96,9 @@ def values(answers):
     return [value for step in steps for value in (step.chosen, *(value for _, value in step.top))]
 
 
-def test_an_answer_ends_at_any_token_of_an_accepted_run(dense, start_engine):
-    on, off = start_engine(dense.model, speculative_config=dense.config), start_engine(dense.model)
+@pytest.mark.parametrize("overlap", [False, True])
+def test_an_answer_ends_at_any_token_of_an_accepted_run(overlap, dense, start_engine):
+    on, off = start_engine(dense.model, speculative_config=dense.config, overlap=overlap), start_engine(dense.model)
     prompt = KNOWN_PROMPTS[1]
     tokens = greedy(dense.model, prompt, 9)
     limits = [{"max_tokens": count} for count in range(1, 10)]

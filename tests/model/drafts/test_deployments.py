@@ -24,7 +24,9 @@ PROMPTS = KNOWN_PROMPTS[-2:]
 @pytest.mark.parametrize("pair", ["llama", "glm4_moe"], indirect=True)
 def test_two_ranks_draft_as_one_and_share_its_pages(pair, start_engine, tmp_path):
     two, one = (
-        start_engine(pair.model, speculative_config=pair.config, pool=tmp_path, tensor_parallel_size=size)
+        start_engine(
+            pair.model, speculative_config=pair.config, pool=tmp_path, tensor_parallel_size=size, overlap=size > 1
+        )
         for size in (2, 1)
     )
     for prompt, writer, reader in ((PROMPTS[0], two, one), (PROMPTS[1], one, two)):
@@ -37,7 +39,7 @@ def test_two_ranks_draft_as_one_and_share_its_pages(pair, start_engine, tmp_path
 
 def test_attention_dp_owners_draft_as_one_rank_does(dense, start_engine, tmp_path):
     settings = {"speculative_config": dense.config, "pool": tmp_path}
-    two = start_engine(dense.model, **settings, tensor_parallel_size=2, enable_attention_dp=True)
+    two = start_engine(dense.model, **settings, tensor_parallel_size=2, enable_attention_dp=True, overlap=True)
     one = start_engine(dense.model, **settings)
     cold, hits = (engine.generate_all(PROMPTS, max_tokens=24) for engine in (two, one))
 

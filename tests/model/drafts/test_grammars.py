@@ -1,7 +1,6 @@
 """A grammar gives the same reply, or the same failure, with and without drafts."""
 
 import json
-from array import array
 
 import pytest
 
@@ -27,25 +26,29 @@ def model(tmp_path_factory):
 
 def dictate_drafts(engine, replies):
     """The head's guesses for each request are replaced by its reply's tokens at their places."""
-    settling = engine.engine._scheduler._settling
-    settle = settling.settle
+    drafter = engine.engine._executor._drafter
+    guess = drafter._guess
 
-    def dictated(seq, *rest):
-        outputs = settle(seq, *rest)
-        seq.drafts = array("i", [*replies[seq.id][seq.num_generated :], *seq.drafts][: len(seq.drafts)])
-        return outputs
+    def dictated(streams, shifts, hidden):
+        guesses = guess(streams, shifts, hidden)
+        for index, (chunk, shift) in enumerate(zip(streams, shifts.tolist(), strict=True)):
+            rest = replies[chunk.request_id][chunk.draws[-1].generated + shift + 1 :]
+            for column, token in zip(guesses, rest, strict=False):
+                column[index] = token
+        return guesses
 
-    settling.settle = dictated
+    drafter._guess = dictated
 
 
-@pytest.mark.parametrize("max_draft_len", [2, 3])
+@pytest.mark.parametrize(("max_draft_len", "overlap"), [(2, False), (3, True)])
 @pytest.mark.parametrize("grammar", [SIMPLE, TOO_WIDE], ids=["simple", "too wide"])
 @pytest.mark.slow
-def test_drafts_change_nothing(grammar, max_draft_len, model, dense, start_engine, tmp_path):
+def test_drafts_change_nothing(grammar, max_draft_len, overlap, model, dense, start_engine, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(read_config(dense.head) | {"vocab_size": VOCAB}))
     options = {"grammar": lark_grammar(grammar), "max_tokens": 40}
     plain = start_engine(model, load_format="dummy").generate([5, 6], **options)
-    engine = start_engine(model, load_format="dummy", speculative_config=eagle3(tmp_path, max_draft_len=max_draft_len))
+    config = eagle3(tmp_path, max_draft_len=max_draft_len)
+    engine = start_engine(model, load_format="dummy", speculative_config=config, overlap=overlap)
     dictate_drafts(engine, [plain.tokens])
 
     drafted = engine.generate([5, 6], **options)

@@ -103,9 +103,10 @@ def test_a_model_with_its_mtp_layer_and_without_never_hit_each_other(mtp, start)
         assert start(mtp, speculative_config=config).generate(LONG).cached == CachedTokens()
 
 
-def test_rejected_drafts_are_never_published(pair, start):
+@pytest.mark.parametrize("overlap", [False, True])
+def test_rejected_drafts_are_never_published(overlap, pair, start):
     """A fresh server replays each reply as a prompt. It must load what a cold prefill of it computes."""
-    prompts, a = KNOWN_PROMPTS[:4], start(pair, cache={"max_tokens": 176})
+    prompts, a = KNOWN_PROMPTS[:4], start(pair, cache={"max_tokens": 176}, overlap=overlap)
     replies = a.generate_all(prompts, max_tokens=40)
     assert 0 < counts(a)[0] < counts(a)[1]
     assert a.metric("preemptions_total") > 0

@@ -8,15 +8,14 @@ from torch import Tensor
 
 from kvrelay.core.step import Chunk, Ints
 from kvrelay.engine.executor.graphs import MAX_GRAPH_TOKENS
-from kvrelay.engine.executor.inputs import StepInputs
+from kvrelay.engine.executor.inputs import PackedStep, StepInputs
+from kvrelay.engine.executor.late_inputs import LateInputs, placeholders
 from kvrelay.engine.executor.memory import KvMemory
-from kvrelay.engine.executor.results import DraftsCopy
+from kvrelay.engine.executor.results import DraftsCopy, Stream
 from kvrelay.engine.executor.runner import Runner
 from kvrelay.kernels.paged import upload
 from kvrelay.model.paged_model import Attend, PagedModel
 
-_ON_DEVICE = array("i", [-1])
-"""In place of a token that the host does not know."""
 _NO_DRAFT = -1
 
 
@@ -33,83 +32,104 @@ class Drafter:
         self._model, self._memory = model, memory
         self.runner = Runner(self._forward, memory, max_draws)
         assert model.attached.draft is not None
-        # These have a row for each of the flat batch, and are always in the same place, for the graphs to read.
-        rows, width = max(max_num_tokens, MAX_GRAPH_TOKENS), model.attached.draft.width
-        self._features = torch.zeros((rows, width), dtype=model.module.dtype, device=model.device)
-        self._tokens = torch.zeros(rows, dtype=torch.int64, device=model.device)
-        self._shifts = torch.zeros(rows, dtype=torch.int32, device=model.device)
-        """Added to the positions that the host has planned."""
-        self._spare_pages = memory.scratch_chunk(model.max_drafts).pages[0]
+        shape = (max(max_num_tokens, MAX_GRAPH_TOKENS), model.attached.draft.width)
+        self._features = torch.zeros(shape, dtype=model.module.dtype, device=model.device)
+        """In the order of the flat batch, and always in the same place, for the graphs to read."""
+        self._late, self._first_guess = LateInputs(2 * max_draws, model.device), max_draws
+        """The model's draws, and then each stream's latest guess."""
+        self.for_next_step = LateInputs(max_draws, model.device)
+        """Each stream's last accepted token and its drafts, shifted back by the drafts that were rejected."""
+        self._width, self._spare_pages = 1 + model.max_drafts, memory.scratch_chunk(model.max_drafts).pages[0]
 
     def propose(
         self, chunks: Sequence[Chunk], features: Tensor, drawn: Tensor | None, draw_rows: list[int]
     ) -> DraftsCopy | None:
         """Drafts for each chunk that has draws. Rows are those of the model's flat batch."""
-        self._features[: len(features)] = features
+        hidden = self._catch_up(chunks, features, drawn)
         if drawn is None:
-            self._catch_up(chunks)
             return None
         streams = [chunk for chunk in chunks if chunk.draws]
-        rows = upload(torch.tensor(draw_rows), drawn.device)
-        self._tokens.index_copy_(0, rows, drawn)
-        hidden = self._catch_up(chunks)
-        accepted, last_draws = self._accept(streams, drawn)
-        guesses = self._guess(streams, accepted, hidden[rows[last_draws]])
-        return DraftsCopy({chunk.request_id: self._room(chunk) for chunk in streams}, accepted, guesses)
+        token, row, shift = self._accept(streams, drawn, draw_rows)
+        guesses = self._guess(streams, shift, hidden[row])
+        outcome = torch.stack([shift, token, *guesses], dim=1)
+        self.for_next_step.shifts.view(-1, self._width)[: len(streams)] = outcome[:, :1]
+        self.for_next_step.tokens.view(-1, self._width)[: len(streams)] = outcome[:, 1:]
+        places = {
+            chunk.request_id: Stream(index, len(chunk.draws), self._room(chunk)) for index, chunk in enumerate(streams)
+        }
+        return DraftsCopy(places, outcome)
 
-    def _catch_up(self, chunks: Sequence[Chunk]) -> Tensor:
+    def with_placeholders(self, chunk: Chunk, stream: Stream) -> Chunk:
+        """A chunk that is `fed_by` that stream of the last step, for a pass that takes `for_next_step`."""
+        return chunk._replace(tokens=placeholders(stream.place * self._width, len(chunk.tokens)), fed_by=None)
+
+    def _catch_up(self, chunks: Sequence[Chunk], features: Tensor, drawn: Tensor | None) -> Tensor:
         """Write the draft KV of the chunks. Only their tokens change, so they get the rows that they had."""
-        return self.runner.run(self.runner.pack([chunk._replace(tokens=_following(chunk)) for chunk in chunks])).hidden
+        self._features[: len(features)] = features
+        if drawn is not None:
+            self._late.tokens[: len(drawn)] = drawn
+        shifted, first_draw = [], 0
+        for chunk in chunks:
+            last = (
+                placeholders(first_draw, len(chunk.draws))
+                if chunk.next_token is None
+                else array("i", [chunk.next_token])
+            )
+            shifted.append(chunk._replace(tokens=chunk.tokens[1 : len(chunk.tokens) - chunk.num_drafts] + last))
+            first_draw += len(chunk.draws)
+        return self.runner.run(self.runner.pack(shifted)).hidden
 
-    def _accept(self, streams: list[Chunk], drawn: Tensor) -> tuple[Tensor, Tensor]:
-        """As `Chunk.accepted`: for each stream, how many drafts the model drew too, and the last draw that counts."""
-        table, first, width = array("q"), 0, 1 + self._model.max_drafts
+    def _accept(self, streams: list[Chunk], drawn: Tensor, draw_rows: list[int]) -> tuple[Tensor, ...]:
+        """As `Chunk.accepted`. For each stream: the last token that counts, its row, and minus the rejected drafts."""
+        table, first = array("q"), 0
         for chunk in streams:
-            unused = width - len(chunk.draws)
-            table.extend([*range(first, first + len(chunk.draws)), *[first] * unused])
-            table.extend([*chunk.drafts, *[_NO_DRAFT] * (1 + unused)])
-            first += len(chunk.draws)
-        draws, drafts = upload(torch.frombuffer(table, dtype=torch.int64), drawn.device).view(-1, 2, width).unbind(1)
-        accepted = (drawn[draws] != drafts).view(torch.uint8).argmax(1)
-        return accepted, draws[:, 0] + accepted
+            count = len(chunk.draws)
+            for index, draft in enumerate([*chunk.drafts, _NO_DRAFT]):
+                table.extend((first + index, draw_rows[first + index], index + 1 - count, draft))
+            table += table[-4:] * (self._width - count)
+            first += count
+        options = upload(torch.frombuffer(table, dtype=torch.int64), drawn.device).view(-1, self._width, 4)
+        first_miss = (drawn[options[:, :, 0]] != options[:, :, 3]).view(torch.uint8).argmax(1)
+        draw, row, shift, _ = options.gather(1, first_miss.view(-1, 1, 1).expand(-1, 1, 4))[:, 0].unbind(1)
+        return drawn[draw], row, shift
 
-    def _guess(self, streams: list[Chunk], accepted: Tensor, hidden: Tensor) -> list[Tensor]:
-        count, starts = len(streams), [chunk.end - chunk.num_drafts for chunk in streams]
-        if accepted.is_cpu:  # whose attention takes positions from the host
-            starts = [start + shift for start, shift in zip(starts, accepted.tolist(), strict=True)]
-        else:
-            self._shifts[:count] = accepted
-        pages = list(map(self._pages_to_guess_in, streams))
-        guesses = [self._model.pick_drafts(hidden)]
-        for ahead in range(min(self._model.max_drafts - 1, max(map(self._room, streams)))):
-            self._tokens[:count], self._features[:count] = guesses[-1], hidden
-            chunks = [
-                Chunk(chunk.request_id, start + ahead, _ON_DEVICE, own)
-                for chunk, start, own in zip(streams, starts, pages, strict=True)
-            ]
-            hidden = self.runner.run(self.runner.pack(chunks)).hidden[:count]
+    def _guess(self, streams: list[Chunk], shift: Tensor, hidden: Tensor) -> list[Tensor]:
+        entries = slice(self._first_guess, self._first_guess + len(streams))
+        tokens, shifts, features = (
+            self._late.tokens[entries],
+            self._late.shifts[entries],
+            self._features[: len(streams)],
+        )
+        guesses, packed = [self._model.pick_drafts(hidden)], None
+        for ahead in range(self._model.max_drafts - 1):
+            if shift.is_cpu:  # whose attention takes positions from the host
+                packed = self._pack_guesses(streams, (shift + ahead).tolist())
+            else:
+                packed = packed or self._pack_guesses(streams, [0] * len(streams))
+                shifts.add_(1) if ahead else shifts.copy_(shift)
+            tokens.copy_(guesses[-1])
+            features.copy_(hidden)
+            hidden = self.runner.run(packed).hidden[: len(streams)]
             guesses.append(self._model.pick_drafts(hidden))
-        self._shifts.zero_()
         return guesses
 
+    def _pack_guesses(self, streams: list[Chunk], shifts: list[int]) -> PackedStep:
+        return self.runner.pack(
+            [
+                Chunk(chunk.request_id, chunk.end + shift, placeholders(entry, 1), self._pages_to_guess_in(chunk))
+                for entry, (chunk, shift) in enumerate(zip(streams, shifts, strict=True), self._first_guess)
+            ]
+        )
+
     def _pages_to_guess_in(self, chunk: Chunk) -> tuple[Ints, ...]:
-        """A guess for which the request turns out to have no slot goes to the scratch page, and is dropped."""
-        if self._room(chunk) - chunk.num_drafts >= self._model.max_drafts - 1:
+        """A guess for which the request turns out to have no slot is written to the scratch page."""
+        if self._room(chunk) >= self._model.max_drafts - 1:
             return chunk.pages
         return tuple(pages + self._spare_pages for pages in chunk.pages)
 
     def _room(self, chunk: Chunk) -> int:
-        """The slots that the request has left if no draft is accepted."""
-        return len(chunk.pages[0]) * self._memory.spec.tokens_per_block - chunk.end + chunk.num_drafts
+        return len(chunk.pages[0]) * self._memory.spec.tokens_per_block - chunk.end
 
     def _forward(self, tokens: Tensor, inputs: StepInputs, attend: Attend) -> Tensor:
-        count = len(tokens)
-        tokens = tokens.where(tokens >= 0, self._tokens[:count])
-        positions = inputs.batch.positions.add_(self._shifts[:count])  # in place, since attention reads them too
-        return self._model.draft(tokens, self._features[:count], positions, attend)
-
-
-def _following(chunk: Chunk) -> Ints:
-    """The token after each of the chunk's."""
-    last = _ON_DEVICE * len(chunk.draws) if chunk.next_token is None else array("i", [chunk.next_token])
-    return chunk.tokens[1 : len(chunk.tokens) - chunk.num_drafts] + last
+        tokens = self._late.fill_in(tokens, inputs.batch.positions)
+        return self._model.draft(tokens, self._features[: len(tokens)], inputs.batch.positions, attend)

@@ -12,7 +12,7 @@ from kvrelay.engine.executor.drafter import Drafter
 from kvrelay.engine.executor.images import ImageRows
 from kvrelay.engine.executor.inputs import StepInputs
 from kvrelay.engine.executor.memory import KvMemory
-from kvrelay.engine.executor.results import DraftsCopy, LogprobsCopy, Overflows, RunningStep
+from kvrelay.engine.executor.results import LogprobsCopy, Overflows, RunningStep
 from kvrelay.engine.executor.runner import LayerHooks, Runner, take_rows
 from kvrelay.engine.sampling.grammars import Compiler
 from kvrelay.engine.sampling.matchers import Matchers
@@ -34,6 +34,7 @@ class ModelExecutor:
         self._sampler = Sampler(max_batch_size, model.max_drafts, model.config.vocab_size, model.device)
         self._matchers: Matchers | None = None
         self._last_to_draw = RunningStep()
+        self._has_hooks = False
         self.images = ImageRows(model.vision)
         self._inserts: Inserts | None = None
 
@@ -46,6 +47,7 @@ class ModelExecutor:
         self._matchers = Matchers(compiler, max_matchers, pins_memory=self.model.device.type == "cuda")
 
     def call_for_each_layer(self, hooks: LayerHooks) -> None:
+        self._has_hooks = True
         for runner in self._runners:
             runner.call_for_each_layer(hooks)
 
@@ -55,20 +57,21 @@ class ModelExecutor:
         self.memory.clear(plan.new_pages(self.memory.spec.tokens_per_block))
         for copy in plan.copies:
             self.memory.copy(copy)
-        drafts = self._compute(plan.chunks, step) if plan.chunks else None
-        if drafts:
-            # A step planned meanwhile would have to leave these requests out, and they would take turns ever after.
-            result = step.result()  # read while the device is still drafting
-            result.drafts.update(drafts.read())
-        else:
-            step.mark_end(self.model.device)
+        if plan.chunks:
+            self._compute(plan.chunks, step)
+        step.mark_end(self.model.device)
+        if step.drafts and self._has_hooks:
+            step.wait_for_tokens()  # so that the next plan, which the hooks read, needs no correcting
         return step
 
-    def _compute(self, chunks: Sequence[Chunk], step: RunningStep) -> DraftsCopy | None:
-        packed = self._runner.pack(chunks)
+    def _compute(self, chunks: Sequence[Chunk], step: RunningStep) -> None:
+        if self.model.device.type == "cpu":  # whose attention takes positions from the host
+            chunks = self._corrected(chunks, step)
+        packed = self._runner.pack(self._with_placeholders(chunks))
         if any(chunk.images for chunk in chunks):
             self._insert_images(chunks, packed.first_rows, step)
         output, overflowed = self._runner.run(packed)
+        chunks = self._corrected(chunks, step)
         hidden, features = self.model.split_features(output)
         group = self.model.attached.tensor_group
         overflows = step.overflows = Overflows(
@@ -82,10 +85,22 @@ class ModelExecutor:
             if chunk.scores is not None:
                 step.scores[chunk.request_id] = self._score(chunk, hidden, first, overflows)
         tokens = self._draw(self._logits(hidden, draw_rows, overflows), chunks, step) if draw_rows else None
-        if not self._drafter:
-            return None
-        step.mark_end(self.model.device)  # of all but the drafts
-        return self._drafter.propose(chunks, features, tokens, draw_rows)
+        if self._drafter:
+            step.drafts = self._drafter.propose(chunks, features, tokens, draw_rows)
+
+    def _with_placeholders(self, chunks: Sequence[Chunk]) -> Sequence[Chunk]:
+        if not (self._drafter and (drafts := self._last_to_draw.drafts)):
+            return chunks
+        mark = self._drafter.with_placeholders
+        return [chunk if chunk.fed_by is None else mark(chunk, drafts.streams[chunk.request_id]) for chunk in chunks]
+
+    def _corrected(self, chunks: Sequence[Chunk], step: RunningStep) -> Sequence[Chunk]:
+        """If some chunks check drafts that the step before is still making, this waits for that step."""
+        before = self._last_to_draw
+        if not before.drafts or all(chunk.fed_by is None for chunk in chunks):
+            return chunks
+        step.known.corrected.update(before.drafts.correct(chunks, before.wait_for_tokens()))
+        return [step.known.corrected.get(chunk.request_id, chunk) for chunk in chunks]
 
     def _insert_images(self, chunks: Sequence[Chunk], first_rows: Sequence[int], step: RunningStep) -> None:
         """Each rank decodes the images itself. One that fails computes on placeholders, which spoils all ranks' KV."""
@@ -96,6 +111,8 @@ class ModelExecutor:
             failures.setdefault(chunk.request_id, "another rank could not encode an image; it may be short of memory")
 
     def _forward(self, tokens: Tensor, inputs: StepInputs, attend: Attend) -> Tensor:
+        if self._drafter:
+            tokens = self._drafter.for_next_step.fill_in(tokens, inputs.batch.positions)
         return self.model.forward(tokens, inputs.batch.positions, attend, inputs.adapters, self._inserts)
 
     def _logits(self, hidden: Tensor, rows: list[int], overflows: Overflows) -> Tensor:

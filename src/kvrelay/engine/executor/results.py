@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -36,18 +37,35 @@ class LogprobsCopy:
         }
 
 
+class Stream(NamedTuple):
+    """A request that a step drafts for."""
+
+    place: int
+    num_draws: int
+    room: int
+    """The slots that it has beyond its chunk."""
+
+
 class DraftsCopy:
-    def __init__(self, rooms: dict[int, int], accepted: Tensor, guesses: list[Tensor]) -> None:
-        """`rooms` are by request. Each accepted draft took one of those slots, and so does each guess but the last."""
-        self._rooms, self._copy = rooms, torch.stack([accepted, *guesses], dim=1).to("cpu", non_blocking=True)
-        self._copied = _event_on(accepted.device)
+    def __init__(self, streams: dict[int, Stream], outcome: Tensor) -> None:
+        """Each request's stream has a row of `outcome`: minus its rejected drafts, its last token, and new drafts."""
+        self.streams, self._outcome = streams, outcome.to("cpu", non_blocking=True)
 
     def read(self) -> dict[int, list[int]]:
-        """Waits for the device."""
-        if self._copied:
-            self._copied.synchronize()
-        rows = zip(self._rooms.items(), self._copy.tolist(), strict=True)
-        return {request_id: guesses[: 1 + room - accepted] for (request_id, room), (accepted, *guesses) in rows}
+        """Those that had room: each draft but the last takes a slot, and each rejected one has freed one."""
+        rows = zip(self.streams.items(), self._outcome.tolist(), strict=True)
+        return {request: drafts[: 1 + stream.room - shift] for (request, stream), (shift, _, *drafts) in rows}
+
+    def correct(self, chunks: Sequence[Chunk], drawn: list[int]) -> dict[int, Chunk]:
+        """By request, the chunks of the next step that are fed by this one, whose tokens are `drawn`."""
+        corrected, rows = {}, self._outcome.tolist()
+        for chunk in chunks:
+            if chunk.fed_by is not None:
+                stream = self.streams[chunk.request_id]
+                shift, _, *drafts = rows[stream.place]
+                accepted = drawn[chunk.fed_by : chunk.fed_by + stream.num_draws + shift]
+                corrected[chunk.request_id] = chunk.corrected(accepted, -shift, drafts)
+        return corrected
 
 
 class Overflows:
@@ -83,12 +101,13 @@ class RunningStep:
     logprobs: LogprobsCopy | None = None
     scores: dict[int, list[LogprobsCopy]] = field(default_factory=dict)
     overflows: Overflows | None = None
+    drafts: DraftsCopy | None = None
     dead_ends: Sequence[DeadEnd] = ()
     _ended: torch.cuda.Event | None = None
-    _result: StepResult | None = None
 
     def mark_end(self, device: torch.device) -> None:
-        self._ended = _event_on(device)
+        if device.type == "cuda":
+            self._ended = torch.cuda.current_stream(device).record_event()
 
     def is_done(self) -> bool:
         return self._ended is None or bool(self._ended.query())
@@ -99,22 +118,15 @@ class RunningStep:
         return [] if self.tokens is None else self.tokens.tolist()
 
     def result(self) -> StepResult:
-        self._result = self._result or self._read()
-        return self._result
-
-    def _read(self) -> StepResult:
         tokens = self.wait_for_tokens()
         return replace(
             self.known,
             tokens=tokens,
             failures=self.known.failures | {end.request_id: end.reason for end in self.dead_ends if end.is_met(tokens)},
             logprobs=self.logprobs.read() if self.logprobs else {},
+            drafts=self.drafts.read() if self.drafts else {},
             overflows=self.overflows.read() if self.overflows else {},
             scores={
                 key: [row for copy in copies for row in copy.read().values()] for key, copies in self.scores.items()
             },
         )
-
-
-def _event_on(device: torch.device) -> torch.cuda.Event | None:
-    return torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None

@@ -24,8 +24,9 @@ class Limits(NamedTuple):
     @classmethod
     def of(cls, draw: Draw) -> Self | None:
         allowed = draw.params.allowed_token_ids
-        if allowed or draw.banned or draw.forbidden or draw.forced is not None:
-            return cls(tuple(allowed or ()), draw.banned, draw.forbidden, draw.forced)
+        banned = draw.banned if draw.generated < draw.params.min_tokens else frozenset()
+        if allowed or banned or draw.forbidden or draw.forced is not None:
+            return cls(tuple(allowed or ()), banned, draw.forbidden, draw.forced)
         return None
 
     def narrow(self, mask: Mask, size: int) -> Mask:

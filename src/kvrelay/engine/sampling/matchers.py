@@ -11,7 +11,7 @@ from llguidance import LLExecutor, LLMatcher
 from llguidance.numpy import consume_token_par, fill_next_token_bitmask_par
 from torch import Tensor
 
-from kvrelay.core.step import Chunk
+from kvrelay.core.step import Chunk, Ints
 from kvrelay.engine.sampling.grammars import Compiler
 from kvrelay.engine.sampling.masks import Limits, Mask, allows, num_words
 
@@ -42,8 +42,13 @@ class _Progress:
     matcher: LLMatcher
     end: int
     """Of the request's tokens that it has read."""
-    last_token: int
-    """It may have come from a step that was then thrown away."""
+    unsettled: list[int] = field(default_factory=list)
+    """The last of those, which came from a step that may then have been thrown away."""
+
+    def holds_for(self, history: Ints) -> bool:
+        return (
+            self.end <= len(history) and history[self.end - len(self.unsettled) : self.end].tolist() == self.unsettled
+        )
 
 
 class _Reply(NamedTuple):
@@ -91,8 +96,8 @@ class Matchers:
         history, grammar = chunk.draws[0].history, chunk.draws[0].params.grammar
         assert history is not None and grammar
         progress = self._progress.pop(chunk.request_id, None)
-        if not progress or progress.end > chunk.num_known or history[progress.end - 1] != progress.last_token:
-            progress = _Progress(self._compiler.matcher(grammar), chunk.prompt_length, history[chunk.prompt_length - 1])
+        if not progress or not progress.holds_for(history):
+            progress = _Progress(self._compiler.matcher(grammar), chunk.prompt_length)
         self._progress[chunk.request_id] = progress
         if len(self._progress) > self._max_matchers:
             self._progress.popitem(last=False)
@@ -103,13 +108,12 @@ class Matchers:
         for chunk, _, matcher in replies:
             progress, history = self._progress[chunk.request_id], chunk.draws[0].history
             assert history is not None
-            unread = history[progress.end : chunk.num_known].tolist()
-            if chunk.fed_by is not None:
-                unread.append(drawn[chunk.fed_by])
+            progress.unsettled = list(chunk.draws[0].unsettled) if chunk.fed_by is None else [drawn[chunk.fed_by]]
+            unread = history[progress.end :].tolist() + progress.unsettled
+            progress.end += len(unread)
             if len(unread) > 1:
                 matcher.consume_tokens(unread[:-1])
             if unread:
-                progress.end, progress.last_token = progress.end + len(unread), unread[-1]
                 last_tokens.append((matcher, unread[-1]))
         if last_tokens:
             consume_token_par(self._threads, last_tokens)

@@ -20,7 +20,8 @@ class Sampler:
     def __init__(self, max_requests: int, max_drafts: int, vocab_size: int, device: torch.device) -> None:
         self._slots = Slots(max_requests, vocab_size, device)
         self._vocab_size, self._device = vocab_size, device
-        self._no_drafts = array("i", [NONE]) * max_drafts
+        self._max_recent = 1 + 2 * max_drafts if max_drafts else 0
+        """Accepted by the step before, and drafts of this one."""
         self._no_masks = torch.zeros((1, num_words(vocab_size)), dtype=torch.int32, device=device)
         self._choose, self.top_logprobs = sampling.choose, sampling.top_logprobs
         if device.type == "cuda":
@@ -44,12 +45,13 @@ class Sampler:
 
     def _rows(self, chunks: Sequence[Chunk], slots: list[int]) -> Ints:
         """See `Draws.rows`."""
-        rows, no_drafts = array("i"), self._no_drafts
+        rows, padding = array("i"), [NONE] * self._max_recent
         for chunk, slot in zip(chunks, slots, strict=True):
             fed_by = NONE if chunk.fed_by is None else chunk.fed_by
             for count, draw in enumerate(chunk.draws):
                 rows.extend((slot, draw.generated, NONE, fed_by))
-                rows += chunk.drafts[:count] + no_drafts[count:] if count else no_drafts
+                if padding:
+                    rows.extend([*draw.unsettled, *chunk.drafts[:count], *padding][: len(padding)])
         return rows
 
     def _masks(self, limits: list[Limits | None], grammars: GrammarMasks | None) -> tuple[list[int], Tensor]:

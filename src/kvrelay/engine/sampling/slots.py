@@ -56,8 +56,8 @@ class Slots:
             return PLAIN
         if slot.num_counted is not None:
             assert draw.history is not None
-            first, end = slot.index * self._vocab_size, chunk.num_known
-            for token in draw.history[slot.num_counted : end]:
+            first, end = slot.index * self._vocab_size, len(draw.history)
+            for token in draw.history[slot.num_counted :]:
                 self._uncounted.append(first + token)
             slot.num_counted = end
         return slot.index

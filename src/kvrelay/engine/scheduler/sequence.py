@@ -11,7 +11,7 @@ from kvrelay.engine.cache.table import Content, PageTable
 from kvrelay.engine.scheduler.token_rules import TokenRules
 
 _UNKNOWN_TOKEN = array("i", [0])
-_NO_TOKENS: frozenset[int] = frozenset()
+_NO_DRAFTS = array("i")
 
 
 class Sequence:
@@ -31,15 +31,16 @@ class Sequence:
         self._stop_tokens, self._adapter = stop_tokens, adapter
         self._seed = secrets.randbits(64) if self.params.seed is None else self.params.seed
         self._history = content.tokens if self.params.has_penalties or self.params.grammar else None
+        self._banned = stop_tokens if self.params.min_tokens else frozenset()
         self._rules = TokenRules.of(content.request, content.tokens)
 
         self.table: PageTable | None = None
         self.num_scheduled = 0
         self.num_settled = 0
         self.pending_draw: int | None = None
-        """The draw of the step in flight that gives this request's next token."""
+        """The request's first draw in the step in flight. Until it settles, all its drafts count as accepted."""
         self.drafts = array("i")
-        """Guesses at what follows the known tokens, for the next step to check."""
+        """Guesses at what follows the known tokens, for the next step to check. Zeros while they are being made."""
         self.has_begun = False
         """Whether anything was scheduled since the table was attached."""
         self.is_loading = False
@@ -71,9 +72,9 @@ class Sequence:
             return max(0, self.load_start - self.num_scheduled)
         if self.pending_draw is None:
             return len(self.content.tokens) + len(self.drafts) - self.num_scheduled
-        pending_is_last = len(self.content.tokens) + 1 >= self.max_length
-        must_see_it = self.max_drafts or (self._rules and self._rules.depend_on_next_token)
-        return 0 if pending_is_last or must_see_it else 1
+        end = self.num_scheduled + 1 + self.max_drafts
+        must_see_it = self._rules and self._rules.depend_on_next(end - len(self.content.tokens))
+        return 0 if end >= self.max_length or must_see_it else 1 + self.max_drafts
 
     def resume(self, table: PageTable | None, num_tokens: int) -> None:
         """Start over from a prefix. Chunks in flight on the table before are void."""
@@ -98,17 +99,19 @@ class Sequence:
         assert self.table is not None
         known, start, fed_by = self.content.tokens, self.num_scheduled, self.pending_draw
         end = self.num_scheduled = start + num_tokens
-        tokens = known[start:end] if fed_by is None else _UNKNOWN_TOKEN
         pages = tuple([pages[:] for pages in self.table.pages])
-        if end < len(known):
-            chunk = Chunk(self.id, start, tokens, pages, next_token=known[end], adapter=self._adapter)
-        elif self.drafts:
+        if fed_by is not None:
+            draws = tuple([self._draw(position, _NO_DRAFTS) for position in range(start + 1, end + 1)])
+            chunk = Chunk(self.id, start, _UNKNOWN_TOKEN * num_tokens, pages, draws, fed_by, None, self._adapter)
+        elif end < len(known):
+            chunk = Chunk(self.id, start, known[start:end], pages, next_token=known[end], adapter=self._adapter)
+        else:
             drafts = self.drafts[: end - len(known)]
             draws = tuple([self._draw(len(known) + i, drafts[:i]) for i in range(len(drafts) + 1)])
-            chunk = Chunk(self.id, start, tokens + drafts, pages, draws, adapter=self._adapter)
-        else:
-            chunk = Chunk(self.id, start, tokens, pages, (self._draw(end, self.drafts),), fed_by, None, self._adapter)
+            chunk = Chunk(self.id, start, known[start:end] + drafts, pages, draws, adapter=self._adapter)
         self.pending_draw = draw_index if chunk.draws else None
+        if self.max_drafts and chunk.draws:
+            self.drafts = _UNKNOWN_TOKEN * self.max_drafts
         return self._with_prompt_details(chunk) if start < self.content.prompt_length else chunk
 
     def append(self, token: int, logprobs: Logprobs | None) -> Token:
@@ -128,10 +131,11 @@ class Sequence:
         """Once the chunk's accepted tokens are appended. The slots of rejected drafts will be written again."""
         self.num_settled = min(chunk.end, len(self.content.tokens) - 1)
         self._cached_is_final |= not self.is_loading
-        if self.num_scheduled == chunk.end:
-            self.num_scheduled, self.pending_draw = self.num_settled, None
-        if self.max_drafts:
-            self.drafts = array("i", drafts)[: max(0, self.max_length - len(self.content.tokens) - 1)]
+        self.num_scheduled -= chunk.end - self.num_settled
+        if self.num_scheduled == self.num_settled:
+            self.pending_draw = None
+            if self.max_drafts:
+                self.drafts = array("i", drafts)[: max(0, self.max_length - len(self.content.tokens) - 1)]
 
     def _with_prompt_details(self, chunk: Chunk) -> Chunk:
         content = self.content
@@ -141,9 +145,7 @@ class Sequence:
         return chunk._replace(images=images, placeholders_behind=behind, scores=scores)
 
     def _draw(self, position: int, drafts: Ints) -> Draw:
-        generated = position - self.content.prompt_length
-        banned = self._stop_tokens if generated < self.params.min_tokens else _NO_TOKENS
-        draw = Draw(self.params, self._seed, generated, banned, self._history)
+        draw = Draw(self.params, self._seed, position - self.content.prompt_length, self._banned, self._history)
         return self._rules.apply(draw, drafts) if self._rules else draw
 
     def _finish_reason(self, token: int) -> FinishReason | None:

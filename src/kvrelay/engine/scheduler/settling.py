@@ -19,13 +19,17 @@ class Settling:
     def settle(self, seq: Sequence, chunk: Chunk, result: StepResult, first_draw: int) -> list[Token] | Failure:
         table = seq.table
         assert table is not None
+        if result.corrected and seq.id in result.corrected:
+            chunk = result.corrected[seq.id]
+            if chunk.start != seq.num_settled:  # the device went on behind an accepted draft that had overflowed
+                return self._overflow(seq, seq.num_settled)
         if chunk.scores is not None:
             seq.scores[chunk.start :] = result.scores[seq.id]
         if result.failures and seq.id in result.failures:
             return Failure(seq.id, "invalid", result.failures[seq.id])
         sound_end = result.overflows.get(seq.id, chunk.end)
         if sound_end < chunk.end - chunk.num_drafts:
-            return Failure(seq.id, "invalid", _overflow_message(self._cache.spec.dtype, sound_end), "prompt")
+            return self._overflow(seq, sound_end)
         outputs = self._append(seq, chunk, result, first_draw, sound_end) if chunk.draws else []
         seq.settle(chunk, result.drafts.get(seq.id, ()))
         self._publish(seq, table, outputs)
@@ -60,7 +64,8 @@ class Settling:
         if has_new_blocks:
             self._cache.slide(table, seq.num_settled)
 
-
-def _overflow_message(dtype: str, position: int) -> str:
-    advice = "; serve the model with dtype bfloat16 or float32" if dtype == "float16" else ""
-    return f"the model's values overflowed {dtype} at token {position} of this request{advice}"
+    def _overflow(self, seq: Sequence, position: int) -> Failure:
+        dtype = self._cache.spec.dtype
+        advice = "; serve the model with dtype bfloat16 or float32" if dtype == "float16" else ""
+        message = f"the model's values overflowed {dtype} at token {position} of this request{advice}"
+        return Failure(seq.id, "invalid", message, "prompt")

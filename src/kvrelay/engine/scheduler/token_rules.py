@@ -22,12 +22,11 @@ class TokenRules:
     def of(cls, request: Request, tokens: Ints) -> Self | None:
         return cls(request, tokens) if request.bad_sequences or request.thought_budget else None
 
-    @property
-    def depend_on_next_token(self) -> bool:
-        """If not, the draw behind that token can be planned while it is still unknown."""
+    def depend_on_next(self, count: int) -> bool:
+        """If not, the draws behind up to `count` more tokens can be planned while those are still unknown."""
         if any(self._lengths):
             return True
-        spent_by_then = 0 if self._thought_start is None else len(self._tokens) + 1 - self._thought_start
+        spent_by_then = count - 1 if self._thought_start is None else len(self._tokens) + count - self._thought_start
         return self._budget is not None and spent_by_then >= self._budget.max_tokens
 
     def advance(self) -> None:
