@@ -1,11 +1,14 @@
 """Images in a real engine: its answers against transformers, where hits end, and when the encoder runs."""
 
+import threading
+
 import pytest
 import torch
 
 from kvrelay.checkpoint.files import resolve_model
 from kvrelay.core.request import CachedTokens
 from kvrelay.frontend.images.prompter import load_image_prompter
+from kvrelay.model.vision import Vision
 from tests.support.adapters import edit_json
 from tests.support.engines import BLOCK, whole_blocks
 from tests.support.images import (
@@ -179,6 +182,25 @@ def test_preempted_requests_keep_their_images(wrap, vlm, chat, start_engine):
     assert engine.metric("preemptions_total") > 0
     for each, answer in zip(chats, answers, strict=True):
         each.check(answer, 40)
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_stream_goes_on_while_an_image_is_encoded(ranks, vlm, chat, start_engine, monkeypatch):
+    may_encode, encode = threading.Event(), Vision.encode
+    monkeypatch.setattr(Vision, "encode", lambda *arguments: may_encode.wait(60) and encode(*arguments))
+    question, text = chat([INTRO, CAT, QUESTION]), chat(["Only text."])
+    engine = start_engine(vlm, tensor_parallel_size=ranks)
+
+    waiting = engine.admit(question.submit(engine))
+    engine.finish(stream := text.submit(engine))
+    assert not waiting.tokens
+    may_encode.set()
+    engine.finish(waiting)
+
+    text.check(stream)
+    question.check(waiting)
+    assert waiting.cached == COLD
+    assert (question.ask(engine).device >= whole_blocks(question.prompt), engine.metric(ENCODED)) == (True, 1)
 
 
 def test_a_text_model_refuses_images(llama, chat, start_engine):

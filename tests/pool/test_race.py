@@ -1,6 +1,7 @@
 """Loading from the end while computing from the start, on the simulator's clock."""
 
 import asyncio
+from functools import partial
 
 import pytest
 
@@ -31,27 +32,28 @@ def first_token(server, prompt):
     return answer.cached, loop.time() - began
 
 
-def reader_and_prompts(world, load_seconds, count=2, **more_settings):
+def reader_and_prompts(world, load_seconds, count=2, slow_ranks=(0,), **more_settings):
     """The reader has timed a prefill. Only reads are slow: a whole prefix takes `load_seconds` on two lanes."""
     prompts = [world.prompt(LENGTH) for _ in range(count)]
     world.add_server(pages=100, connector="pool").generate_all(prompts, max_tokens=1)
     settings = {"role": "consumer", "transfer_batch_size": 2, "load_timeout_ms": 20_000, **more_settings}
     reader = world.add_server(pages=100, connector="pool", max_num_tokens=256, pool=settings)
     first_token(reader, world.prompt(LENGTH))
-    read = reader.connector.worker.client.read
 
-    async def read_slowly(peer, keys, *rest):
+    async def read_slowly(read, peer, keys, *rest):
         await asyncio.sleep(load_seconds * len(keys) / 16)
         return await read(peer, keys, *rest)
 
-    reader.connector.worker.client.read = read_slowly
+    for client in (reader.connectors[rank].worker.client for rank in slow_ranks):
+        client.read = partial(read_slowly, client.read)
     return reader, prompts
 
 
 @pytest.mark.parametrize(("load_seconds", "at_most"), [(COLD, 0.6), (3 * COLD, 0.85), (100 * COLD, 1.03)])
-def test_a_slow_load_and_the_model_meet_in_the_middle(load_seconds, at_most):
-    with World(make_spec(block=32)) as world:
-        reader, prompts = reader_and_prompts(world, load_seconds)
+@pytest.mark.parametrize(("ranks", "slow_ranks"), [(1, [0]), (2, [0, 1]), (2, [0]), (3, [2])])
+def test_a_slow_load_and_the_model_meet_in_the_middle(load_seconds, at_most, ranks, slow_ranks):
+    with World(make_spec(block=32), ranks=ranks) as world:
+        reader, prompts = reader_and_prompts(world, load_seconds, slow_ranks=slow_ranks)
         first_token(reader, prompts[0])
         world.loop.sleep(load_seconds)  # for reads that were overtaken to return, and be timed
         before = reader.metric("prompt_tokens_computed_total")
@@ -66,14 +68,16 @@ def test_a_slow_load_and_the_model_meet_in_the_middle(load_seconds, at_most):
 
 
 @pytest.mark.parametrize("waits", [False, True])
-def test_a_slow_load_is_left_whole_only_with_wait_for_pool(waits):
-    with World(make_spec(block=32)) as world:
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_slow_load_is_left_whole_only_with_wait_for_pool(waits, ranks):
+    with World(make_spec(block=32), ranks=ranks) as world:
         reader, prompts = reader_and_prompts(world, 3 * COLD, wait_for_pool=waits)
         assert [first_token(reader, prompt)[0] == CachedTokens(pool=LENGTH - 1) for prompt in prompts] == [waits] * 2
 
 
-def test_a_fast_load_is_left_whole():
-    with World(make_spec(block=32)) as world:
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_fast_load_is_left_whole(ranks):
+    with World(make_spec(block=32), ranks=ranks) as world:
         reader, prompts = reader_and_prompts(world, COLD / 12, count=5)
         assert [first_token(reader, prompt)[0] for prompt in prompts] == [CachedTokens(pool=LENGTH - 1)] * 5
 

@@ -1,21 +1,26 @@
 """Memory and a store that deal in fingerprints. The KV of a token is a hash of all that came before it."""
 
+import math
+
+from kvrelay.engine.scheduler.images import MAX_IMAGES
 from kvrelay.pool.stores.base import Location, Read, StoreError, Write
 from kvrelay.pool.stores.mooncake.master import LEASE_MS
 
 VOCAB = 5
+IMAGE_TOKEN = 4
 GARBAGE = -1
 
 
 class Truth:
     """What one request gives with no cache at all."""
 
-    def __init__(self, request, looks_ahead=False):
+    def __init__(self, request, looks_ahead=False, context=0):
         self.request, params = request, request.params
         self.tokens, self.prints, state = [], [], len(request.cache_salt or "")
-        for position in range(len(request.prompt) + params.max_tokens):
+        digests = {image.start: image.digest[0] for image in request.images}
+        for position in range(len(request.prompt) + params.max_tokens if params.max_tokens else context):
             token = request.prompt[position] if position < len(request.prompt) else state // 7 % VOCAB
-            state = hash((state, token)) & 0xFFFFFFFFFFFF
+            state = hash((state, token + VOCAB * digests.get(position, 0))) & 0xFFFFFFFFFFFF
             self.tokens.append(token)
             self.prints.append(state)
             if position >= len(request.prompt) and token in params.stop_token_ids:
@@ -44,8 +49,42 @@ class Memory(dict):
         return page
 
 
+class FakeEncoder:
+    """One rank's. An image takes `seconds()`."""
+
+    def __init__(self, loop, seconds):
+        self._loop, self.seconds = loop, seconds
+        self.firsts, self._done_at = {}, {}
+        self.begun = []
+        self.seconds_for = lambda placeholders: 0.001 * placeholders
+
+    def begin(self, key, data, first):
+        assert key not in self.firsts and len(self.firsts) < MAX_IMAGES, "the encoder holds too much"
+        self.firsts[key], self._done_at[key] = first, self._loop.time() + self.seconds()
+        self.begun.append((*key, first))
+
+    def is_done(self, key):
+        return self._loop.time() >= self._done_at[key]
+
+    def drop(self, key):
+        del self.firsts[key], self._done_at[key]
+
+    def check(self, plan, *, may_wait=False):
+        for chunk in plan.chunks:
+            for image in chunk.images:
+                if IMAGE_TOKEN in chunk.tokens[max(0, image.start - chunk.start) : image.end - chunk.start]:
+                    key, behind = (
+                        (chunk.request_id, image.start),
+                        chunk.placeholders_behind * (image.start < chunk.start),
+                    )
+                    assert self.firsts.get(key, math.inf) <= behind, "a step lacks an image"
+                    assert may_wait or self.is_done(key), "a step waits for an image"
+
+
 class FakeMover:
-    def __init__(self, page, memory, expected_by_seed, pool_seeds):
+    def __init__(self, page, memory, expected_by_seed, pool_seeds, taken_over=frozenset):
+        """`taken_over()` gives the pages of loads that the model has been told to compute."""
+        self._taken_over = taken_over
         self._page, self._memory, self._expected, self._pool_seeds = page, memory, expected_by_seed, pool_seeds
 
     def save(self, refs, seeds, targets):
@@ -58,6 +97,7 @@ class FakeMover:
 
     def load(self, refs, seeds, sources):
         pages = [ref.page for ref in refs]
+        assert self._taken_over().isdisjoint(pages), "a load writes a page that the model has taken over"
         for number, source in zip(pages, sources or (), strict=False):
             self._page(number)[:] = self._memory[source]
         copies, seeds = map(self._page, pages), [self._pool_seeds.get(seed, seed) for seed in seeds]

@@ -31,11 +31,12 @@ class FakeLink:
 class StandIn:
     """A follower's executor. Rank 0's does the work of all, so this only checks that the same plans arrive."""
 
-    def __init__(self, executor):
-        self._plans, self._count = executor.plans, 0
+    def __init__(self, executor, rank):
+        self._plans, self._count, self._encoder = executor.plans, 0, executor.encoders[rank]
 
     def launch(self, plan):
         assert _without_draws(plan) == _without_draws(self._plans[self._count])
+        self._encoder.check(plan, may_wait=True)
         self._count += 1
         return SimpleNamespace(result=lambda: None)
 

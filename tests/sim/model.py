@@ -4,7 +4,7 @@ from collections import deque
 from itertools import product
 
 from kvrelay.core.step import NO_PAGE, StepResult
-from tests.sim.fakes import GARBAGE, VOCAB
+from tests.sim.fakes import GARBAGE, VOCAB, FakeEncoder
 
 
 class FakeExecutor:
@@ -18,10 +18,12 @@ class FakeExecutor:
         self._drafted = {}
         """By request, what its last step with draws leaves on the device: see `Chunk.corrected`."""
         self.plans = []
+        self.encoders = [FakeEncoder(world.loop, lambda: world.rng.choice((0, 0.003, 0.2, 3))) for _ in addresses]
         self.before_step = lambda: None
         """A step cannot run until every rank has come to it."""
 
     def launch(self, plan):
+        self.encoders[0].check(plan)
         self.plans.append(plan)
         self._queue.append(_Step(self, plan))
         assert len(self._queue) <= 2

@@ -1,30 +1,40 @@
 """One seed makes one scenario: a model's shape, two servers' settings, traffic and faults."""
 
+import asyncio
 import random
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 from kvrelay.connector import PATIENCE_SECONDS
+from kvrelay.core.request import Image
 from kvrelay.core.retention import Retention, TokenRangeRetention
 from kvrelay.core.steering import Steering
 from tests.sim.fakes import VOCAB
 from tests.sim.world import World, make_spec
 
 _ROUNDS = 120
+_CONTEXT = 64
+"""Where an open-ended reply ends."""
 
 
 def simulate(seed):
     """Raises AssertionError on a violation. Gives counts of what happened, to show that the scenario bites."""
     rng = random.Random(seed)
-    shape = {"ranks": rng.choice((1, 1, 1, 2, 3)), "max_drafts": rng.choice((0, 0, 0, 1, 3))}
-    with World(_random_spec(rng), seed, store_pages=rng.choice((20, 1000)) * shape["ranks"], **shape) as world:
+    races = rng.random() < 0.2  # by chance alone, few loads would be both slow and of a kind that the model can share
+    spec = make_spec(rng.choice((1, 2, 4))) if races else _random_spec(rng)
+    ranks, max_drafts = rng.choice((1, 2, 3) if races else (1, 1, 1, 2, 3)), rng.choice((0, 0, 0, 1, 3))
+    with World(spec, seed, rng.choice((20, 1000)) * ranks, ranks, max_drafts, _CONTEXT) as world:
         loses_reports = rng.random() < 0.1
         transceiver = {"kv_transfer_timeout_ms": rng.choice((30, 500, 60000))} if rng.random() < 0.3 else None
         connectors = rng.choice((("pool", "pool"),) * 4 + (("pool", None), ("tiers", None), ("tiers", "tiers")))
+        connectors = ("pool", "pool") if races else connectors
         meddlers = [_Meddler(_random_server(world, rng, kind, transceiver), rng, loses_reports) for kind in connectors]
         world.servers[0].generate_all([world.prompt(28) for _ in range(4)], max_tokens=2)  # something to hit
         world.store.fault_rate = rng.choice((0, 0, 0.02, 0.05, 0.15))
         world.store.latency = rng.choice((0.0002, 0.0002, 0.0002, 0.005, 0.03))
+        for server in world.servers if races else ():
+            _slow_down_reads(server, rng)
         cancelled = _run_traffic(world, rng, hands_off=transceiver is not None)
         world.store.fault_rate = 0
         for meddler in meddlers:
@@ -75,6 +85,21 @@ def _random_server(world, rng, connector, transceiver):
     )
 
 
+def _slow_down_reads(server, rng):
+    """Each rank's by its own amount."""
+    now = server.world.loop.time()
+    server.scheduler.estimator.record([range(1000)], now - rng.choice((1, 10)), now)
+    for connector in server.connectors:
+        client, seconds = connector.worker.client, rng.choice((0, 0.02, 0.1))
+        client.read = partial(_read_slowly, client.read, seconds)
+        connector.worker._loader._link_to("0").record(30, rng.choice((0, 30 * seconds)))
+
+
+async def _read_slowly(read, seconds_a_page, peer, keys, *rest):
+    await asyncio.sleep(seconds_a_page * len(keys))
+    return await read(peer, keys, *rest)
+
+
 def _run_traffic(world, rng, hands_off):
     cancelled, open_requests, prefills = set(), [], []
     for _ in range(_ROUNDS):
@@ -123,18 +148,29 @@ def _random_request(world, rng):
     """New, or the same again, or a branch off an earlier request, or its next turn."""
     prompt, fields = world.prompt(rng.randint(1, 24)), {"cache_salt": rng.choice((None, None, None, "s"))}
     fields["conversation_id"] = rng.choice((None, "a", "b", "c"))
+    images = _random_images(rng, len(prompt)) if rng.random() < 0.25 else ()
     if world.truths and rng.random() < 0.75:
         earlier = rng.choice(list(world.truths.values()))
         cut = rng.choice((len(earlier.request.prompt), len(earlier.tokens), rng.randint(1, len(earlier.tokens))))
         prompt = earlier.tokens[: min(cut, 30)] + world.prompt(rng.choice((0, 1, 5)))
+        images = tuple(image for image in earlier.request.images if image.end <= min(cut, 30))
         if rng.random() < 0.8:
             fields = {"cache_salt": earlier.request.cache_salt, "conversation_id": earlier.request.conversation_id}
     if rng.random() < 0.15:
         rule = TokenRangeRetention(0, rng.choice((None, 8)), rng.choice((0, 100)), rng.choice((None, 20)))
         fields["retention"] = Retention((rule,))
     stop = [rng.randrange(VOCAB)] if rng.random() < 0.3 else []
-    options = {"max_tokens": rng.choice((1, 3, 10, 20)), "stop_token_ids": stop, "reads_history": rng.random() < 0.1}
-    return {"prompt": prompt, **options, **fields}
+    options = {
+        "max_tokens": rng.choice((1, 3, 10, 20, None)),
+        "stop_token_ids": stop,
+        "reads_history": rng.random() < 0.1,
+    }
+    return {"prompt": prompt, "images": images, **options, **fields}
+
+
+def _random_images(rng, length):
+    edges = sorted(rng.sample(range(length + 1), min(length + 1, rng.choice((2, 4, 20)))))
+    return tuple(Image(*span, rng.choice((b"a", b"b")), b"") for span in zip(edges[::2], edges[1::2], strict=False))
 
 
 def _judge(meddler, cancelled):
@@ -142,6 +178,8 @@ def _judge(meddler, cancelled):
     counts = Counter(preemptions=server.metric("preemptions_total"), quarantined=len(server.quarantined))
     counts.update(rejected=server.metric("pool_pages_rejected_total"), shed=server.metric("pool_pages_shed_total"))
     counts.update(trims=server.trims, loads_on_ranks=bool(server.followers) * server.metric("pool_pages_loaded_total"))
+    counts.update(trims_on_ranks=bool(server.followers) * server.trims, images=len(server.executor.encoders[0].begun))
+    counts.update(open_ended_preemptions=meddler.preempted.count(None))
     for steered in server.engine.take_answers():
         counts.update(deleted_pages=steered.count, looked_up_tokens=steered.cached.pool)
     for name in (
@@ -155,7 +193,9 @@ def _judge(meddler, cancelled):
     assert server.pool.num_held == 0, "pages are held at rest"
     has_lost_room = loses_reports or server.quarantined or meddler.has_lost_shared_pages
     if server.settings.cache_transceiver_config and not has_lost_room:
-        assert not counts["preemptions"], "a request was admitted that kept another from finishing"
+        may_preempt = server.settings.scheduler_config.capacity_scheduler_policy == "max_utilization"
+        assert set(meddler.preempted) <= ({None} if may_preempt else set()), "a request lost the room for its reply"
+    assert not server.executor.encoders[0].firsts, "embeddings are held at rest"
     assert not server.cache.retention.conversations._active, "a conversation is stuck"
     for answer in server.answers.values():
         truth = server.world.truths[answer.id]
@@ -165,10 +205,17 @@ def _judge(meddler, cancelled):
             assert answer.failure.kind == "invalid" or was_starved, answer.failure
             counts["deadlocked" if was_starved else "refused"] += 1
         elif answer.id not in cancelled:
-            assert answer.tokens == truth.reply and answer.finish_reason, f"request {answer.id} did not finish"
+            is_whole = answer.tokens == truth.reply or _has_filled_the_cache(server, truth.request, answer)
+            assert is_whole and answer.finish_reason, f"request {answer.id} did not finish"
             assert 0 <= answer.cached.total < len(truth.request.prompt)
             counts.update(answered=1, device_tokens=answer.cached.device, loaded_tokens=answer.cached.pool)
     return counts
+
+
+def _has_filled_the_cache(server, request, answer):
+    spec, length = server.world.spec, len(request.prompt) + len(answer.tokens)
+    pages = sum(spec.peak_pages(group, length, chunk_tokens=1) for group in range(len(spec.groups)))
+    return request.params.max_tokens is None and pages > server.pool.capacity
 
 
 class _Meddler:
@@ -179,6 +226,9 @@ class _Meddler:
         self._reserved = {}
         self._delivered, self._withheld = [], []
         self.has_lost_shared_pages = False
+        self.preempted = []
+        """The `max_tokens` of each."""
+        self._suspend, server.cache.suspend = server.cache.suspend, self.suspend
         resumption = server.scheduler.resumption
         self._match_afresh, resumption._match_afresh = resumption._match_afresh, self.match_afresh
         if seconds_per_token := rng.choice((0, 1e-4, 1e-2)):
@@ -220,6 +270,10 @@ class _Meddler:
         shared = {page for page in seq.table.tails_first() if self.server.pool.holders(page) > 1} - loading
         self._match_afresh(seq, loaded_tokens)
         self.has_lost_shared_pages |= not shared.issubset(seq.table.tails_first())
+
+    def suspend(self, table, num_settled):
+        self.preempted.append(table.content.request.params.max_tokens)
+        self._suspend(table, num_settled)
 
     def check_reservations(self):
         assert not any(self._reserved.values()), "reserved tokens were never released"

@@ -7,7 +7,9 @@ import pytest
 from kvrelay.core.hashing import BlockHashes
 from kvrelay.engine.cache.manager import CacheManager
 from kvrelay.engine.parallel import tensor_parallel
+from kvrelay.engine.parallel.trims import Agreement
 from kvrelay.engine.scheduler.handoffs import Handoffs
+from kvrelay.engine.scheduler.images import Images
 from kvrelay.engine.scheduler.loads import Loads
 from kvrelay.engine.scheduler.saves import Saves
 from tests.sim.scenario import simulate
@@ -20,7 +22,7 @@ def test_no_seed_violates_an_invariant():
     totals = sum(map(simulate, SEEDS), Counter())
     events = {"device_tokens", "loaded_tokens", "preemptions", "rejected", "shed", "trims", "loads_on_ranks"}
     events |= {"draft_tokens_accepted", "handoff_pages_received", "handoff_failures", "handoffs_expired"}
-    events |= {"deleted_pages", "looked_up_tokens"}
+    events |= {"deleted_pages", "looked_up_tokens", "trims_on_ranks", "images", "open_ended_preemptions"}
     assert events <= set(totals)
     assert totals["draft_tokens_accepted"] < totals["draft_tokens_proposed"]
 
@@ -73,6 +75,16 @@ def trust_one_rank_for_all(patch):
     return "published with wrong content"
 
 
+def take_over_what_only_one_rank_gave_up(patch):
+    patch.setattr(Agreement, "_safe_floor", property(lambda self: max(self._floors)))
+    return "the model has taken over"
+
+
+def run_ahead_of_the_encoder(patch):
+    patch.setattr(Images, "clip", lambda self, seq, num_tokens: num_tokens)
+    return "a step lacks an image"
+
+
 def let_go_of_pages_before_their_hand_off(patch):
     orders = Handoffs.orders
 
@@ -93,6 +105,8 @@ def let_go_of_pages_before_their_hand_off(patch):
         accept_a_stale_completion,
         leave_the_next_token_out_of_a_drafts_key,
         trust_one_rank_for_all,
+        take_over_what_only_one_rank_gave_up,
+        run_ahead_of_the_encoder,
         let_go_of_pages_before_their_hand_off,
     ],
 )

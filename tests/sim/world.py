@@ -17,7 +17,7 @@ from kvrelay.engine.cache.pages import PageAllocator
 from kvrelay.engine.cache.table import Content
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.handoff.worker import HandoffWorker
-from kvrelay.engine.parallel.tensor_parallel import ExecutorOnAllRanks, Follower, Followers
+from kvrelay.engine.parallel.tensor_parallel import EncoderOnAllRanks, ExecutorOnAllRanks, Follower, Followers
 from kvrelay.engine.scheduler.connector import join
 from kvrelay.engine.scheduler.scheduler import Scheduler
 from kvrelay.pool.config import PoolConfig
@@ -29,7 +29,7 @@ from kvrelay.pool.shards import seed_from
 from kvrelay.pool.steering import PoolSteering
 from kvrelay.pool.worker import PoolWorker
 from tests.sim.clock import VirtualBackground, VirtualLoop
-from tests.sim.fakes import VOCAB, FakeMover, FakeStore, Memory, Truth
+from tests.sim.fakes import IMAGE_TOKEN, VOCAB, FakeMover, FakeStore, Memory, Truth
 from tests.sim.links import FakeLink, FakeTransport, StandIn, fake_signer
 from tests.sim.model import FakeExecutor
 from tests.support.engines import Answer, Driver
@@ -41,7 +41,7 @@ def make_spec(block=4, groups=((None, 0),)):
 
 
 class World:
-    def __init__(self, spec, seed=0, store_pages=10**6, ranks=1, max_drafts=0):
+    def __init__(self, spec, seed=0, store_pages=10**6, ranks=1, max_drafts=0, context=1 << 20):
         self.spec, self.rng, self.loop = spec, random.Random(seed), VirtualLoop()
         self.contexts = [ConnectorContext(spec, "simulated", {}, rank, ranks) for rank in range(ranks)]
         self.context = self.contexts[0]
@@ -50,7 +50,7 @@ class World:
         self.background = VirtualBackground(self.loop, self.store.delay, lambda: self.rng.choice((0.0001, 0.002)))
         self.keys_by_rank = [KeySpace(context, None, None) for context in self.contexts]
         self.keys = self.keys_by_rank[0]
-        self.traits = ModelTraits(VOCAB, 1 << 20, max_drafts=max_drafts)
+        self.traits = ModelTraits(VOCAB, context, image_token=IMAGE_TOKEN, max_drafts=max_drafts)
         self.transport = FakeTransport(self)
         self.servers = []
         self.truths = {}
@@ -77,9 +77,9 @@ class World:
             max_tokens=max_tokens, stop_token_ids=stop_token_ids, presence_penalty=0.1 * reads_history
         )
         request = Request(next(self._ids), list(prompt), params, **fields)
-        truth = self.truths[request.id] = Truth(request, self.traits.max_drafts > 0)
+        truth = self.truths[request.id] = Truth(request, self.traits.max_drafts > 0, self.traits.max_seq_len)
         size = self.spec.tokens_per_block
-        whole = Content(Request(0, truth.tokens, params, request.cache_salt), size, self.traits)
+        whole = Content(Request(0, truth.tokens, params, request.cache_salt, images=request.images), size, self.traits)
         for block, block_hash in enumerate(whole.hashes.whole):
             for group, (rank, keys) in product(range(len(self.spec.groups)), enumerate(self.keys_by_rank)):
                 slots = truth.slots(block * size, (block + 1) * size, group, rank)
@@ -116,12 +116,14 @@ class SimServer(Driver):
             TicketIssuer(fake_signer(), [each.endpoint for each in handoff_workers], 60) if handoff_workers else None
         )
         self.connector, handoff_worker = next(iter(self.connectors), None), next(iter(handoff_workers), None)
-        self.followers, executor = [], self.executor
+        self.followers, executor, encoder = [], self.executor, self.executor.encoders[0]
         if size > 1:
-            executor, self.connector, handoff_worker = self._add_followers(handoff_workers)
+            executor, encoder, self.connector, handoff_worker = self._add_followers(handoff_workers)
         self.pool = PageAllocator(pages, clock, num_spare=spare, spills=connector == "tiers")
         self.cache = CacheManager(spec, self.pool, self.settings.kv_cache_config, clock)
-        self.scheduler = Scheduler(self.settings, world.traits, self.cache, self.connector, clock, tickets)
+        self.scheduler = Scheduler(
+            self.settings, world.traits, self.cache, self.connector, clock, tickets, image_encoder=encoder
+        )
         super().__init__(Engine(self.scheduler, executor, self.connector, handoff_worker=handoff_worker))
         self.quarantined = Counter()
         self.trims = 0
@@ -155,20 +157,29 @@ class SimServer(Driver):
     def _device(self, rank):
         world = self.world
         mover = FakeMover(
-            partial(self.executor.page, rank=rank), world.memory, world.expected_by_seed, world.pool_seeds
+            partial(self.executor.page, rank=rank),
+            world.memory,
+            world.expected_by_seed,
+            world.pool_seeds,
+            self._taken_over,
         )
         return Device(lambda layout: mover, no_pinning, 64 * world.spec.page_stride_bytes)
+
+    def _taken_over(self):
+        loads = self.scheduler.loads._open.values()
+        return {ref.page for load in loads if load.was_trimmed for ref in set(load.pages) - set(load.owed())}
 
     def _add_followers(self, handoff_workers):
         links = [FakeLink.pair(self.world.rng) for _ in self.world.contexts[1:]]
         for rank, (_, theirs) in enumerate(links, 1):
             workers = [each.worker for each in self.connectors[rank : rank + 1]] + handoff_workers[rank : rank + 1]
-            self.followers.append(Follower(StandIn(self.executor), workers, theirs))
+            self.followers.append(Follower(StandIn(self.executor, rank), self.executor.encoders[rank], workers, theirs))
         self.executor.before_step = lambda: [follower.step(wait=1) for follower in self.followers]
         followers = Followers([ours for ours, _ in links])
-        connector = self.connector and replace(self.connector, worker=followers.beside(self.connector.worker))
+        connector = self.connector and followers.spread(self.connector)
         handoff_worker = followers.beside(handoff_workers[0]) if handoff_workers else None
-        return ExecutorOnAllRanks(self.executor, followers), connector, handoff_worker
+        encoder = EncoderOnAllRanks(self.executor.encoders[0], followers)
+        return ExecutorOnAllRanks(self.executor, followers), encoder, connector, handoff_worker
 
     def submit(self, prompt, **options):
         request = self.world.make_request(prompt, **options)

@@ -98,6 +98,8 @@ class LoadReport:
     """Pages that a read which was given up may still write to. They are never used again."""
     was_skipped: bool = False
     """The pages that did not arrive were left out because computing them is quicker. See `PrefixLoad.may_skip`."""
+    trimmed_to: int = 0
+    """For a load that `may_trim`: a last answer to `trim_prefix_load`, if it gave up more than it could say there."""
 
 
 @dataclass(frozen=True, slots=True)

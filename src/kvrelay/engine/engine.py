@@ -87,6 +87,7 @@ class Engine:
         self._start_handoffs()
         if plan:
             self._launched.append(self._executor.launch(plan))
+        self._scheduler.encode_images()
         if self._connector and worker_is_involved:
             self._connector.worker.wait_for_save()
             self._collect_transfers()

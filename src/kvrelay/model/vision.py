@@ -1,5 +1,7 @@
 """Idefics3 (SmolVLM), taken apart into a plain language model and the encoder of its images."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,7 @@ class Vision(nn.Module):
         self.config = whole.config.vision_config
         self.image_token: int = whole.config.image_token_id
         self._tiling = tiling
+        self._stream: torch.cuda.Stream | None = None
         tokens = (tiling.tile_edge // self.config.patch_size) ** 2 / whole.config.scale_factor**2
         if tokens != tiling.tokens_per_tile:
             raise ConfigError(
@@ -42,14 +45,28 @@ class Vision(nn.Module):
             raise RequestError("messages", f"an image cannot be cut into tiles: {error!r}") from None
         if first_tile >= len(pixels):
             raise RequestError("prompt", "an image has more placeholders than embeddings")
-        tiles = torch.from_numpy(pixels[first_tile:]).to(self.tower.device)
-        return torch.cat([self._encode_tiles(some) for some in tiles.split(_TILES_AT_ONCE)]).flatten(0, 1)[behind:]
+        with self._on_own_stream():
+            tiles = torch.from_numpy(pixels[first_tile:]).to(self.tower.device)
+            return torch.cat([self._encode_tiles(some) for some in tiles.split(_TILES_AT_ONCE)]).flatten(0, 1)[behind:]
 
     @torch.inference_mode()
     def rehearse(self) -> None:
         """Takes the most working memory that any image can."""
         edge = self._tiling.tile_edge
-        self._encode_tiles(torch.zeros(_TILES_AT_ONCE, edge, edge, 3, dtype=torch.uint8, device=self.tower.device))
+        with self._on_own_stream():
+            self._encode_tiles(torch.zeros(_TILES_AT_ONCE, edge, edge, 3, dtype=torch.uint8, device=self.tower.device))
+
+    @contextmanager
+    def _on_own_stream(self) -> Iterator[None]:
+        """So that steps do not queue behind the encoder. Its work is done when this ends."""
+        if self.tower.device.type != "cuda":
+            yield
+            return
+        self._stream = self._stream or torch.cuda.Stream(self.tower.device)
+        self._stream.wait_stream(torch.cuda.default_stream(self.tower.device))  # the weights were written there
+        with torch.cuda.stream(self._stream):
+            yield
+        self._stream.synchronize()
 
     def _encode_tiles(self, tiles: Tensor) -> Tensor:
         tiling, values = self._tiling, tiles.float()

@@ -40,7 +40,7 @@ class Race:
 
     Pages arrive out of order, so some between the two may be loaded already. Rather than wait for a late one, the
     model computes its way up to it, or begins at it and the load is cut short there, whichever is less work.
-    The engine's thread calls `trim`, the loop all else.
+    The engine's thread calls `trim` and `give_up`, the loop all else.
     """
 
     def __init__(self, load: PrefixLoad, spec: CacheSpec, clock: Clock) -> None:
@@ -103,6 +103,12 @@ class Race:
                 self._raise_floor(self._floor + self._models_blocks(gap, share), max_tokens // self._size)
             return self._floor * self._size
 
+    def give_up(self, position: int) -> int:
+        """Give the model the tokens before `position`, as far as no page of them is being written. Gives their end."""
+        with self._lock:
+            self._move_floor(position // self._size)
+            return self._floor * self._size
+
     def begin_reading(self, link: Rate) -> None:
         """Pages that are read in place outrun any model, so only reads through the store are timed."""
         if self._reading_since is None:
@@ -146,7 +152,10 @@ class Race:
     def _raise_floor(self, target: int, max_blocks: int) -> None:
         if (self._end - target) * self._compute_seconds_per_block < _STEP_SECONDS:
             target = self._end
-        self._floor = min(target, self._floor + max_blocks, *(ref.block for ref in self._being_written))
+        self._move_floor(min(target, self._floor + max_blocks))
+
+    def _move_floor(self, target: int) -> None:
+        self._floor = max(self._floor, min([target, *(ref.block for ref in self._being_written)]))
         self._move_front(self._front)
 
     def _move_front(self, at_most: int) -> None:

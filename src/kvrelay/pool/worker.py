@@ -79,6 +79,20 @@ class PoolWorker(KvCacheConnectorWorker):
             if not load.is_async:
                 self._background.wait(ended)
 
+    def trim_load(self, reservation_id: int, at_least: int, max_tokens: int) -> int | None:
+        """One rank's part of `trim_prefix_load`. It also gives up what another rank has, which ends at `at_least`.
+
+        None if the load has ended, and its report says the rest.
+        """
+        if (state := self._connection.loads.get(reservation_id)) is None:
+            return None
+        end = state.race.give_up(at_least)
+        if max_tokens:
+            end = state.race.trim(max_tokens)
+        if state.race.num_trimmed_pages:
+            self._background.loop.call_soon_threadsafe(state.end_if_done)
+        return end
+
     def get_finished_prefix_loads(self) -> list[LoadReport]:
         return drain(self._reports)
 

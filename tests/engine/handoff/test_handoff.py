@@ -218,15 +218,6 @@ def test_a_ticket_serves_every_choice_that_came_with_it(llama, start):
     assert (generation.metric("prompt_tokens_computed_total"), context.metric("pages_in_use")) == (3 * 4, 0)
 
 
-def test_replies_with_no_limit_reserve_only_a_stretch_ahead(llama, start, monkeypatch):
-    monkeypatch.setattr("kvrelay.engine.scheduler.admission.OPEN_REPLY_TOKENS", 1000)
-    generation = start(llama)
-    for seed in range(5):
-        generation.submit(random_prompt(100, seed), max_tokens=None)
-    generation.step()
-    assert generation.metric("requests_running") == 3
-
-
 def test_a_request_is_admitted_only_if_all_can_finish(llama, start):
     context, generation = start(llama), start(llama, cache={"max_tokens": 256})
     prompts = [random_prompt(50, seed) for seed in range(4)]

@@ -1,5 +1,8 @@
 """Rank 0 is in the test's process, and rank 1 is a process of its own."""
 
+import asyncio
+from itertools import count
+
 import pytest
 
 from kvrelay.core.request import CachedTokens
@@ -43,6 +46,30 @@ def test_two_ranks_equal_transformers_and_share_pages_with_one(model_type, pool,
     check(one, model, prompts_of(1000), hits=False)
     check(two, model, prompts_of(1000), hits=True)
     assert two.metric("pages_in_use") == two.metric("pool_pages_rejected_total") == 0
+
+
+def test_the_model_takes_over_the_head_of_a_load_that_stalls_on_one_rank(llama, start_engine, tmp_path):
+    store = {"wait_for_pool": False, "transfer_batch_size": 1}
+    pool = {"kv_connector_config": {"folder_store": store}, "pool": tmp_path}
+    engine, prompt = start_engine(llama, tensor_parallel_size=2, **pool), random_prompt(20 * BLOCK + 1)
+    engine.generate(prompt)
+    engine.engine.reset_cache()
+    engine.engine._scheduler.estimator.seconds_for = lambda positions: len(positions) / 100  # worth loading the rest
+    client = engine.worker._local.client
+    locate, read, reads = client.locate, client.read, count()
+
+    async def locate_far_away(*arguments):
+        return [location._replace(address=None) for location in await locate(*arguments)]
+
+    async def read_only_the_tail(*arguments):
+        await asyncio.sleep(0 if next(reads) < 15 else 3600)
+        return await read(*arguments)
+
+    client.locate, client.read = locate_far_away, read_only_the_tail
+    answer = engine.generate(prompt)
+
+    assert (answer.tokens, answer.cached) == (reference_tokens(llama, prompt), CachedTokens(pool=15 * BLOCK))
+    assert engine.metric("pages_in_use") == engine.metric("pool_load_failures_total") == 0
 
 
 def test_a_page_that_one_rank_loses_is_recomputed_by_all(llama, start_engine, tmp_path):

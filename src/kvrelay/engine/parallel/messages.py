@@ -1,6 +1,7 @@
 """What passes between rank 0 and the other tensor-parallel ranks, as MessagePack. Nothing is pickled."""
 
 from array import array
+from dataclasses import replace
 from typing import Any, Protocol, Self
 
 import msgspec
@@ -8,7 +9,7 @@ import msgspec
 from kvrelay.connector.values import LoadReport, SchedulerOutput
 from kvrelay.core.request import Source
 from kvrelay.core.sampling import SamplingParams
-from kvrelay.core.step import Draw, StepPlan
+from kvrelay.core.step import Chunk, Draw, StepPlan
 from kvrelay.engine.handoff.orders import HandoffOrders
 from kvrelay.errors import EngineError
 
@@ -33,7 +34,7 @@ class Launch(msgspec.Struct, tag=True, frozen=True):
 
     @classmethod
     def of(cls, plan: StepPlan) -> Self:
-        bare = StepPlan(tuple([chunk._replace(draws=()) for chunk in plan.chunks]), plan.copies)
+        bare = StepPlan(tuple(map(_bare, plan.chunks)), plan.copies)
         return cls(bare, [len(chunk.draws) for chunk in plan.chunks])
 
     def plan(self) -> StepPlan:
@@ -69,6 +70,23 @@ class WaitForSave(msgspec.Struct, tag=True, frozen=True):
     worker: int
 
 
+class TrimLoad(msgspec.Struct, tag=True, frozen=True):
+    worker: int
+    reservation_id: int
+    at_least: int
+    max_tokens: int
+
+
+class EncodeImage(msgspec.Struct, tag=True, frozen=True):
+    key: tuple[int, int]
+    data: bytes
+    first: int
+
+
+class DropImage(msgspec.Struct, tag=True, frozen=True):
+    key: tuple[int, int]
+
+
 class Report(msgspec.Struct, frozen=True, array_like=True):
     reservation_id: int
     arrived: dict[int, list[int]]
@@ -89,11 +107,18 @@ class News(msgspec.Struct, frozen=True):
     """Of one worker of one follower."""
 
     worker: int
+    floors: dict[int, int]
+    """The answers to `TrimLoad`, by reservation."""
     reports: list[Report]
     finished: list[int]
     num_pending_saves: int
     is_healthy: bool
     stats: dict[str, float]
+
+
+def _bare(chunk: Chunk) -> Chunk:
+    """An image's file has gone ahead, to be encoded."""
+    return chunk._replace(draws=(), images=chunk.images and tuple(replace(image, data=b"") for image in chunk.images))
 
 
 def _from_array(value: object) -> bytes:
@@ -108,7 +133,7 @@ def _to_array(kind: type, value: Any) -> object:
     return array("i", value)
 
 
-Order = Launch | Start | StartHandoffs | WaitForSave
+Order = Launch | Start | StartHandoffs | WaitForSave | TrimLoad | EncodeImage | DropImage
 
 encode = msgspec.msgpack.Encoder(enc_hook=_from_array).encode
 decode_order = msgspec.msgpack.Decoder(Order, dec_hook=_to_array).decode

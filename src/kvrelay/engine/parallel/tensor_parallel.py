@@ -7,6 +7,8 @@ waits for that news, so transfers put no collective on the path of a step.
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any, Generic, TypeVar, cast, get_type_hints
 
 from kvrelay.connector.halves import KvCacheConnectorWorker
@@ -16,6 +18,8 @@ from kvrelay.core.step import StepPlan
 from kvrelay.engine.engine import Executor, LaunchedStep
 from kvrelay.engine.handoff.orders import HandoffOrders, TakesHandoffs
 from kvrelay.engine.parallel.messages import (
+    DropImage,
+    EncodeImage,
     Launch,
     Link,
     News,
@@ -23,11 +27,16 @@ from kvrelay.engine.parallel.messages import (
     Report,
     Start,
     StartHandoffs,
+    TrimLoad,
     WaitForSave,
     decode_news,
     decode_order,
     encode,
 )
+from kvrelay.engine.parallel.trims import Agreement
+from kvrelay.engine.scheduler.connector import Connector
+from kvrelay.engine.scheduler.images import ImageEncoder, ImageKey
+from kvrelay.pool.worker import PoolWorker
 
 T = TypeVar("T")
 
@@ -57,6 +66,12 @@ class Followers:
         self._workers.append(WorkerOnAllRanks(local, self, len(self._workers), 1 + len(self._links)))
         return self._workers[-1]
 
+    def spread(self, connector: Connector) -> Connector:
+        """`beside`, for a connector's worker. Only the pool's workers can each be asked to give up part of a load."""
+        worker = self.beside(connector.worker)
+        trim = worker.trim if isinstance(connector.worker, PoolWorker) else None
+        return replace(connector, worker=worker, trim_on_all_ranks=trim)
+
 
 class ExecutorOnAllRanks:
     def __init__(self, local: Executor, followers: Followers) -> None:
@@ -68,24 +83,57 @@ class ExecutorOnAllRanks:
         return self._local.launch(plan)
 
 
+class EncoderOnAllRanks:
+    """Each rank encodes every image. They begin together, so rank 0's end stands for all."""
+
+    def __init__(self, local: ImageEncoder, followers: Followers) -> None:
+        self._local, self._followers = local, followers
+
+    def begin(self, key: ImageKey, data: bytes, first: int) -> None:
+        self._followers.tell(EncodeImage(key, data, first))
+        self._local.begin(key, data, first)
+
+    def is_done(self, key: ImageKey) -> bool:
+        return self._local.is_done(key)
+
+    def drop(self, key: ImageKey) -> None:
+        self._followers.tell(DropImage(key))
+        self._local.drop(key)
+
+    def seconds_for(self, placeholders: int) -> float:
+        return self._local.seconds_for(placeholders)
+
+
 class WorkerOnAllRanks(TakesHandoffs):
     """A load or a save has ended when it has on every rank."""
 
     def __init__(self, local: KvCacheConnectorWorker, followers: Followers, index: int, size: int) -> None:
         super().__init__(local.context)
-        self._local, self._followers, self._index = local, followers, index
+        self._local, self._followers, self._index, self._size = local, followers, index, size
         self._reports: _Tally[LoadReport] = _Tally(size)
         self._finished: _Tally[int] = _Tally(size)
         self._latest: dict[int, News] = {}
+        self._agreements: dict[int, Agreement] = {}
+        """Of the open loads that the model may share."""
 
     def hear(self, rank: int, news: News) -> None:
         self._latest[rank] = news
-        self._reports.add(rank, ((report.reservation_id, report.as_load_report()) for report in news.reports))
+        for reservation_id, floor in news.floors.items():
+            if agreement := self._agreements.get(reservation_id):
+                agreement.hear_floor(rank, floor)
+        self._hear_reports(rank, [report.as_load_report() for report in news.reports])
         self._finished.add(rank, zip(news.finished, news.finished, strict=True))
 
     def start_load_kv(self, meta: Any) -> None:
         self._followers.tell(Start.of(self._index, meta))
         self._local.start_load_kv(meta)
+        for load in meta.prefix_loads if isinstance(self._local, PoolWorker) else ():
+            if load.may_trim:
+                self._agreements[load.reservation_id] = Agreement(self._size, partial(self._ask, load.reservation_id))
+
+    def trim(self, reservation_id: int, max_tokens: int) -> int:
+        agreement = self._agreements.get(reservation_id)
+        return agreement.trim(max_tokens) if agreement else 0
 
     def start_handoffs(self, orders: HandoffOrders) -> None:
         self._followers.tell(StartHandoffs(self._index, orders))
@@ -97,8 +145,8 @@ class WorkerOnAllRanks(TakesHandoffs):
 
     def get_finished_prefix_loads(self) -> list[LoadReport]:
         self._followers.listen()
-        self._reports.add(0, ((report.reservation_id, report) for report in self._local.get_finished_prefix_loads()))
-        return [_on_all_ranks(reports) for reports in self._reports.take_complete()]
+        self._hear_reports(0, self._local.get_finished_prefix_loads())
+        return [self._conclude(_on_all_ranks(reports)) for reports in self._reports.take_complete()]
 
     def get_finished(self) -> list[int]:
         self._followers.listen()
@@ -121,6 +169,21 @@ class WorkerOnAllRanks(TakesHandoffs):
 
     def shutdown(self) -> None:
         self._local.shutdown()
+
+    def _ask(self, reservation_id: int, at_least: int, max_tokens: int) -> None:
+        self._followers.tell(TrimLoad(self._index, reservation_id, at_least, max_tokens))
+        if (floor := cast(PoolWorker, self._local).trim_load(reservation_id, at_least, max_tokens)) is not None:
+            self._agreements[reservation_id].hear_floor(0, floor)
+
+    def _hear_reports(self, rank: int, reports: Collection[LoadReport]) -> None:
+        self._reports.add(rank, ((report.reservation_id, report) for report in reports))
+        for report in reports:
+            if agreement := self._agreements.get(report.reservation_id):
+                agreement.hear_end(rank, report)
+
+    def _conclude(self, report: LoadReport) -> LoadReport:
+        agreement = self._agreements.pop(report.reservation_id, None)
+        return agreement.conclude(report) if agreement else report
 
 
 class _Tally(Generic[T]):
@@ -155,8 +218,11 @@ def _on_all_ranks(reports: Sequence[LoadReport]) -> LoadReport:
 
 
 class Follower:
-    def __init__(self, executor: Executor, workers: Sequence[KvCacheConnectorWorker], link: Link) -> None:
-        self._executor, self._workers, self._link = executor, workers, link
+    def __init__(
+        self, executor: Executor, encoder: ImageEncoder, workers: Sequence[KvCacheConnectorWorker], link: Link
+    ) -> None:
+        self._executor, self._encoder, self._workers, self._link = executor, encoder, workers, link
+        self._floors: list[dict[int, int]] = [{} for _ in workers]
         self._meta_types = [_meta_type(worker) for worker in workers]
         self._told: dict[int, tuple[int, bool, dict[str, float]]] = {}
 
@@ -181,6 +247,14 @@ class Follower:
                 cast(TakesHandoffs, self._workers[index]).start_handoffs(order.orders)
             case WaitForSave(worker=index):
                 self._workers[index].wait_for_save()
+            case TrimLoad(index, reservation_id, at_least, max_tokens):
+                floor = cast(PoolWorker, self._workers[index]).trim_load(reservation_id, at_least, max_tokens)
+                if floor is not None:
+                    self._floors[index][reservation_id] = floor
+            case EncodeImage(key, data, first):
+                self._encoder.begin(key, data, first)
+            case DropImage(key):
+                self._encoder.drop(key)
 
     def _tell_news(self) -> bool:
         has_told = False
@@ -189,8 +263,9 @@ class Follower:
             finished = [] if worker.capacity_only else list(worker.get_finished())
             # Last, so that it is no older than what has ended.
             state = 0 if worker.capacity_only else worker.num_pending_saves(), worker.is_healthy(), dict(worker.stats())
-            if reports or finished or state != self._told.get(index):
-                self._link.send(encode(News(index, reports, finished, *state)))
+            floors, self._floors[index] = self._floors[index], {}
+            if floors or reports or finished or state != self._told.get(index):
+                self._link.send(encode(News(index, floors, reports, finished, *state)))
                 self._told[index], has_told = state, True
         return has_told
 

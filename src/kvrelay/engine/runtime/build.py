@@ -23,7 +23,7 @@ from kvrelay.engine.executor.warmup import Timing, prepare_model
 from kvrelay.engine.parallel.collectives import TorchGroup
 from kvrelay.engine.parallel.data_parallel import DataParallelEngine, Lockstep
 from kvrelay.engine.parallel.rank_chooser import RankChooser
-from kvrelay.engine.parallel.tensor_parallel import ExecutorOnAllRanks, Followers
+from kvrelay.engine.parallel.tensor_parallel import EncoderOnAllRanks, ExecutorOnAllRanks, Followers
 from kvrelay.engine.runtime.connectors import (
     ConnectorSetup,
     Workers,
@@ -32,6 +32,7 @@ from kvrelay.engine.runtime.connectors import (
 )
 from kvrelay.engine.runtime.launcher import RankLauncher, RankPlacement
 from kvrelay.engine.sampling.grammars import Compiler
+from kvrelay.engine.scheduler.images import ImageEncoder
 from kvrelay.engine.scheduler.scheduler import Scheduler
 from kvrelay.errors import ConfigError, EngineError
 from kvrelay.model.assemble import assemble
@@ -190,8 +191,12 @@ def build_engine(
 
 
 def make_engine(
-    components: RankComponents, executor: Executor, on_shutdown: Callable[[], None] | None = None
+    components: RankComponents,
+    executor: Executor,
+    on_shutdown: Callable[[], None] | None = None,
+    encoder: ImageEncoder | None = None,
 ) -> Engine:
+    """`executor` and `encoder` may stand for those of several ranks."""
     settings, workers = components.settings, components.workers
     connector = workers.connector
     spills, clock = connector is not None and connector.is_lower_tier, time.monotonic
@@ -199,7 +204,8 @@ def make_engine(
     spec, has_events = components.executor.memory.spec, settings.kv_events_config.enable_kv_cache_events
     cache = CacheManager(spec, pages, settings.kv_cache_config, clock, tracks_changes=has_events)
     traits, compile_grammar = components.traits, components.compiler.prepare
-    scheduler = Scheduler(settings, traits, cache, connector, clock, workers.tickets, compile_grammar)
+    encoder = (encoder or components.executor.images) if components.executor.model.vision else None
+    scheduler = Scheduler(settings, traits, cache, connector, clock, workers.tickets, compile_grammar, encoder)
     if components.timing:
         scheduler.estimator.record(*components.timing)
     return Engine(scheduler, executor, connector, workers.capacity, workers.handoff, on_shutdown)
@@ -208,7 +214,8 @@ def make_engine(
 def _lead_followers(components: RankComponents, launcher: RankLauncher) -> Engine:
     followers = Followers(launcher.links)
     spread = replace(components, workers=components.workers.on_all_ranks(followers))
-    return make_engine(spread, ExecutorOnAllRanks(components.executor, followers), launcher.shutdown)
+    encoder = EncoderOnAllRanks(components.executor.images, followers)
+    return make_engine(spread, ExecutorOnAllRanks(components.executor, followers), launcher.shutdown, encoder)
 
 
 def _lead_owners(components: RankComponents, launcher: RankLauncher) -> DataParallelEngine:

@@ -55,7 +55,7 @@ class Workers:
 
     def on_all_ranks(self, followers: Followers) -> "Workers":
         """For rank 0. Each stands for its like on the other ranks, which number theirs by `in_order`."""
-        connector = self.connector and replace(self.connector, worker=followers.beside(self.connector.worker))
+        connector = self.connector and followers.spread(self.connector)
         capacity = self.capacity and followers.beside(self.capacity)
         return Workers(connector, capacity, self.handoff and followers.beside(self.handoff), self.tickets)
 

@@ -80,7 +80,8 @@ def _own_requests(components: "RankComponents", placement: "RankPlacement", link
 def _follow_plans(components: "RankComponents", link: RankLink) -> None:
     from kvrelay.engine.parallel.tensor_parallel import Follower
 
-    follower, last_active = Follower(components.executor, components.workers.in_order(), link), time.monotonic()
+    follower = Follower(components.executor, components.executor.images, components.workers.in_order(), link)
+    last_active = time.monotonic()
     while True:
         # An order wakes it at once. The end of a transfer is looked for less often, the longer that has taken.
         if follower.step(wait=min(0.1, max(0.001, (time.monotonic() - last_active) / 50))):

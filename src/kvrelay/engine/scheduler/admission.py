@@ -13,8 +13,7 @@ from kvrelay.engine.scheduler.prefixes import InFlightPrefixes
 from kvrelay.engine.scheduler.saves import Saves
 from kvrelay.engine.scheduler.sequence import Sequence
 
-OPEN_REPLY_TOKENS = 4096
-"""Reserved ahead of a reply with no `max_tokens`. To reserve its whole context would let few run at a time."""
+MAX_HEADROOM_TOKENS = 4096
 MAX_ASKING = 32
 """Requests that wait for a lookup at one time. With more, the last would spend its patience behind the others."""
 
@@ -25,6 +24,10 @@ class Verdict(Enum):
     """It is not admitted, but those behind it are still to be considered."""
     REJECTED = auto()
     """There is no budget or no room. Nobody passes, or a large request would never get in."""
+
+
+def is_open_ended(seq: Sequence) -> bool:
+    return seq.params.max_tokens is None and not seq.content.request.hands_off
 
 
 class Admission:
@@ -39,9 +42,9 @@ class Admission:
     ) -> None:
         self._cache, self._loads, self._saves, self._prefixes = cache, loads, saves, prefixes
         self._asks_late = asks_late or not settings.scheduler_config.enable_prefix_aware_scheduling
-        # A request that was handed over could not be preempted without a prefill, which it came here to avoid.
-        self._reserves_replies = settings.cache_transceiver_config is not None
         self._never_evicts = settings.scheduler_config.capacity_scheduler_policy == "guaranteed_no_evict"
+        # A request that was handed over could not be preempted without a prefill, which it came here to avoid.
+        self.reserves_some_replies = settings.cache_transceiver_config is not None and not self._never_evicts
         self._chunk_tokens, self._chunked_prefill = settings.max_num_tokens, settings.enable_chunked_prefill
         self._max_running = settings.max_batch_size
         self._promised = 0
@@ -139,10 +142,12 @@ class Admission:
 
     def _pages_to_come(self, seq: Sequence, table: PageTable) -> int:
         length = len(seq.content.tokens)
-        if self._never_evicts or (self._reserves_replies and seq.params.max_tokens):
+        if self._never_evicts or (self.reserves_some_replies and not is_open_ended(seq)):
             length = seq.max_length - 1
-        elif self._reserves_replies:
-            length = min(length + OPEN_REPLY_TOKENS, seq.max_length - 1)
+        elif self.reserves_some_replies:
+            # Room to double. A new reply keeps nobody out, and a long one gets far between two preemptions.
+            headroom = min(max(seq.num_generated, self._cache.spec.tokens_per_block), MAX_HEADROOM_TOKENS)
+            length = min(length + headroom, seq.max_length - 1)
         return self._cache.pages_to_reach(table, length, self._chunk_tokens + seq.max_drafts)
 
     def _admit(

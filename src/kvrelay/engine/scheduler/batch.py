@@ -7,6 +7,7 @@ from kvrelay.core.step import Chunk, PageCopy, StepPlan
 from kvrelay.engine.cache.manager import CacheManager
 from kvrelay.engine.cache.pages import PageAllocator
 from kvrelay.engine.cache.table import PageTable
+from kvrelay.engine.scheduler.images import Images
 from kvrelay.engine.scheduler.sequence import Sequence
 
 
@@ -15,6 +16,7 @@ class Batch:
     budget: int
     """Tokens not yet charged."""
     planned_at: float
+    images: Images | None = None
     entries: list[tuple[Sequence, PageTable, Chunk]] = field(default_factory=list)
     copies: list[PageCopy] = field(default_factory=list)
     held: list[int] = field(default_factory=list)
@@ -65,6 +67,12 @@ def add_chunk(cache: CacheManager, seq: Sequence, batch: Batch, budget: int) -> 
     if not (seq.has_begun or seq.is_loading):
         _begin(cache, seq, table, batch)
     wanted = min(seq.num_runnable, budget)
+    if (
+        batch.images
+        and seq.num_scheduled < seq.content.prompt_length
+        and not (wanted := batch.images.clip(seq, wanted))
+    ):
+        return True
     if wanted == 1 and seq.num_scheduled % cache.spec.tokens_per_block and not seq.max_drafts:
         batch.add(seq, table, 1)  # most steps of a stream: its last page has room
         return True

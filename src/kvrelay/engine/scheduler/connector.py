@@ -10,6 +10,9 @@ from kvrelay.core.layout import PageRef
 from kvrelay.errors import ConfigError
 from kvrelay.pool.steering import PoolSteering
 
+Trim = Callable[[int, int], int]
+"""As `trim_prefix_load`."""
+
 
 @dataclass(frozen=True, slots=True)
 class Connector:
@@ -21,6 +24,8 @@ class Connector:
     vet: Callable[[Sequence[PageRef]], list[PageRef]] = list
     """Gives those of the pages that arrived which may be used, for a connector that is not known to check them."""
     steering: PoolSteering | None = None
+    trim_on_all_ranks: Trim | None = None
+    """The scheduler half can speak only for rank 0."""
 
     @property
     def is_lower_tier(self) -> bool:

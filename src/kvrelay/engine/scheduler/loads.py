@@ -21,8 +21,9 @@ from kvrelay.engine.cache.manager import CacheManager, Hole
 from kvrelay.engine.cache.table import PageTable
 from kvrelay.engine.handoff.orders import Take
 from kvrelay.engine.scheduler.batch import StepsInFlight
-from kvrelay.engine.scheduler.connector import Connector
+from kvrelay.engine.scheduler.connector import Connector, Trim
 from kvrelay.engine.scheduler.estimator import PrefillEstimator
+from kvrelay.engine.scheduler.images import Images
 from kvrelay.engine.scheduler.sequence import Sequence
 
 log = logging.getLogger(__name__)
@@ -61,6 +62,16 @@ class Load:
     @property
     def was_trimmed(self) -> bool:
         return self.trimmed_to > self.reservation.start
+
+    def hand_over(self, position: int) -> None:
+        """Have the model compute the tokens before `position`, which the load no longer writes."""
+        seq, reservation, size = self.seq, self.reservation, self.reservation.request.spec.tokens_per_block
+        seq.load_start = self.trimmed_to = max(self.trimmed_to, min(position // size * size, reservation.end))
+        if self.was_trimmed:
+            seq.note_miss("outrun", reservation.start)
+        if self.trimmed_to == reservation.end:  # the rest of the prompt needs no step of its own
+            seq.is_loading = False
+            seq.count_cached(CachedTokens(device=reservation.start), is_final=True)
 
     def owed(self) -> tuple[PageRef, ...]:
         first = self.trimmed_to // self.reservation.request.spec.tokens_per_block if self.was_trimmed else 0
@@ -103,10 +114,11 @@ class Loads:
         connector: KvCacheConnectorScheduler | None,
         estimator: PrefillEstimator,
         clock: Clock,
-        may_trim: bool,
+        trim: Trim | None,
+        images: Images | None,
     ) -> None:
         self._cache, self._connector, self._estimator, self._clock = cache, connector, estimator, clock
-        self._may_trim = may_trim
+        self._trim, self._images = trim, images
         self._ids = count()
         self._loaded_pages: Counter[str] = Counter()
         self._asked_since: dict[int, float] = {}
@@ -159,6 +171,7 @@ class Loads:
             self._cache.allocator.hold(ref.page)
         start, end = reservation.start, reservation.end
         seconds = self._estimator.seconds_for(range(start, end))
+        seconds += self._images.seconds_for(seq, start, end) if self._images else 0
         # A tier is never weighed against the model: it is local, and is there so that nothing is computed twice.
         # Nor is a hand-off, which is there so that this server's streams see no prefill.
         may_skip = self._estimator.is_known and not (self._cache.allocator.spills or reservation.ticket)
@@ -187,7 +200,7 @@ class Loads:
         """Computing from the start needs a page of the request's own for every block on the way."""
         spec = self._cache.spec
         every_page = spec.blocks_for(reservation.end - reservation.start) * len(spec.groups)
-        return reservation.is_async and self._may_trim and not spec.sliding_groups and len(pages) == every_page
+        return bool(self._trim) and reservation.is_async and not spec.sliding_groups and len(pages) == every_page
 
     def trim(self, budget: int) -> None:
         """Let slow loads hand their first tokens to the model, no more than one step can take."""
@@ -195,14 +208,8 @@ class Loads:
         for load in self._open.values():
             seq = load.seq
             # Only between its chunks, so that each share is decided on the latest rates.
-            if self._connector and load.may_trim and load.is_awaited and seq.num_settled == load.trimmed_to:
-                given = self._connector.trim_prefix_load(load.reservation.id, max(size, budget))
-                seq.load_start = load.trimmed_to = max(load.trimmed_to, min(given // size * size, load.reservation.end))
-                if load.was_trimmed:
-                    seq.note_miss("outrun", load.reservation.start)
-                if load.trimmed_to == load.reservation.end:  # the rest of the prompt needs no step of its own
-                    seq.is_loading = False
-                    seq.count_cached(CachedTokens(device=load.reservation.start), is_final=True)
+            if self._trim and load.may_trim and load.is_awaited and seq.num_settled == load.trimmed_to:
+                load.hand_over(self._trim(load.reservation.id, max(size, budget)))
                 budget -= seq.num_runnable
             if budget <= 0:
                 return
@@ -274,6 +281,8 @@ class Resumption:
         reports, self._held_back = [*self._held_back.values(), *reports], {}
         for report in reports:
             load = self._loads.find(report)
+            if load and load.may_trim and load.is_awaited:
+                load.hand_over(report.trimmed_to)
             if load and load.is_awaited and load.seq.num_settled < load.trimmed_to:
                 self._held_back.setdefault(report.reservation_id, report)
             elif load:

@@ -15,12 +15,13 @@ from kvrelay.core.traits import ModelTraits
 from kvrelay.engine.cache.manager import CacheManager
 from kvrelay.engine.cache.table import Content
 from kvrelay.engine.handoff.orders import HandoffOrders, Tickets
-from kvrelay.engine.scheduler.admission import Admission, Verdict
+from kvrelay.engine.scheduler.admission import Admission, Verdict, is_open_ended
 from kvrelay.engine.scheduler.batch import Batch, StepsInFlight, add_chunk
-from kvrelay.engine.scheduler.connector import Connector
+from kvrelay.engine.scheduler.connector import Connector, Trim
 from kvrelay.engine.scheduler.deadlock import DeadlockWatch
 from kvrelay.engine.scheduler.estimator import PrefillEstimator
 from kvrelay.engine.scheduler.handoffs import Handoffs
+from kvrelay.engine.scheduler.images import ImageEncoder, Images
 from kvrelay.engine.scheduler.intake import Intake
 from kvrelay.engine.scheduler.loads import Loads, Resumption
 from kvrelay.engine.scheduler.prefixes import InFlightPrefixes
@@ -45,6 +46,7 @@ class Scheduler:
         clock: Clock,
         tickets: Tickets | None = None,
         compile_grammar: Callable[[str], bool] = lambda grammar: True,
+        image_encoder: ImageEncoder | None = None,
     ) -> None:
         """`compile_grammar` never blocks: it begins the work if need be, and says whether that is done."""
         self._compile_grammar = compile_grammar
@@ -53,11 +55,8 @@ class Scheduler:
         self._intake = Intake(settings, traits, cache)
         self.estimator = PrefillEstimator(traits.attention_share)
         self._prefixes = InFlightPrefixes(cache.spec.tokens_per_block, self.estimator, clock)
-        # A load can hand blocks over to the model only if it knows at once that no rank has begun to write them.
-        may_trim = settings.enable_chunked_prefill and (
-            settings.tensor_parallel_size == 1 or settings.enable_attention_dp
-        )
-        self.loads = Loads(cache, half, self.estimator, clock, may_trim)
+        self._images = Images(image_encoder) if image_encoder else None
+        self.loads = Loads(cache, half, self.estimator, clock, _trim_of(connector, settings), self._images)
         self.handoffs = Handoffs(cache, tickets, settings.max_queued_requests)
         self.saves = Saves(cache, half.save_when if half else "never", settings.max_num_tokens, clock)
         asks_late = connector is not None and connector.asks_late
@@ -66,7 +65,7 @@ class Scheduler:
 
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
         self._running: dict[int, Sequence] = {}
-        """Oldest first."""
+        """Oldest first, but those with room for their whole reply before the others. The last is preempted first."""
         self._in_flight = StepsInFlight(cache.allocator)
         self.resumption = Resumption(cache, self.loads, self._in_flight, connector)
         self._must_drain = False
@@ -131,7 +130,7 @@ class Scheduler:
 
     def plan(self) -> tuple[StepPlan | None, SchedulerOutput]:
         """The next step, if there is anything to compute, and the transfers to begin before it."""
-        batch = Batch(self._settings.max_num_tokens, self._clock())
+        batch = Batch(self._settings.max_num_tokens, self._clock(), self._images)
         self._must_drain &= bool(self._in_flight)
         if not self._must_drain:
             self.resumption.give_up_overdue()
@@ -143,10 +142,15 @@ class Scheduler:
         plan = batch.to_plan()
         if plan:
             self._in_flight.append(batch)
-        self._check_deadlock(None if self._in_flight else batch.stuck)
+        self._check_deadlock(None if self._in_flight or (self._images and self._images.is_encoding) else batch.stuck)
         chunks = plan.chunks if plan else ()
         blocking = self.saves.blocking() if batch.pages_wanted else ()
         return plan, SchedulerOutput(self.loads.take(), self.saves.take(), chunks, batch.pages_wanted, blocking)
+
+    def encode_images(self) -> None:
+        """After each plan, once its step has been launched and has taken the embeddings that it needs."""
+        if self._images:
+            self._images.encode_next(self._running.values())
 
     def handoff_orders(self) -> HandoffOrders | None:
         return self.handoffs.orders(self.loads.take_handoffs())
@@ -168,7 +172,7 @@ class Scheduler:
                 batch.pages_wanted = 0
 
     def _make_room(self, seq: Sequence) -> bool:
-        """Preempt the newest request, unless waiting for a transfer will do or `seq` is itself the newest."""
+        """Preempt the last request, unless waiting for a transfer will do or `seq` is itself the last."""
         if self._cache.allocator.num_unheld >= len(self._cache.spec.groups) or self.saves.blocking():
             return False
         victim = next(other for other in reversed(self._running.values()) if not other.is_loading)
@@ -202,6 +206,8 @@ class Scheduler:
             seq = self._running[request_id] = self._waiting.pop(request_id)
             if seq.queued_seconds is None:
                 seq.queued_seconds = batch.planned_at - seq.arrived_at
+        if admitted and self._admission.reserves_some_replies:
+            self._running = {seq.id: seq for seq in sorted(self._running.values(), key=is_open_ended)}
 
     def _has_its_grammar(self, seq: Sequence) -> bool:
         return not seq.params.grammar or self._compile_grammar(seq.params.grammar)
@@ -262,3 +268,11 @@ class Scheduler:
         self._prefixes.remove(seq)
         self._in_flight.release_table(seq)
         seq.resume(None, 0)
+
+
+def _trim_of(connector: Connector | None, settings: Settings) -> Trim | None:
+    """A load can hand blocks over to the model only if it is known that no rank still writes them."""
+    if not (connector and settings.enable_chunked_prefill):
+        return None
+    is_one_rank = settings.tensor_parallel_size == 1 or settings.enable_attention_dp
+    return connector.scheduler.trim_prefix_load if is_one_rank else connector.trim_on_all_ranks
