@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from statistics import median
 from types import SimpleNamespace
@@ -32,9 +33,8 @@ from kvrelay.engine.scheduler.scheduler import Scheduler
 
 MODEL, VOCAB = "HuggingFaceTB/SmolLM2-135M-Instruct", 49152
 BATCH, BLOCK, PAGES, CONTEXT = 256, 32, 1 << 14, 4096
+STEP_VARIABLE = "TOKEN_COST_STEP_MS"
 SHORT, LONG = 8, 104
-STEP_S = 0.05
-"""Long enough for a slow server to keep up. One that falls behind takes several tokens at a time, for less."""
 CHAT = {"messages": [{"role": "user", "content": "Hello"}]}
 KINDS = {
     "completion": {"prompt": "Hello"},
@@ -46,10 +46,10 @@ KINDS = {
 
 class SleepingExecutor:
     def __init__(self):
+        self._step_s = float(os.environ[STEP_VARIABLE]) / 1000
+        others = partial(random.Random(1).choices, range(100, VOCAB), k=5)
         self._tokens = random.Random(0).choices(range(100, VOCAB), k=1 << 16)
-        self._logprobs = [
-            Logprobs(-0.123456789, tuple((t + i - 5, -1.23456789) for i in range(5))) for t in self._tokens
-        ]
+        self._logprobs = [Logprobs(-0.123456789, tuple((each, -1.23456789) for each in others())) for _ in self._tokens]
 
     def launch(self, plan):
         draws = [draw for chunk in plan.chunks for draw in chunk.draws]
@@ -57,7 +57,7 @@ class SleepingExecutor:
         drawn = slice(first, first + len(draws))
         logprobs = dict(enumerate(self._logprobs[drawn])) if draws and draws[0].params.logprobs else {}
         result = StepResult(self._tokens[drawn], logprobs)
-        return SimpleNamespace(is_done=lambda: False, result=lambda: time.sleep(STEP_S) or result)
+        return SimpleNamespace(is_done=lambda: False, result=lambda: time.sleep(self._step_s) or result)
 
 
 def build_engine(settings, *callbacks):
@@ -119,9 +119,12 @@ def token_seconds(client, processes, fields):
 def add_options(parser):
     parser.add_argument("--against", type=Path, metavar="SRC", help="another checkout's src, to take turns with")
     parser.add_argument("--rounds", type=int, default=3)
+    about = "a server that falls behind writes several tokens at a time, for less"
+    parser.add_argument("--step-ms", type=float, default=50, help=about)
 
 
 def main(options, stack):
+    os.environ[STEP_VARIABLE] = str(options.step_ms)
     sources = {"against": options.against, "this": Path(kvrelay.__file__).parents[1]}
     servers = {name: start(source, stack) for name, source in sources.items() if source}
     for server in servers.values():
