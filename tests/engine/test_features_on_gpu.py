@@ -10,7 +10,7 @@ from kvrelay.core.request import CachedTokens, Image
 from kvrelay.core.tickets import SECRET_VARIABLE
 from kvrelay.engine.parallel.collectives import TorchGroup
 from tests.engine.test_engine_on_gpu import EAGER, ON_GPU, PROMPTS
-from tests.support.adapters import peft_tokens, save_adapter
+from tests.support.adapters import ON_EXPERTS, peft_tokens, save_adapter
 from tests.support.drafts import KNOWN_PROMPTS, eagle3, save_eagle3_head, save_mtp_model
 from tests.support.engines import whole_blocks
 from tests.support.images import IMAGE_TOKEN, TILE_TOKENS, picture, save_tiny_vlm
@@ -40,13 +40,15 @@ def test_drafts_equal_the_cpus_cold_and_from_the_pool(kind, llama, start_engine,
     assert engine.metric("draft_tokens_accepted_total") > 0.3 * engine.metric("draft_tokens_proposed_total")
 
 
-def test_adapters_in_one_batch_equal_peft(llama, start_engine, tmp_path):
-    folders = {name: save_adapter(tmp_path / name, llama, seed) for seed, name in enumerate("xy")}
-    engine = start_engine(llama, lora_adapters=folders, **ON_GPU)
+@pytest.mark.parametrize(("model_type", "targets"), [("llama", {}), ("gpt_oss", {"target_parameters": ON_EXPERTS})])
+def test_adapters_in_one_batch_equal_peft(model_type, targets, tiny_model, start_engine, tmp_path):
+    model = tiny_model(model_type)
+    folders = {name: save_adapter(tmp_path / name, model, seed, **targets) for seed, name in enumerate("xy")}
+    engine = start_engine(model, lora_adapters=folders, **ON_GPU)
     jobs = [(name, prompt) for name in (None, "x", "y") for prompt in PROMPTS]
     answers = [engine.submit(prompt, max_tokens=12, adapter=name) for name, prompt in jobs]
     engine.finish(*answers)
-    assert tokens_of(answers) == [peft_tokens(llama, folders.get(name), prompt, 12) for name, prompt in jobs]
+    assert tokens_of(answers) == [peft_tokens(model, folders.get(name), prompt, 12) for name, prompt in jobs]
 
 
 def write_plain_processor(folder, **changes):

@@ -147,7 +147,6 @@ def test_golden_digest(llama, tmp_path):
         ({"bias": "all"}, "bias 'all'"),
         ({"lora_bias": True}, "lora_bias"),
         ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
-        ({"target_parameters": ["experts.down_proj"]}, "experts"),
         ({"alora_invocation_tokens": [1, 2]}, "activated LoRA"),
         ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
         ({"trainable_token_indices": [5]}, "trainable_token_indices"),

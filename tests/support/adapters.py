@@ -6,6 +6,8 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
+ON_EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
+
 
 def _base(model, loader):
     return loader.from_pretrained(model, dtype=torch.float32, attn_implementation="eager")

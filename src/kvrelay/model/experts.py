@@ -29,7 +29,8 @@ class Experts(nn.Module):
         return gated
 
     def project(self, name: str, x: Tensor, groups: Groups, scales: Tensor | None = None) -> Tensor:
-        return groups.multiply(x, self.weights(name), scales)
+        out, lora = groups.multiply(x, self.weights(name), scales), self._modules.get(f"{name}_lora")
+        return out if lora is None else out.add_(lora(x, groups, scales))
 
     def weights(self, name: str) -> Weights:
         matrix = getattr(self, name)

@@ -168,10 +168,10 @@ def _fuse_attention(attention: Any, family: str, asked: Asked) -> None:
 
 def _fuse_mlp(mlp: Any) -> None:
     if isinstance(experts := getattr(mlp, "experts", None), Experts):
-        if gating := _gating(experts):
+        if (gating := _gating(experts)) and not _present(experts, "gate_up_proj_lora"):
             vars(experts)["fused_gating"] = gating
             mix_in(experts, _GatedExperts)
-        if (_family(mlp, "SparseMoeBlock") or _family(mlp, "MLP")) in _WITH_SOFTMAX_ROUTERS:
+        if any(_family(router, "TopKRouter") in _WITH_SOFTMAX_ROUTERS for router in _present(mlp, "router", "gate")):
             mix_in(mlp, _Mixture)
     elif _family(mlp, "MLP") and (gating := _gating(mlp)):
         mlp.fused_gating, mlp.fused_widening = gating, _joined(_widening(mlp))

@@ -1,31 +1,44 @@
-"""Many LoRA adapters in one batch: each layer holds them all, stacked, and each token keeps its own columns."""
+"""Many LoRA adapters in one batch: finds where each of their updates belongs in a model, and stacks them there."""
 
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from kvrelay.errors import ConfigError
+from kvrelay.model import lora_layers
+from kvrelay.model.experts import stacks_experts
 from kvrelay.model.lora_files import Update, adapter_digest, read_adapter
-from kvrelay.model.mixins import mix_in
+from kvrelay.model.lora_layers import Selection, Stack
 
 MAX_ADAPTERS = 64
 
 _IN_A_LAYER = re.compile(r"(?:language_model\.)?model\.(?:text_model\.|language_model\.)?layers\.(\d+)\.(.+)")
+_OF_AN_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(\w+)")
+_MIXTRALS_NAMES = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+_HALVES = ("gate_proj", "up_proj")
 
-_Placed = dict[tuple[int, str], Update]
-"""One adapter, by layer and by a projection's name within the layer."""
+
+class _Site(NamedTuple):
+    """A matrix that can be adapted."""
+
+    module: nn.Module
+    shape: tuple[int, ...]
+    """[out, in], or [experts, out, in]"""
+    projection: str = ""
+    """Which of the experts' two it is."""
 
 
-@dataclass(slots=True)
-class _Selection:
-    numbers: Tensor
-    """[tokens]"""
+class _Piece(NamedTuple):
+    update: Update
+    expert: int = 0
+    rows: range | None = None
+    """The outputs that it changes, if not all."""
 
 
 class Adapters:
@@ -35,80 +48,93 @@ class Adapters:
         if len(folders) > MAX_ADAPTERS:
             raise ConfigError(f"{len(folders)} LoRA adapters are too many; the limit is {MAX_ADAPTERS}")
         self.digests: dict[str, bytes] = {}
-        self._selection = _Selection(torch.zeros(1, dtype=torch.int32, device=module.device))
-        layers, adapters = module.model.layers, []
-        for name, folder in folders.items():
+        self._selection = Selection(torch.zeros(1, dtype=torch.int32, device=module.device))
+        pieces: dict[_Site, list[tuple[int, _Piece]]] = defaultdict(list)
+        for number, (name, folder) in enumerate(folders.items(), 1):
             try:
                 updates = read_adapter(folder)
-                adapters.append({_place(layers, target, update): update for target, update in updates.items()})
+                for target, update in updates.items():
+                    site, piece = _place(module, target, update)
+                    pieces[site].append((number, piece))
             except ConfigError as error:
                 raise ConfigError(f"LoRA adapter {name!r}: {error}") from None
             self.digests[name] = adapter_digest(updates)
-        for projection, ranks in _widest_ranks(adapters).items():
-            for index, layer in enumerate(layers):
-                if linear := _linear_at(layer, projection):
-                    _adapt(linear, [placed.get((index, projection)) for placed in adapters], ranks, self._selection)
+        for site, placed in pieces.items():
+            _adapt(site, _stack(site, placed, module.dtype, module.device), self._selection)
 
     def select(self, numbers: Tensor) -> None:
         """The adapter of each token in the next forward pass."""
         self._selection.numbers = numbers
 
 
-class _LoraLinear(nn.Linear):
-    lora_a: Tensor
-    """[total rank, in]"""
-    lora_b: Tensor
-    """[out, total rank], scaled"""
-    lora_owners: Tensor
-    """[total rank]: the number of the adapter that each belongs to"""
-    lora_selection: _Selection
-
-    def forward(self, input: Tensor) -> Tensor:
-        is_own = self.lora_selection.numbers[:, None] == self.lora_owners
-        # Not a product with the mask: an overflow in another adapter's column would turn into NaN.
-        low_rank = torch.where(is_own, nn.functional.linear(input, self.lora_a), 0)
-        return super().forward(input) + nn.functional.linear(low_rank, self.lora_b)
-
-
-def _linear_at(layer: nn.Module, projection: str) -> nn.Linear | None:
-    found = dict(layer.named_modules()).get(projection)
-    return found if isinstance(found, nn.Linear) else None
-
-
-def _place(layers: nn.ModuleList, target: str, update: Update) -> tuple[int, str]:
+def _place(model: Any, target: str, update: Update) -> tuple[_Site, _Piece]:
     if not (match := _IN_A_LAYER.fullmatch(target)):
         raise ConfigError(f"adapting {target} is not supported: only the language model's decoder layers can be")
-    index, projection = int(match[1]), match[2]
-    linear = _linear_at(layers[index], projection) if index < len(layers) else None
-    if linear is None:
-        raise ConfigError(f"{target} is not a linear layer of this model (experts and routers cannot be adapted)")
-    shape, expected = [len(update.b), update.a.shape[1]], [linear.out_features, linear.in_features]
+    path = ".".join([match[1], *(_MIXTRALS_NAMES.get(name, name) for name in match[2].split("."))])
+    if of_expert := _OF_AN_EXPERT.fullmatch(path):
+        found = _place_in_experts(_module_at(model, of_expert[1]), int(of_expert[2]), of_expert[3], update)
+    else:
+        found = _place_in_layer(_module_at(model, path), update)
+    if found is None:
+        raise ConfigError(f"{target} is not a linear layer, a router or an unquantized expert of this model")
+    site, piece = found
+    if update.num_experts and update.num_experts < site.shape[0]:
+        raise ConfigError(f"it has weights for only {update.num_experts} of the {site.shape[0]} experts")
+    shape, expected = [len(update.b), update.a.shape[1]], [len(piece.rows or range(site.shape[-2])), site.shape[-1]]
     if shape != expected:
         raise ConfigError(f"it was made for another model: its {target} has shape {shape}, and this one's {expected}")
-    dtype = linear.weight.dtype
-    if not all(matrix.to(dtype).isfinite().all() for matrix in (update.a, update.b * update.scale)):
-        raise ConfigError(f"the weights for {target} are not finite in {str(dtype).removeprefix('torch.')}")
-    return index, projection
+    if not all(matrix.to(model.dtype).isfinite().all() for matrix in (update.a, update.b * update.scale)):
+        raise ConfigError(f"the weights for {target} are not finite in {str(model.dtype).removeprefix('torch.')}")
+    return found
 
 
-def _widest_ranks(adapters: Sequence[_Placed]) -> dict[str, list[int]]:
-    """For each projection, each adapter's highest rank in any layer."""
-    ranks: dict[str, list[int]] = defaultdict(lambda: [0] * len(adapters))
-    for position, placed in enumerate(adapters):
-        for (_, projection), update in placed.items():
-            ranks[projection][position] = max(ranks[projection][position], len(update.a))
-    return ranks
+def _module_at(model: Any, path: str) -> Any:
+    try:
+        return model.model.layers.get_submodule(path)
+    except AttributeError:
+        return None
 
 
-def _adapt(linear: nn.Linear, updates: Sequence[Update | None], ranks: list[int], selection: _Selection) -> None:
-    a, b = torch.zeros(sum(ranks), linear.in_features), torch.zeros(linear.out_features, sum(ranks))
-    for update, rows, columns in zip(updates, a.split(ranks), b.split(ranks, dim=1), strict=True):
-        if update:
-            rows[: len(update.a)] = update.a
-            columns[:, : len(update.a)] = update.b * update.scale
-    owners = torch.arange(1, len(ranks) + 1, dtype=torch.int32).repeat_interleave(torch.tensor(ranks))
-    linear.register_buffer("lora_a", a.to(linear.weight), persistent=False)
-    linear.register_buffer("lora_b", b.to(linear.weight), persistent=False)
-    linear.register_buffer("lora_owners", owners.to(linear.weight.device), persistent=False)
-    vars(linear)["lora_selection"] = selection
-    mix_in(linear, _LoraLinear)
+def _place_in_layer(module: Any, update: Update) -> tuple[_Site, _Piece] | None:
+    if isinstance(module, nn.Linear):
+        return _Site(module, (module.out_features, module.in_features)), _Piece(update)
+    is_router = type(module).__name__.endswith("Router")
+    return (_Site(module, tuple(module.weight.shape)), _Piece(update)) if is_router else None
+
+
+def _place_in_experts(experts: Any, expert: int, name: str, update: Update) -> tuple[_Site, _Piece] | None:
+    projection = "gate_up_proj" if name in _HALVES else name
+    if not stacks_experts(experts) or expert >= experts.num_experts or projection not in ("gate_up_proj", "down_proj"):
+        return None
+    matrices = experts.get_parameter(projection)
+    site = _Site(experts, tuple((matrices.mT if experts.is_transposed else matrices).shape), projection)
+    if name not in _HALVES:
+        return site, _Piece(update, expert)
+    half, outputs = _HALVES.index(name), site.shape[1]
+    rows = range(half * outputs // 2, (half + 1) * outputs // 2) if experts.is_concatenated else range(half, outputs, 2)
+    return site, _Piece(update, expert, rows)
+
+
+def _stack(site: _Site, pieces: Sequence[tuple[int, _Piece]], dtype: torch.dtype, device: torch.device) -> Stack:
+    """An adapter has the same columns in every expert, and others for gates than for their values."""
+    ranks: dict[tuple[int, range | None], int] = defaultdict(int)
+    for number, piece in pieces:
+        ranks[number, piece.rows] = max(ranks[number, piece.rows], len(piece.update.a))
+    starts, total = dict(zip(ranks, accumulate(ranks.values(), initial=0), strict=False)), sum(ranks.values())
+    experts, outputs, inputs = (1, *site.shape)[-3:]
+    a, b = torch.zeros(experts, total, inputs, dtype=dtype), torch.zeros(experts, outputs, total, dtype=dtype)
+    for number, (update, expert, rows) in pieces:
+        columns = slice(starts[number, rows], starts[number, rows] + len(update.a))
+        a[expert, columns] = update.a
+        b[expert, slice(rows.start, rows.stop, rows.step) if rows else slice(None), columns] = update.b * update.scale
+    owners = torch.tensor([number for (number, _), rank in ranks.items() for _ in range(rank)], dtype=torch.int32)
+    return Stack(*(tensor.to(device) for tensor in ((a, b, owners) if site.projection else (a[0], b[0], owners))))
+
+
+def _adapt(site: _Site, stack: Stack, selection: Selection) -> None:
+    if site.projection:
+        lora_layers.adapt_experts(site.module, site.projection, stack, selection)
+    elif isinstance(site.module, nn.Linear):
+        lora_layers.adapt_linear(site.module, stack, selection)
+    else:
+        lora_layers.adapt_router(site.module, stack, selection)

@@ -24,13 +24,13 @@ MAX_RANK = 512
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _TENSOR_NAME = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
+_OF_ALL_EXPERTS = re.compile(r"(.+\.experts)(\.base_layer)?")
 _WEIGHT_FILES = ("*.safetensors", "adapter_model*", "new_embeddings.*", "added_tokens.json")
 _NOTES = ("base_model_name_or_path", "revision", "peft_version", "inference_mode", "lora_dropout")
 _FEATURES = {
     "use_dora": "DoRA",
     "lora_bias": "a bias on the update",
     "modules_to_save": "replacing whole modules",
-    "target_parameters": "adapting experts or other bare parameters",
     "trainable_token_indices": "training single embeddings",
     "alora_invocation_tokens": "activated LoRA",
     "layer_replication": "repeating layers",
@@ -54,14 +54,17 @@ class Update:
     b: Tensor
     """[out, rank]"""
     scale: float
+    num_experts: int | None = None
+    """How many the file stacked it with, itself included."""
 
 
 def read_adapter(folder: Path) -> dict[str, Update]:
-    """By the name of the module that each one adapts."""
+    """By the name of the module that each one adapts. An expert's is such as `experts.3.down_proj`."""
     config = _read_config(folder / _CONFIG)
     tensors = _read_tensors(folder / _WEIGHTS)
     try:
-        return {target: _update(target, tensors, config) for target in sorted(set(map(_target_of, tensors)))}
+        targets = sorted(set(map(_target_of, tensors)))
+        return {name: update for target in targets for name, update in _updates(target, tensors, config).items()}
     except re.error as error:
         raise ConfigError(f"{_CONFIG} has a bad pattern, {error.pattern!r}: {error}") from None
 
@@ -85,6 +88,8 @@ def fingerprint_adapter(folder: Path, *, loaded_after: float | None = None) -> F
             return Fingerprint(stored_adapter_digest(folder).hex(), str(reason))
         if config.rank_pattern or config.alpha_pattern or len(files) > 1:  # engines differ in which of these they read
             return Fingerprint(stored_adapter_digest(folder).hex(), "it has patterns of scales, or further weights")
+        if config.target_parameters:
+            return Fingerprint(stored_adapter_digest(folder).hex(), "it adapts bare parameters, such as experts")
         return Fingerprint(adapter_digest(updates).hex())
 
 
@@ -111,6 +116,7 @@ class _Config(BaseModel):
     rank_pattern: dict[str, _Rank] = {}
     alpha_pattern: dict[str, FiniteFloat] = {}
     target_modules: list[str] | str = "all-linear"
+    target_parameters: list[str] = []
     exclude_modules: list[str] | str = []
     layers_to_transform: list[int] | int = []
 
@@ -176,15 +182,33 @@ def _target_of(tensor_name: str) -> str:
     return match[1]
 
 
-def _update(target: str, tensors: dict[str, Tensor], config: _Config) -> Update:
-    if not config.selects(target):
-        raise ConfigError(f"there are weights for {target}, which {_CONFIG} does not target")
+def _updates(target: str, tensors: dict[str, Tensor], config: _Config) -> dict[str, Update]:
     a, b = (_matrix(tensors, f"base_model.model.{target}.lora_{half}.weight") for half in "AB")
-    if not len(a) == b.shape[1] == config.rank(target):
-        raise ConfigError(
-            f"{target} should have rank {config.rank(target)}, but its shapes are {list(a.shape)} and {list(b.shape)}"
-        )
-    return Update(a, b, config.scale(target))
+    if match := _OF_ALL_EXPERTS.fullmatch(target):
+        return _updates_of_experts(match[1], a, b, config, is_wrapped=bool(match[2]))
+    name = f"{target}.weight" if _names(config.target_parameters, f"{target}.weight") else target
+    if name == target and not config.selects(target):
+        raise ConfigError(f"there are weights for {target}, which {_CONFIG} does not target")
+    _check_rank(target, a, b, config.rank(name))
+    return {target: Update(a, b, config.scale(name))}
+
+
+def _updates_of_experts(experts: str, a: Tensor, b: Tensor, config: _Config, *, is_wrapped: bool) -> dict[str, Update]:
+    """PEFT does not name the parameter. It wraps the module once for each that is targeted, in the module's order."""
+    targeted = [name for name in ("gate_up_proj", "down_proj") if _names(config.target_parameters, f"{experts}.{name}")]
+    if len(targeted) <= is_wrapped:
+        raise ConfigError(f"there are weights for {experts}, which {_CONFIG} does not target")
+    name = targeted[0 if is_wrapped else -1]
+    rank, scale = config.rank(f"{experts}.{name}"), config.scale(f"{experts}.{name}")
+    count = max(1, len(a) // rank)
+    _check_rank(f"{experts}.{name}, over all experts,", a, b, rank * count)
+    pairs = zip(a.view(count, rank, -1), b.view(-1, rank, count).unbind(2), strict=True)
+    return {f"{experts}.{expert}.{name}": Update(*pair, scale, count) for expert, pair in enumerate(pairs)}
+
+
+def _check_rank(target: str, a: Tensor, b: Tensor, rank: int) -> None:
+    if not len(a) == b.shape[1] == rank:
+        raise ConfigError(f"{target} should have rank {rank}, but its shapes are {list(a.shape)} and {list(b.shape)}")
 
 
 def _matrix(tensors: dict[str, Tensor], name: str) -> Tensor:

@@ -149,8 +149,11 @@ def _deal_experts(experts: Any, group: Group) -> None:
         experts.keep_experts(share(count, group.rank, group.size))
         return
     experts.own = share(count, group.rank, group.size)
-    for name, _ in [*experts.named_parameters(), *experts.named_buffers()]:
+    for name, _ in experts.named_parameters():
         _keep(experts, name, 0, group)
+    for lora in experts.children():
+        for name in ("lora_a", "lora_b"):
+            _keep(lora, name, 0, group)
 
 
 def _cut_experts(experts: Any, group: Group) -> None:
@@ -161,6 +164,9 @@ def _cut_experts(experts: Any, group: Group) -> None:
     is_transposed = hasattr(experts, "gate_up_proj_bias")  # gpt-oss, which also has gate and up in turns
     width = experts.down_proj.shape[1 if is_transposed else 2]
     unit = math.gcd(width, _ROW_ALIGNMENT_BYTES // experts.down_proj.element_size())
+    parts, widened_unit = ((1,), 2 * unit) if is_transposed else ((1, 1), unit)
+    _keep(getattr(experts, "gate_up_proj_lora", None), "lora_b", 1, group, parts, widened_unit)
+    _keep(getattr(experts, "down_proj_lora", None), "lora_a", 2, group, unit=unit)
     if is_transposed:
         _keep(experts, "gate_up_proj", 2, group, unit=2 * unit)
         _keep(experts, "gate_up_proj_bias", 1, group, unit=2 * unit)
@@ -171,7 +177,7 @@ def _cut_experts(experts: Any, group: Group) -> None:
         _keep(experts, "down_proj", 2, group, unit=unit)
 
 
-def _keep(module: nn.Module, name: str, dim: int, group: Group, parts: Sequence[int] = (1,), unit: int = 1) -> None:
+def _keep(module: object, name: str, dim: int, group: Group, parts: Sequence[int] = (1,), unit: int = 1) -> None:
     if (tensor := getattr(module, name, None)) is not None:
         kept = _shares(tensor.shape[dim], group, parts, unit)
         tensor.data = torch.cat([tensor.data.narrow(dim, own.start, len(own)) for own in kept], dim)
