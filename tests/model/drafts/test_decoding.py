@@ -35,6 +35,17 @@ def test_tokens_and_drafts_equal_the_references_in_a_batch(budget, pair, start_e
     assert engine.metric("pages_in_use") == 0
 
 
+def test_the_head_need_not_lay_a_step_out_as_the_model_does(dense, start_engine):
+    engine, prompts = start_engine(dense.model, speculative_config=dense.config, overlap=True), KNOWN_PROMPTS[:2]
+    executor = engine.engine._executor
+    runner, padding = executor._drafter.runner, executor.memory.scratch_chunk()
+    pack = runner.pack
+    runner.pack = lambda chunks: pack([*chunks, padding])  # as for a graph: it goes before the longer chunks
+
+    for prompt, answer in zip(prompts, engine.generate_all(prompts, max_tokens=12), strict=True):
+        assert_right(dense, prompt, answer)
+
+
 @pytest.mark.parametrize("draft_len", [1, 8])
 def test_other_draft_lengths(draft_len, dense, start_engine):
     engine = start_engine(dense.model, speculative_config=dense.config | {"max_draft_len": draft_len})

@@ -42,14 +42,14 @@ class Drafter:
         self._width, self._spare_pages = 1 + model.max_drafts, memory.scratch_chunk(model.max_drafts).pages[0]
 
     def propose(
-        self, chunks: Sequence[Chunk], features: Tensor, drawn: Tensor | None, draw_rows: list[int]
+        self, chunks: Sequence[Chunk], features: Tensor, first_rows: list[int], drawn: Tensor | None
     ) -> DraftsCopy | None:
-        """Drafts for each chunk that has draws. Rows are those of the model's flat batch."""
-        hidden = self._catch_up(chunks, features, drawn)
+        """Drafts for each chunk that has draws. `first_rows` say where the chunks are in `features`."""
+        hidden, own_rows = self._catch_up(chunks, features, first_rows, drawn)
         if drawn is None:
             return None
         streams = [chunk for chunk in chunks if chunk.draws]
-        token, row, shift = self._accept(streams, drawn, draw_rows)
+        token, row, shift = self._accept(streams, drawn, rows_of_draws(chunks, own_rows))
         guesses = self._guess(streams, shift, hidden[row])
         outcome = torch.stack([shift, token, *guesses], dim=1)
         self.for_next_step.shifts.view(-1, self._width)[: len(streams)] = outcome[:, :1]
@@ -63,9 +63,10 @@ class Drafter:
         """A chunk that is `fed_by` that stream of the last step, for a pass that takes `for_next_step`."""
         return chunk._replace(tokens=placeholders(stream.place * self._width, len(chunk.tokens)), fed_by=None)
 
-    def _catch_up(self, chunks: Sequence[Chunk], features: Tensor, drawn: Tensor | None) -> Tensor:
-        """Write the draft KV of the chunks. Only their tokens change, so they get the rows that they had."""
-        self._features[: len(features)] = features
+    def _catch_up(
+        self, chunks: Sequence[Chunk], features: Tensor, sources: list[int], drawn: Tensor | None
+    ) -> tuple[Tensor, list[int]]:
+        """Write the draft KV of the chunks. Gives the hidden states, and each chunk's first row."""
         if drawn is not None:
             self._late.tokens[: len(drawn)] = drawn
         shifted, first_draw = [], 0
@@ -77,7 +78,13 @@ class Drafter:
             )
             shifted.append(chunk._replace(tokens=chunk.tokens[1 : len(chunk.tokens) - chunk.num_drafts] + last))
             first_draw += len(chunk.draws)
-        return self.runner.run(self.runner.pack(shifted)).hidden
+        packed = self.runner.pack(shifted)
+        if packed.first_rows == sources:
+            self._features[: len(features)] = features
+        else:  # a chunk that was corrected may suit another graph
+            for chunk, first, source in zip(chunks, packed.first_rows, sources, strict=False):
+                self._features[first : first + len(chunk.tokens)] = features[source : source + len(chunk.tokens)]
+        return self.runner.run(packed).hidden, packed.first_rows
 
     def _accept(self, streams: list[Chunk], drawn: Tensor, draw_rows: list[int]) -> tuple[Tensor, ...]:
         """As `Chunk.accepted`. For each stream: the last token that counts, its row, and minus the rejected drafts."""
@@ -133,3 +140,11 @@ class Drafter:
     def _forward(self, tokens: Tensor, inputs: StepInputs, attend: Attend) -> Tensor:
         tokens = self._late.fill_in(tokens, inputs.batch.positions)
         return self._model.draft(tokens, self._features[: len(tokens)], inputs.batch.positions, attend)
+
+
+def rows_of_draws(chunks: Sequence[Chunk], first_rows: Sequence[int]) -> list[int]:
+    rows: list[int] = []
+    for chunk, first in zip(chunks, first_rows, strict=False):
+        end = first + len(chunk.tokens)
+        rows += range(end - len(chunk.draws), end)
+    return rows

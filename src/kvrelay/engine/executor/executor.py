@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.core.step import Chunk, StepPlan
-from kvrelay.engine.executor.drafter import Drafter
+from kvrelay.engine.executor.drafter import Drafter, rows_of_draws
 from kvrelay.engine.executor.images import ImageRows
 from kvrelay.engine.executor.inputs import StepInputs
 from kvrelay.engine.executor.memory import KvMemory
@@ -78,15 +78,13 @@ class ModelExecutor:
             chunks, packed.first_rows, group.sum(overflowed) if group else overflowed
         )
         self._inserts = None
-        draw_rows: list[int] = []
         for chunk, first in zip(chunks, packed.first_rows, strict=False):
-            end = first + len(chunk.tokens)
-            draw_rows += range(end - len(chunk.draws), end)
             if chunk.scores is not None:
                 step.scores[chunk.request_id] = self._score(chunk, hidden, first, overflows)
+        draw_rows = rows_of_draws(chunks, packed.first_rows)
         tokens = self._draw(self._logits(hidden, draw_rows, overflows), chunks, step) if draw_rows else None
         if self._drafter:
-            step.drafts = self._drafter.propose(chunks, features, tokens, draw_rows)
+            step.drafts = self._drafter.propose(chunks, features, packed.first_rows, tokens)
 
     def _with_placeholders(self, chunks: Sequence[Chunk]) -> Sequence[Chunk]:
         if not (self._drafter and (drafts := self._last_to_draw.drafts)):
