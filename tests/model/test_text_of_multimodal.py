@@ -118,3 +118,11 @@ def test_an_adapter_that_was_made_for_the_whole_model_equals_peft(tiny_model, st
     expected = uncached_tokens(peft_model(model, adapter, whole), PROMPTS[0], 8)
     assert start_engine(model, lora_adapters={"x": adapter}).generate(PROMPTS[0], adapter="x").tokens == expected
     assert expected != reference_tokens(model, PROMPTS[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("model_type", "decoder"), [("gemma3", "gemma3_text"), ("mistral3", "ministral3")])
+def test_on_a_gpu_it_equals_transformers_and_a_cpu_reads_its_pages(model_type, decoder, start_engine, tmp_path):
+    model, pool = save_tiny_model(tmp_path / "model", model_type, decoder=decoder), tmp_path / "pool"
+    on_gpu = start_engine(model, pool=pool, device="cuda", max_batch_size=4, max_num_tokens=64)
+    check_shared(on_gpu, start_engine(model, pool=pool), PROMPTS, partial(reference_tokens, model))

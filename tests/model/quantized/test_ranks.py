@@ -11,6 +11,7 @@ from kvrelay.errors import ConfigError
 from kvrelay.model import sharding
 from kvrelay.model.load import load_module
 from tests.model.test_sharding import ThreadGroup
+from tests.support.adapters import peft_tokens, save_adapter
 from tests.support.models import random_prompt
 from tests.support.parity import check_shared
 from tests.support.quantized import save_quantized
@@ -67,6 +68,13 @@ def test_two_ranks_equal_the_reference_and_share_pages_with_one(start_engine, tm
     model = save_quantized(tmp_path, "fp8-block", "qwen3_moe")
     two, one = (start_engine(model.folder, pool=tmp_path / "pool", tensor_parallel_size=size) for size in (2, 1))
     check_shared(two, one, [PROMPT], model.tokens)
+
+
+def test_an_adapter_under_attention_dp_equals_peft(start_engine, tmp_path):
+    model = save_quantized(tmp_path, "awq")
+    adapter = save_adapter(tmp_path / "adapter", model.meant)
+    engine = start_engine(model.folder, tensor_parallel_size=2, enable_attention_dp=True, lora_adapters={"x": adapter})
+    assert engine.generate(PROMPT, adapter="x").tokens == peft_tokens(model.meant, adapter, PROMPT)
 
 
 def test_with_a_scale_for_each_token_other_sizes_share_no_pages(start_engine, tmp_path):

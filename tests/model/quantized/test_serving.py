@@ -12,10 +12,11 @@ from kvrelay.bench.model_shape import ModelShape
 from kvrelay.core.request import CachedTokens
 from kvrelay.errors import ConfigError
 from tests.support.adapters import save_adapter
+from tests.support.drafts import eagle3, save_eagle3_head, save_mtp_model
 from tests.support.engines import whole_blocks
 from tests.support.models import edited_copy, random_prompt
 from tests.support.parity import check_preempted, check_shared, uncached_tokens
-from tests.support.quantized import FP8, LAYOUTS, save_quantized, with_scheme
+from tests.support.quantized import FP8, LAYOUTS, fp8, save_quantized, with_scheme
 
 PROMPTS = [random_prompt(length, seed=length) for length in (1, 40)]
 PROMPT = PROMPTS[1]
@@ -108,6 +109,26 @@ def test_adapters_equal_peft(start_engine, tmp_path):
     answers = [engine.submit(PROMPT, adapter=name) for name in ("x", None)]
     engine.finish(*answers)
     assert [answer.tokens for answer in answers] == [expected, base] and expected != base
+
+
+def test_with_an_eagle3_head_it_equals_the_reference(start_engine, tmp_path):
+    model = save_quantized(tmp_path, "awq")
+    head = save_eagle3_head(tmp_path / "head", model.meant, [PROMPT], epochs=1)
+    answer = start_engine(model.folder, speculative_config=eagle3(head)).generate(PROMPT)
+    assert answer.tokens == model.tokens(PROMPT) and any(answer.drafts)
+
+
+def test_an_mtp_layer_must_be_plain(start_engine, tmp_path):
+    plain, mtp = save_mtp_model(tmp_path / "mtp", [PROMPT], epochs=1), {"decoding_type": "MTP"}
+    parts, _ = fp8(load_file(plain / "model.safetensors")[f"{KEYS}.weight"], "channel")
+    own, mtps = ({f"model.layers.{n}.self_attn.k_proj.{name}": parts[name] for name in parts} for n in (0, 2))
+    model = edited_copy(plain, tmp_path / "model", own, quantization_config={"quant_method": "fp8"})
+    both = edited_copy(model, tmp_path / "both", mtps)
+
+    answer = start_engine(model, speculative_config=mtp).generate(PROMPT)
+    assert answer.tokens == start_engine(both).generate(PROMPT).tokens and any(answer.drafts)
+    with pytest.raises(ConfigError, match=r"unsupported variant, such as .*weight_scale"):
+        start_engine(both, speculative_config=mtp)
 
 
 @pytest.mark.parametrize(
