@@ -78,11 +78,18 @@ def test_prompt_logprobs_equal_the_cpus(llama, start_engine):
     )
 
 
-@pytest.mark.parametrize("model_type", ["gemma3_text", "gpt_oss"])
-@pytest.mark.parametrize("enable_attention_dp", [False, True])
-def test_two_ranks_on_one_gpu_equal_transformers(enable_attention_dp, model_type, tiny_model, start_engine, tmp_path):
+@pytest.mark.parametrize(
+    ("model_type", "mode"),
+    [
+        ("gemma3_text", {}),
+        ("gpt_oss", {}),
+        ("gpt_oss", {"enable_attention_dp": True, "moe_expert_parallel_size": 2}),
+    ],
+    ids=str,
+)
+def test_two_ranks_on_one_gpu_equal_transformers(model_type, mode, tiny_model, start_engine, tmp_path):
     model = tiny_model(model_type)
-    ranks = {"device": "cuda:0", "tensor_parallel_size": 2, "enable_attention_dp": enable_attention_dp}
+    ranks = {"device": "cuda:0", "tensor_parallel_size": 2, **mode}
     engine, expected = (
         start_engine(model, pool=tmp_path, **ON_GPU | ranks),
         [reference_tokens(model, each) for each in PROMPTS],
@@ -95,6 +102,15 @@ def test_two_ranks_on_one_gpu_equal_transformers(enable_attention_dp, model_type
         hits = reader.generate_all(PROMPTS)
         assert tokens_of(hits) == expected
         assert [answer.cached for answer in hits] == [CachedTokens(pool=whole_blocks(prompt)) for prompt in PROMPTS]
+
+
+def test_adapters_on_two_owners_equal_peft(llama, start_engine, tmp_path):
+    ranks = {"device": "cuda:0", "tensor_parallel_size": 2, "enable_attention_dp": True}
+    engine = start_engine(llama, lora_adapters={"x": save_adapter(tmp_path, llama)}, **ON_GPU | ranks)
+    jobs = [(name, prompt) for name in (None, "x") for prompt in PROMPTS]
+    answers = [engine.submit(prompt, adapter=name) for name, prompt in jobs]
+    engine.finish(*answers)
+    assert tokens_of(answers) == [peft_tokens(llama, name and tmp_path, prompt) for name, prompt in jobs]
 
 
 def test_the_collectives_run_on_nccl(tmp_path, monkeypatch):

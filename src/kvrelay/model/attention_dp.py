@@ -19,18 +19,14 @@ class SharedMlps:
 
     def __init__(self, layers: Sequence[Any], group: Group, select_adapters: SelectAdapters | None) -> None:
         self._mlps, self._group, self._select = [layer.mlp for layer in layers], group, select_adapters
-        self._counts: list[int] | None = None
+        self._counts: list[int] = []
         self._own_adapters = self._all_adapters = torch.zeros(0)
         self._give_tuples = False
         for mlp in self._mlps:
             mlp.forward = partial(self._forward, mlp)
 
-    def begin(self, counts: Sequence[int]) -> None:
-        """Each rank's rows in the step. Every rank calls it for each step but those at start-up, which are alike."""
-        self._counts = list(counts)
-
     def share_adapters(self, numbers: Tensor) -> None:
-        outside_graphs(self._join_adapters, numbers)
+        outside_graphs(self._keep_adapters, numbers)
 
     def stand_in(self, no_tokens: Tensor) -> None:
         """The step of a rank with nothing to compute. It has no attention, so no page and no connector is involved."""
@@ -39,8 +35,8 @@ class SharedMlps:
         for mlp in self._mlps:
             mlp(no_tokens)
 
-    def _join_adapters(self, numbers: Tensor) -> Tensor:
-        self._own_adapters, self._all_adapters = numbers, self._group.join(numbers, self._counts_with(len(numbers)), 0)
+    def _keep_adapters(self, numbers: Tensor) -> Tensor:
+        self._own_adapters = numbers
         return numbers
 
     def _forward(self, mlp: Any, x: Tensor) -> Any:
@@ -48,7 +44,9 @@ class SharedMlps:
         return (out, None) if self._give_tuples else out
 
     def _run_together(self, mlp: Any, x: Tensor) -> Tensor:
-        counts, rank = self._counts_with(x.shape[1]), self._group.rank
+        if mlp is self._mlps[0]:
+            self._meet(x.shape[1])
+        counts, rank = self._counts, self._group.rank
         if self._select:
             self._select(self._all_adapters)
         out = type(mlp).forward(mlp, self._group.join(x, counts, 1))
@@ -58,5 +56,8 @@ class SharedMlps:
         total = self._group.sum(add_parts(out[0] if self._give_tuples else out))
         return total.narrow(1, sum(counts[:rank]), counts[rank])
 
-    def _counts_with(self, own: int) -> list[int]:
-        return self._counts or [own] * self._group.size
+    def _meet(self, num_rows: int) -> None:
+        """Only the pass itself knows its rows, since a graph pads them."""
+        self._counts = self._group.counts(num_rows)
+        if self._select:
+            self._all_adapters = self._group.join(self._own_adapters, self._counts, 0)

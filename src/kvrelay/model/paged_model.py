@@ -86,7 +86,7 @@ class PagedModel:
 
         fuse(self._layer_owners, self._hooks.asked.values())
         torch.cuda.empty_cache()  # or the old memory of weights that were joined would be lost to the KV cache
-        self.can_be_captured = self.device.type == "cuda" and not self.attached.shared_mlps
+        self.can_be_captured = self.device.type == "cuda"
 
     @torch.inference_mode()
     def forward(

@@ -41,6 +41,10 @@ class Group(Protocol):
         """Rank 0's tensor. May work in place."""
         ...
 
+    def counts(self, own: int) -> list[int]:
+        """Each rank's number."""
+        ...
+
     def check_alike(self, description: str) -> None:
         """At start-up. Waits for the slowest rank to load, and raises `ConfigError` if any has another description."""
 

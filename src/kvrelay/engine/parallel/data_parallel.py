@@ -35,7 +35,7 @@ _LEAVING = -1
 
 
 class Lockstep:
-    """Keeps the owners in step. They meet once a round, to learn how many tokens each brings to the MLPs.
+    """Keeps the owners in step. They meet once a round, to learn whether any brings tokens to the MLPs.
 
     An owner comes to the meeting whether or not it has work, and never waits for a transfer on the way. So one whose
     requests are all parked, or whose saves are slow, holds nobody up.
@@ -67,7 +67,6 @@ class Lockstep:
     def _meet(self, num_tokens: int) -> list[int]:
         counts = self._counts = self._group.counts(num_tokens)
         self.is_over = _LEAVING in counts
-        self._mlps.begin([max(0, count) for count in counts])
         if num_tokens <= 0 < max(counts):
             self._mlps.stand_in(self._no_tokens)
         return counts
