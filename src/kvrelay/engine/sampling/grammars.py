@@ -8,6 +8,8 @@ from pathlib import Path
 
 from llguidance import LLMatcher, LLTokenizer
 
+from kvrelay.engine.sampling.vocabulary import read_vocabulary
+
 _MAX_GRAMMARS = 32
 _MAX_COMPILING = 16
 
@@ -54,13 +56,4 @@ class Compiler:
 
     @cached_property
     def tokenizer(self) -> LLTokenizer:
-        if not (self._folder / "tokenizer.json").is_file() or not self.eos_tokens:
-            raise ValueError("the model needs a tokenizer.json and an end-of-text token")
-        from transformers import PreTrainedTokenizerFast
-
-        # Not the file itself, since tokenizer_config.json may add tokens.
-        backend = PreTrainedTokenizerFast.from_pretrained(self._folder).backend_tokenizer
-        backend.no_padding()
-        backend.no_truncation()
-        size = max(self.vocab_size, backend.get_vocab_size())
-        return LLTokenizer(backend.to_str(), n_vocab=size, eos_token=sorted(self.eos_tokens))
+        return read_vocabulary(self._folder, self.vocab_size, self.eos_tokens)

@@ -11,6 +11,7 @@ from kvrelay.core.step import Draw
 
 Mask = NDArray[np.int32]
 _MAX_KEPT = 512
+_NO_TOKENS: frozenset[int] = frozenset()
 
 
 class Limits(NamedTuple):
@@ -24,7 +25,7 @@ class Limits(NamedTuple):
     @classmethod
     def of(cls, draw: Draw) -> Self | None:
         allowed = draw.params.allowed_token_ids
-        banned = draw.banned if draw.generated < draw.params.min_tokens else frozenset()
+        banned = draw.banned if draw.generated < draw.params.min_tokens else _NO_TOKENS
         if allowed or banned or draw.forbidden or draw.forced is not None:
             return cls(tuple(allowed or ()), banned, draw.forbidden, draw.forced)
         return None

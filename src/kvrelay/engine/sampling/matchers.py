@@ -77,7 +77,7 @@ class Matchers:
         num_drafts = 0
         while replies:
             sound = self._fill(masks, replies, num_drafts, failures)
-            replies = self._past_draft(masks, sound, num_drafts)
+            replies = self._past_draft(masks, sound, num_drafts) if len(masks.rows) < len(masks.bits) else []
             num_drafts += 1
         return masks
 
