@@ -77,3 +77,17 @@ def test_more_grammars_at_once_than_are_kept(engine, agent_model):
     engine.drain()
     decode = load_tokenizer(agent_model).decode
     assert [decode(answer.tokens) for answer in answers] == list(map(str, range(80)))
+
+
+@pytest.mark.parametrize(("quick_seconds", "num_compiles"), [(60, 3), (0, 1)])
+def test_a_quick_grammar_is_compiled_again_for_a_crowd(
+    quick_seconds, num_compiles, engine, agent_model, compiles, monkeypatch
+):
+    """Copies of one compilation share a lock, so their masks would be filled one after another."""
+    monkeypatch.setattr(grammars, "_QUICK_SECONDS", quick_seconds)
+    text = f"a crowd of {num_compiles}"
+    answers = [engine.submit([5], 30, grammar=f'start: "{text}"') for _ in range(12)]
+    compiles.may_end.set()
+    engine.drain()
+    assert [load_tokenizer(agent_model).decode(answer.tokens) for answer in answers] == [text] * 12
+    assert len(compiles.threads) == num_compiles

@@ -15,6 +15,9 @@ from kvrelay.core.step import Chunk, Ints
 from kvrelay.engine.sampling.grammars import Compiler
 from kvrelay.engine.sampling.masks import Limits, Mask, allows, num_words
 
+_MAX_LANES = 16
+_REPLIES_PER_LANE = 4
+
 
 class DeadEnd(NamedTuple):
     """Drafts behind which the grammar fails. That counts only if the model draws them too."""
@@ -40,6 +43,8 @@ class GrammarMasks:
 @dataclass(slots=True)
 class _Progress:
     matcher: LLMatcher
+    lane: int
+    """See `Compiler.matcher`."""
     end: int
     """Of the request's tokens that it has read."""
     unsettled: list[int] = field(default_factory=list)
@@ -63,6 +68,7 @@ class Matchers:
     def __init__(self, compiler: Compiler, max_matchers: int, *, pins_memory: bool) -> None:
         self._compiler, self._max_matchers, self._pins_memory = compiler, max_matchers, pins_memory
         self._progress: OrderedDict[int, _Progress] = OrderedDict()
+        self._num_made = 0
 
     def masks(
         self, chunks: Sequence[Chunk], wait_for_tokens: Callable[[], list[int]], failures: dict[int, str]
@@ -82,26 +88,32 @@ class Matchers:
         return masks
 
     def _replies(self, chunks: Sequence[Chunk], failures: dict[int, str]) -> list[_Reply]:
-        replies, first_draw = [], 0
+        """Lane by lane, since a thread takes a run of them."""
+        lanes: list[list[_Reply]] = [[] for _ in range(_MAX_LANES)]
+        first_draw = num_replies = 0
         for chunk in chunks:
             if chunk.draws[0].params.grammar:
                 try:
-                    replies.append(_Reply(chunk, first_draw, self._matcher(chunk)))
+                    progress = self._progress_of(chunk, num_replies)
+                    lanes[progress.lane].append(_Reply(chunk, first_draw, progress.matcher))
+                    num_replies += 1
                 except (OSError, ValueError) as error:
                     failures[chunk.request_id] = _complaint(str(error))
             first_draw += len(chunk.draws)
-        return replies
+        return [reply for lane in lanes for reply in lane]
 
-    def _matcher(self, chunk: Chunk) -> LLMatcher:
+    def _progress_of(self, chunk: Chunk, num_others: int) -> _Progress:
         history, grammar = chunk.draws[0].history, chunk.draws[0].params.grammar
         assert history is not None and grammar
         progress = self._progress.pop(chunk.request_id, None)
         if not progress or not progress.holds_for(history):
-            progress = _Progress(self._compiler.matcher(grammar), chunk.prompt_length)
+            self._num_made += 1
+            lane = self._num_made % min(_MAX_LANES, 1 + num_others // _REPLIES_PER_LANE)
+            progress = _Progress(self._compiler.matcher(grammar, lane), lane, chunk.prompt_length)
         self._progress[chunk.request_id] = progress
         if len(self._progress) > self._max_matchers:
             self._progress.popitem(last=False)
-        return progress.matcher
+        return progress
 
     def _catch_up(self, replies: list[_Reply], drawn: list[int]) -> None:
         last_tokens = []

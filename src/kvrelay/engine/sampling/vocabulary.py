@@ -39,10 +39,7 @@ def _as_stored(folder: Path) -> tuple[str, int] | None:
     """tokenizer.json and its size, unless the files beside it add to it. That spares parsing it twice."""
     text = (folder / "tokenizer.json").read_text("utf-8").lstrip()
     file = msgspec.json.decode(text, type=_File)
-    config, special_map, legacy = (
-        json.loads((folder / name).read_bytes()) if (folder / name).is_file() else {}
-        for name in ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
-    )
+    config, special_map = _read(folder / "tokenizer_config.json"), _read(folder / "special_tokens_map.json")
     stored = {token.content: token.special for token in file.added_tokens}
     listed = config.get("added_tokens_decoder", {}).values()
     named = [
@@ -51,11 +48,15 @@ def _as_stored(folder: Path) -> tuple[str, int] | None:
     is_whole = (
         all(stored.get(token["content"]) == token.get("special", False) for token in listed)
         and all(map(stored.get, _texts(named)))
-        and legacy.keys() <= stored.keys()
+        and _read(folder / "added_tokens.json").keys() <= stored.keys()
     )
     if not is_whole or file.padding or file.truncation:
         return None
     return text, max([len(file.model.vocab), *(token.id + 1 for token in file.added_tokens)])
+
+
+def _read(path: Path) -> Any:
+    return json.loads(path.read_bytes()) if path.is_file() else {}
 
 
 def _texts(value: Any) -> Iterator[str]:
