@@ -85,9 +85,9 @@ def test_a_quick_grammar_is_compiled_again_for_a_crowd(
 ):
     """Copies of one compilation share a lock, so their masks would be filled one after another."""
     monkeypatch.setattr(grammars, "_QUICK_SECONDS", quick_seconds)
-    text = f"a crowd of {num_compiles}"
-    answers = [engine.submit([5], 30, grammar=f'start: "{text}"') for _ in range(12)]
+    texts = [f"a crowd of {num_compiles}"] * 12 + [f"{num_compiles} alone", f"{num_compiles} apart"]
+    answers = [engine.submit([5], 30, grammar=f'start: "{text}"') for text in texts]
     compiles.may_end.set()
     engine.drain()
-    assert [load_tokenizer(agent_model).decode(answer.tokens) for answer in answers] == [text] * 12
-    assert len(compiles.threads) == num_compiles
+    assert [load_tokenizer(agent_model).decode(answer.tokens) for answer in answers] == texts
+    assert len(compiles.threads) == num_compiles + 2

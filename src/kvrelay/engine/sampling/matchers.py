@@ -1,6 +1,6 @@
 """Follows each reply through its grammar, and fills a step's masks on several threads."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -90,19 +90,21 @@ class Matchers:
     def _replies(self, chunks: Sequence[Chunk], failures: dict[int, str]) -> list[_Reply]:
         """Lane by lane, since a thread takes a run of them."""
         lanes: list[list[_Reply]] = [[] for _ in range(_MAX_LANES)]
-        first_draw = num_replies = 0
+        users: Counter[str] = Counter()
+        first_draw = 0
         for chunk in chunks:
-            if chunk.draws[0].params.grammar:
+            if grammar := chunk.draws[0].params.grammar:
                 try:
-                    progress = self._progress_of(chunk, num_replies)
+                    progress = self._progress_of(chunk, users[grammar])
                     lanes[progress.lane].append(_Reply(chunk, first_draw, progress.matcher))
-                    num_replies += 1
+                    users[grammar] += 1
                 except (OSError, ValueError) as error:
                     failures[chunk.request_id] = _complaint(str(error))
             first_draw += len(chunk.draws)
         return [reply for lane in lanes for reply in lane]
 
     def _progress_of(self, chunk: Chunk, num_others: int) -> _Progress:
+        """`num_others` in the step have the same grammar."""
         history, grammar = chunk.draws[0].history, chunk.draws[0].params.grammar
         assert history is not None and grammar
         progress = self._progress.pop(chunk.request_id, None)
