@@ -101,7 +101,7 @@ def move_module(module: Any, device: torch.device) -> Any:
     if device.type == "cpu":
         _copy_to_one_buffer(tensors)
         return module
-    with ThreadPoolExecutor(_UPLOAD_THREADS, initializer=torch.cuda.set_device, initargs=(device,)) as threads:
+    with ThreadPoolExecutor(_UPLOAD_THREADS) as threads:
         list(threads.map(partial(_upload, device), [tensor for tensor in tensors if tensor.is_cpu]))
     torch.cuda.synchronize(device)
     return module
@@ -110,8 +110,9 @@ def move_module(module: Any, device: torch.device) -> Any:
 def _upload(device: torch.device, tensor: Tensor) -> None:
     """Through pinned pieces. A copy straight from a mapped file is as slow as one thread's page faults."""
     source, target = tensor.data.reshape(-1), torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
-    for piece, room in zip(source.split(_UPLOAD_ITEMS), target.view(-1).split(_UPLOAD_ITEMS), strict=True):
-        room.copy_(piece.pin_memory(), non_blocking=True)
+    with torch.cuda.device(target.device):  # or pinning would open the first GPU too
+        for piece, room in zip(source.split(_UPLOAD_ITEMS), target.view(-1).split(_UPLOAD_ITEMS), strict=True):
+            room.copy_(piece.pin_memory(), non_blocking=True)
     tensor.data = target
 
 

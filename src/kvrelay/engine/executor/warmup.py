@@ -60,4 +60,4 @@ def _rehearse(executor: ModelExecutor, settings: Settings, max_seq_len: int) -> 
 
 
 def _run(executor: ModelExecutor, chunks: list[Chunk]) -> None:
-    executor.launch(StepPlan(tuple(chunks))).result()
+    executor.launch(StepPlan(tuple(chunk._replace(request_id=-1 - n) for n, chunk in enumerate(chunks)))).result()
