@@ -62,8 +62,9 @@ def choose(logits: Tensor, tables: Tables, draws: Draws) -> Tensor:
     scores = _scores(logits, tables, draws)
     if len(random := settings[:, 0].nonzero()[:, 0]):
         temperature, top_k, top_p, min_p = settings[random, :4].T[:, :, None]
-        kept = _filtered(scores[random], temperature, top_k.long(), top_p, min_p)
-        scores[random] = kept + temperature * _noise(tables.seeds[slots[random]], positions[random], scores.shape[1])
+        kept = _filtered(scores.index_select(0, random), temperature, top_k.long(), top_p, min_p)
+        noise = _noise(tables.seeds[slots[random]], positions[random], scores.shape[1])
+        scores.index_copy_(0, random, noise.mul_(temperature).add_(kept))
     return likeliest(scores)
 
 
@@ -84,19 +85,19 @@ def _scores(logits: Tensor, tables: Tables, draws: Draws) -> Tensor:
     scores, slots, masks = logits.to(torch.float32, copy=True), draws.rows[:, 0].long(), draws.rows[:, 2]
     repetition, presence, frequency, has_bias = tables.settings[slots, 4:].T
     if len(rows := ((repetition != 1) | (presence != 0) | (frequency != 0)).nonzero()[:, 0]):
-        counts = _with_recent(tables.counts[slots[rows]], draws.rows[rows, 3:].long(), draws.drawn)
+        counts = _with_recent(tables.counts.index_select(0, slots[rows]), draws.rows[rows, 3:].long(), draws.drawn)
         among, tokens = counts.nonzero().T
         at, times = rows[among], counts[among, tokens] >> 1
         seen = scores[at, tokens]
         seen = torch.where(seen > 0, seen / repetition[at], seen * repetition[at])
         scores[at, tokens] = seen - torch.where(times > 0, presence[at] + frequency[at] * times, 0)
     if len(rows := has_bias.nonzero()[:, 0]):
-        scores[rows] += tables.biases[slots[rows]]
+        scores.index_add_(0, rows, tables.biases.index_select(0, slots[rows]))
     if len(rows := (masks != NONE).nonzero()[:, 0]):
         bits = draws.masks[masks[rows]].numpy().view(np.uint8)
         allowed = np.unpackbits(bits, axis=1, count=scores.shape[1], bitorder="little").view(np.bool_)
         scores[rows] = scores[rows].where(torch.from_numpy(allowed), -torch.inf)
-    return scores.where(scores > -LARGEST, -torch.inf).clamp_(max=LARGEST)
+    return scores.nan_to_num_(-torch.inf, LARGEST, -torch.inf)
 
 
 def _with_recent(counts: Tensor, recent: Tensor, drawn: Tensor) -> Tensor:
@@ -106,6 +107,8 @@ def _with_recent(counts: Tensor, recent: Tensor, drawn: Tensor) -> Tensor:
 
 def _filtered(scores: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
     """Top-k, then top-p of what is left, then min-p. Tokens with the same score stay or go together."""
+    if not ((top_k > 0) | (top_p < 1) | (min_p > 0)).any():
+        return scores
     least = scores.amax(-1, keepdim=True) + temperature * min_p.log()
     if len(rows := ((top_k > 0) | (top_p < 1)).nonzero()[:, 0]):
         least[rows] = least[rows].maximum(_least_kept(scores[rows], temperature[rows], top_k[rows], top_p[rows]))
@@ -131,8 +134,9 @@ def _noise(seeds: Tensor, positions: Tensor, size: int) -> Tensor:
 
 
 def _mixed(bits: NDArray[np.uint32]) -> NDArray[np.uint32]:
-    """MurmurHash3's finaliser."""
-    bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
-    bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
+    """MurmurHash3's finaliser, in place."""
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        bits ^= bits >> shift
+        bits *= np.uint32(factor)
     bits ^= bits >> 16
     return bits
