@@ -95,7 +95,7 @@ def test_a_required_call_comes_after_free_thought(agent, agent_model):
         ({"response_format": {"type": "json_object", "schema": {"const": 4}}}, "4"),
         ({"response_format": {"type": "regex", "regex": "[xy]z"}}, "[xy]z"),
         ({"response_format": {"type": "ebnf", "ebnf": 'root ::= "b" [0-9]'}}, "b[0-9]"),
-        ({"response_format": {"type": "json_object"}, "logit_bias": {109: 100}}, r"\{\}"),
+        ({"response_format": {"type": "json_object"}, "logit_bias": {107: 50, 109: 100}}, r"\{\}"),
     ],
     ids=lambda value: ascii(value)[:30],
 )
