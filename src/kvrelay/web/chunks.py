@@ -18,7 +18,7 @@ class Chunks:
     def __init__(self, cycle: RequestResponseCycle) -> None:
         """For a response to HTTP/1.1 that has begun with no content-length, and so is chunked."""
         self._cycle, self._loop = cycle, asyncio.get_running_loop()
-        self._gathered = b""
+        self._gathered = bytearray()
 
     def add(self, data: bytes) -> bool:
         """False if the client is behind. Then `flush`, and send `data` the usual way, which waits for it."""
@@ -30,6 +30,6 @@ class Chunks:
         return True
 
     def flush(self) -> None:
-        data, self._gathered = self._gathered, b""
-        if data and not self._cycle.transport.is_closing():
-            self._cycle.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        if self._gathered and not self._cycle.transport.is_closing():
+            self._cycle.transport.write(b"%x\r\n%b\r\n" % (len(self._gathered), self._gathered))
+        self._gathered.clear()

@@ -1,9 +1,11 @@
 """The JSON of one choice of a reply, with its logprobs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Protocol
+
+import msgspec
 
 from kvrelay.core.request import Logprobs
 from kvrelay.frontend.generation import Delta, Generation
@@ -11,7 +13,11 @@ from kvrelay.frontend.text.detokenizer import Detokenizer
 from kvrelay.frontend.text.tokenizer import Tokenizer
 from kvrelay.server.events import Arguments, Call, End, Event, Text, Thought, events_of
 from kvrelay.server.fields import JsonObject
-from kvrelay.server.logprobs import finite, logprob_entry, spell
+from kvrelay.server.logprobs import LOWEST_LOGPROB, finite
+from kvrelay.server.spellings import byte_lists_of, texts_of
+
+_Scored = tuple[int, Logprobs | None, int]
+"""A token, its logprobs and its offset. A prompt's first token has no logprobs, since nothing predicts it."""
 
 
 class Choice(Protocol):
@@ -65,15 +71,13 @@ class CompletionChoice:
         }
 
     def _logprobs(self, echo: Echo | None, deltas: Sequence[Delta], generation: Generation, count: int) -> JsonObject:
-        logprobs = _CompletionLogprobs(self._tokenizer, count)
-        if echo:
-            prompt_scores = (None, *(generation.prompt_logprobs or ()))
-            for scored in zip(generation.request.prompt, prompt_scores, echo.offsets, strict=False):
-                logprobs.add(*scored)
         start = len(self._echo.text) if self._echo else 0
-        for delta in deltas:
-            logprobs.add(delta.token, delta.logprobs, start + delta.offset)
-        return logprobs.json
+        scored: list[_Scored] = [(delta.token, delta.logprobs, start + delta.offset) for delta in deltas]
+        if echo:
+            scored[:0] = zip(
+                generation.request.prompt, (None, *(generation.prompt_logprobs or ())), echo.offsets, strict=False
+            )
+        return _completion_logprobs(self._tokenizer, scored, count)
 
 
 class ChatChoice:
@@ -124,22 +128,39 @@ def _is_only_content(delta: Delta) -> bool:
     return not (delta.is_reasoning or delta.parts.reasoning or delta.parts.calls or delta.finish_reason)
 
 
-class _CompletionLogprobs:
-    def __init__(self, tokenizer: Tokenizer, count: int) -> None:
-        self._tokenizer, self._count = tokenizer, count
-        self.json: JsonObject = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+class _Entry(msgspec.Struct, gc=False):
+    token: str
+    logprob: float
+    bytes: msgspec.Raw
 
-    def add(self, token: int, logprobs: Logprobs | None, offset: int) -> None:
-        """A prompt's first token has no logprobs, since nothing predicts it."""
-        json, text, chosen, top = self.json, spell(self._tokenizer, token), None, None
-        if logprobs:
-            top = {spell(self._tokenizer, each): finite(value) for each, value in logprobs.top[: self._count]}
-            chosen = top[text] = finite(logprobs.chosen)
-        json["tokens"].append(text)
-        json["token_logprobs"].append(chosen)
-        json["top_logprobs"].append(top)
-        json["text_offset"].append(offset)
+
+class _ChosenEntry(_Entry, gc=False):
+    top_logprobs: list[_Entry]
 
 
 def _chat_logprobs(tokenizer: Tokenizer, deltas: Sequence[Delta]) -> JsonObject:
-    return {"content": [logprob_entry(tokenizer, delta.token, delta.logprobs) for delta in deltas if delta.logprobs]}
+    texts, byte_lists, content = texts_of(tokenizer), byte_lists_of(tokenizer), []
+    for delta in deltas:
+        if logprobs := delta.logprobs:
+            top = [
+                _Entry(texts[each], value if value > LOWEST_LOGPROB else LOWEST_LOGPROB, byte_lists[each])
+                for each, value in logprobs.top
+            ]
+            content.append(_ChosenEntry(texts[delta.token], finite(logprobs.chosen), byte_lists[delta.token], top))
+    return {"content": content}
+
+
+def _completion_logprobs(tokenizer: Tokenizer, scored: Iterable[_Scored], count: int) -> JsonObject:
+    texts, tokens, chosen, tops, offsets = texts_of(tokenizer), [], [], [], []
+    for token, logprobs, offset in scored:
+        own = top = None
+        if logprobs:
+            top = {
+                texts[each]: value if value > LOWEST_LOGPROB else LOWEST_LOGPROB for each, value in logprobs.top[:count]
+            }
+            own = top[texts[token]] = finite(logprobs.chosen)
+        tokens.append(texts[token])
+        chosen.append(own)
+        tops.append(top)
+        offsets.append(offset)
+    return {"tokens": tokens, "token_logprobs": chosen, "top_logprobs": tops, "text_offset": offsets}
