@@ -101,8 +101,11 @@ class ComputeFloors:
 
 @torch.inference_mode()
 def compute_floors(model: str, dtype: str, device: str, load_format: str, lengths: Sequence[int]) -> ComputeFloors:
+    from kvrelay.model.quantized.modules import describe
+
     module = load_module(model, dtype, device, load_format, "sdpa")
-    for layer in module.model.layers if module.device.type == "cuda" else ():
+    is_compiled = module.device.type == "cuda" and not describe(module)  # quantized products launch our own kernels
+    for layer in module.model.layers if is_compiled else ():
         layer.forward = torch.compile(layer.forward, dynamic=False)
     prefill_s = {length: _median_seconds(partial(_prefill, module, length), module.device) for length in lengths}
     return ComputeFloors(prefill_s, DecodeFloor.measure(model, dtype, device))
