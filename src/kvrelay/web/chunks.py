@@ -31,5 +31,5 @@ class Chunks:
 
     def flush(self) -> None:
         if self._gathered and not self._cycle.transport.is_closing():
-            self._cycle.transport.write(b"%x\r\n%b\r\n" % (len(self._gathered), self._gathered))
+            self._cycle.transport.write(b"%x\r\n%b\r\n" % (len(self._gathered), bytes(self._gathered)))
         self._gathered.clear()
