@@ -147,7 +147,9 @@ def penalised_reply(model, prompt):
     return reply
 
 
-@pytest.mark.parametrize("place", [{}, pytest.param(ON_GPU, marks=pytest.mark.gpu)], ids=["cpu", "gpu"])
+@pytest.mark.parametrize(
+    "place", [ON_GPU | {"device": "cpu"}, pytest.param(ON_GPU, marks=pytest.mark.gpu)], ids=["cpu", "gpu"]
+)
 @pytest.mark.parametrize("has_drafts", [False, True])
 def test_penalties_count_drafts_and_a_token_that_is_still_being_drawn(has_drafts, place, llama, start_engine, tmp_path):
     prompts, plans = KNOWN_PROMPTS[3:5], []
@@ -162,7 +164,8 @@ def test_penalties_count_drafts_and_a_token_that_is_still_being_drawn(has_drafts
     answers = engine.generate_all(prompts, max_tokens=24, allowed_token_ids=range(FEW), **PENALTIES)
 
     assert [answer.tokens for answer in answers] == replies
-    assert all(chunk.fed_by is not None for plan in plans[1:-2] for chunk in plan.chunks)
+    decodes = [chunk for plan in plans[:-2] for chunk in plan.chunks if chunk.start >= len(prompts[chunk.request_id])]
+    assert {chunk.fed_by is not None for chunk in decodes} == {True}
     assert (engine.metric("draft_tokens_accepted_total") > 24) == has_drafts
 
 
