@@ -18,8 +18,11 @@ from kvrelay.web.exchange import current_exchange
 MAX_UNREAD_TOKENS = 4096
 MAX_UNREAD_TOKENS_EACH = 64
 """The limit for so many requests at once that a few steps would exceed the other."""
-TURN_S = 0.005
-"""How long a reader with a backlog keeps the event loop. A turn for each token would leave many choices behind."""
+TURN_S_EACH, MAX_TURN_S = 0.0003, 0.005
+"""How long a reader with a backlog keeps the event loop, by its open choices.
+
+A turn for each token would leave many choices behind, and long turns would keep new requests out of a busy server.
+"""
 
 
 class MergedStream:
@@ -63,7 +66,7 @@ class MergedStream:
                 self._arrival = self._loop.create_future()
                 await self._arrival
                 self._turn_began = time.monotonic()
-            elif time.monotonic() - self._turn_began >= TURN_S:
+            elif time.monotonic() - self._turn_began >= min(TURN_S_EACH * len(self._open), MAX_TURN_S):
                 await asyncio.sleep(0)
                 self._turn_began = time.monotonic()
             index, output = self._unread.popleft()
