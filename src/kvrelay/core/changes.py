@@ -17,6 +17,7 @@ class Block(msgspec.Struct, array_like=True, frozen=True):
     tenant: str | None
     images: tuple[tuple[str, int], ...]
     """Of each that overlaps the block: its digest, and its start counted from the block's."""
+    adapter_digest: bytes | None = None
 
     @property
     def name(self) -> BlockName:

@@ -13,7 +13,7 @@ from kvrelay.model.drafts.load import load_draft
 from kvrelay.model.fingerprint import fingerprint, with_draft
 from kvrelay.model.load import move_module, read_module
 from kvrelay.model.long_rope import fix_factors
-from kvrelay.model.lora import Adapters
+from kvrelay.model.lora import attach_adapters
 from kvrelay.model.paged_model import Attachments, PagedModel
 from kvrelay.model.sharding import Group
 from kvrelay.model.vision import vision_of
@@ -36,7 +36,7 @@ def assemble(settings: Settings, device: torch.device, group: Group | None) -> t
     if not group:  # else only once it is cut, as the whole may not fit
         move_module(module, device)
     name = fingerprint(module, group.size if group else 1) if is_named else ""
-    adapters = Adapters(module, settings.lora_adapters) if settings.lora_adapters else None
+    adapters = attach_adapters(module, settings)
     tensor_group, shared_mlps = None if settings.enable_attention_dp else group, None
     whole_experts = settings.moe_expert_parallel_size > 1
     if tensor_group:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from kvrelay.config.settings import Settings
 from kvrelay.errors import ConfigError
 from kvrelay.model import lora_layers
 from kvrelay.model.experts import stacks_experts
@@ -65,6 +66,10 @@ class Adapters:
     def select(self, numbers: Tensor) -> None:
         """The adapter of each token in the next forward pass."""
         self._selection.numbers = numbers
+
+
+def attach_adapters(module: Any, settings: Settings) -> Adapters | None:
+    return Adapters(module, settings.lora_adapters) if settings.lora_adapters else None
 
 
 def _place(model: Any, target: str, update: Update) -> tuple[_Site, _Piece]:

@@ -185,6 +185,7 @@ def _keep(module: object, name: str, dim: int, group: Group, parts: Sequence[int
     if (tensor := getattr(module, name, None)) is not None:
         kept = _shares(tensor.shape[dim], group, parts, unit)
         tensor.data = torch.cat([tensor.data.narrow(dim, own.start, len(own)) for own in kept], dim)
+        vars(module).setdefault("cuts", []).append((name, dim, kept))  # for adapters that are loaded later
 
 
 def _shares(total: int, group: Group, parts: Sequence[int] = (1,), unit: int = 1) -> list[range]:

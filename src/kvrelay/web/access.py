@@ -7,6 +7,7 @@ from prometheus_client import CollectorRegistry, Counter
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from kvrelay.system.series import drop_other_models
 from kvrelay.web.exchange import Exchange, Report, exchanging
 from kvrelay.web.guards import OPEN_ROUTES
 
@@ -44,6 +45,10 @@ class RequestCounter:
     def __init__(self, name: str, registry: CollectorRegistry, models: Sequence[str] = ("",)) -> None:
         labels = ("route", "status", "model")
         self._counter = Counter(name, "HTTP requests that have ended", labels, registry=registry)
+        self.name_models(models)
+
+    def name_models(self, models: Sequence[str]) -> None:
+        drop_other_models(self._counter, ("", *models))
         for route in _GENERATING_ROUTES:  # Prometheus sees no rise in a series that is new
             for model in models:
                 for status in (200, 400, 500, 503):

@@ -46,4 +46,5 @@ class ChangeTracker:
             adapter=request.adapter,
             tenant=content.tenant,
             images=tuple((each.digest.hex(), each.start - start) for each in images if each.digest),
+            adapter_digest=content.traits.adapters[request.adapter] if request.adapter else None,
         )

@@ -52,7 +52,7 @@ class Scheduler:
         self._compile_grammar = compile_grammar
         self._settings, self._cache, self._clock = settings, cache, clock
         half = connector.scheduler if connector else None
-        self._intake = Intake(settings, traits, cache)
+        self.intake = Intake(settings, traits, cache)
         self.estimator = PrefillEstimator(traits.attention_share)
         self._prefixes = InFlightPrefixes(cache.spec.tokens_per_block, self.estimator, clock)
         self._images = Images(image_encoder) if image_encoder else None
@@ -73,7 +73,7 @@ class Scheduler:
         self._counts: Counter[str] = Counter()
         self._saved_seconds = 0.0
         self._settling = Settling(cache, self.saves, self.handoffs, self._counts)
-        self.steering = SteeringCalls(settings, self._intake, cache, self.saves, connector, self._contents, clock)
+        self.steering = SteeringCalls(settings, self.intake, cache, self.saves, connector, self._contents, clock)
 
     # Requests
 
@@ -85,7 +85,7 @@ class Scheduler:
         if len(self._waiting) >= self._settings.max_queued_requests:
             raise OverloadedError(f"{len(self._waiting)} requests are queued, which is max_queued_requests")
         self.handoffs.check(request)
-        seq = self._waiting[request.id] = self._intake.accept(request)
+        seq = self._waiting[request.id] = self.intake.accept(request)
         seq.arrived_at = self._clock()
         self.handoffs.add(seq)
         self._cache.retention.begin(request)
@@ -122,6 +122,10 @@ class Scheduler:
             "requests_waiting": len(self._waiting),
             "handoffs_held": len(self.handoffs.holds),
         }
+
+    def contents_to_compute(self) -> list[Content]:
+        """Of all that the model may still run, which includes a request that has ended under a step in flight."""
+        return [*self._contents(), *(seq.content for batch in self._in_flight for seq, _, _ in batch.entries)]
 
     def _contents(self) -> list[Content]:
         return [seq.content for seq in (*self._waiting.values(), *self._running.values(), *self.loads.sequences())]
