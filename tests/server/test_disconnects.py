@@ -58,7 +58,8 @@ def test_a_reader_that_falls_too_far_behind_is_dropped():
 
 @pytest.mark.parametrize(("turn_s", "expected"), [(0, [0, 1] * 3), (3600, [0, 0, 0, 1, 1, 1])])
 def test_readers_with_a_backlog_take_turns(turn_s, expected, monkeypatch):
-    monkeypatch.setattr("kvrelay.server.delta_stream.MAX_TURN_S", turn_s)
+    for name in ("TURN_S_EACH", "MAX_TURN_S"):
+        monkeypatch.setattr(f"kvrelay.server.delta_stream.{name}", turn_s)
     order = []
 
     async def read(reader, deltas):
