@@ -1,0 +1,82 @@
+"""The recurrent state of a hybrid model's requests, and the places at which it is kept for reuse.
+
+A block in which a chunk ends has pages of state. They hold the state after the block's last computed token, so if the
+chunk ends where the block does, they never change again. They are a *snapshot* once they are published.
+"""
+
+from array import array
+
+from kvrelay.core.layout import CacheSpec, PageRef
+from kvrelay.engine.cache.pages import PageAllocator
+from kvrelay.engine.cache.table import Content, PageTable
+
+TEMPLATE_TOKENS = 8
+"""A prompt may end in so many tokens that a chat template leaves out of the next turn, such as an opened thought."""
+_KV_BETWEEN = 4
+"""Between two snapshots that nothing calls for lie this many times their bytes of KV."""
+_LEAST_TOKENS_BETWEEN = 1024
+_MAX_WANTED = 8
+"""For one request, since each costs it a step."""
+
+
+class Snapshots:
+    def __init__(self, spec: CacheSpec, allocator: PageAllocator) -> None:
+        self._allocator, self._groups, self._size = allocator, spec.state_groups, spec.tokens_per_block
+        blocks = _KV_BETWEEN * len(spec.state_groups) // len(spec.attention_groups)
+        self._tokens_between = max(_LEAST_TOKENS_BETWEEN, blocks * self._size)
+
+    # Placing
+
+    def plan(self, content: Content, hit: int, seen: int) -> None:
+        """A request resumes at token `hit`, and the KV of its first `seen` tokens has been computed before."""
+        if content.snapshots_wanted:  # it was preempted, and has seen its own
+            return
+        self.want(content, content.prompt_length - min(TEMPLATE_TOKENS, self._size))
+        self.want(content, hit)  # in case its load fails
+        if content.request.hands_off:
+            self.want(content, content.prompt_length - 1)
+        if seen > hit + self._size:  # prompts branch there, and others are likely to
+            self.want(content, seen)
+
+    def want(self, content: Content, position: int) -> None:
+        """At the last block's end that is not beyond `position`."""
+        if len(content.snapshots_wanted) < _MAX_WANTED:
+            content.snapshots_wanted.add(position // self._size * self._size)
+
+    def clip(self, content: Content, start: int, num_tokens: int) -> int:
+        """How many of the tokens from `start` on to compute in one chunk, so that it ends where state can be kept."""
+        end = start + num_tokens
+        places = [*content.snapshots_wanted, *([end // self._size * self._size] if end < len(content.tokens) else [])]
+        return min((place for place in places if start < place < end), default=end) - start
+
+    # Holding
+
+    def allocate(self, table: PageTable) -> None:
+        """For the table's last block."""
+        table.states[table.num_blocks - 1] = array("i", [self._allocator.allocate() for _ in self._groups])
+
+    def settle(self, table: PageTable, num_settled: int) -> list[PageRef]:
+        """A chunk has ended. Gives the pages of a snapshot, if one is to be published there."""
+        if num_settled % self._size:
+            return []
+        table.whole_state = num_settled // self._size - 1
+        is_due = num_settled - table.last_snapshot >= self._tokens_between
+        return self.take(table) if is_due or num_settled in table.content.snapshots_wanted else []
+
+    def take(self, table: PageTable, least_gain: int = 1) -> list[PageRef]:
+        """The state at the last whole block, if it is held, and lies so many blocks beyond the last snapshot."""
+        block = table.whole_state
+        if block not in table.states or block + 1 - table.last_snapshot // self._size < least_gain:
+            return []
+        table.last_snapshot = (block + 1) * self._size
+        return self.refs(table, block)
+
+    def refs(self, table: PageTable, block: int) -> list[PageRef]:
+        pages = zip(self._groups, table.states[block], strict=True)
+        return [PageRef(group, block, table.content.hashes.whole[block], page) for group, page in pages]
+
+    def slide(self, table: PageTable, num_settled: int) -> None:
+        """Release the states that no chunk reads any more, but for the one from which a follow-up would resume."""
+        current, last_whole = (num_settled - 1) // self._size, (len(table.content.tokens) - 1) // self._size - 1
+        for block in [block for block in table.states if block < current and block != last_whole]:
+            self._allocator.release(table.states.pop(block))
