@@ -64,7 +64,7 @@ def test_an_export_that_declares_no_quantization_loads(llama, start_engine, tmp_
         ({"model_type": "llama4_text", "architectures": ["Llama4ForCausalLM"]}, "Llama4ForCausalLM"),
         ({"model_type": "unheard_of"}, "unheard_of"),
         ({"model_type": "deepseek_v3", "kv_lora_rank": 512}, "deepseek_v3.*latent attention"),
-        ({"model_type": "qwen3_5", "text_config": {"linear_conv_kernel_dim": 4}}, "qwen3_5.*recurrent state"),
+        ({"model_type": "nemotron_h", "mamba_head_dim": 64}, "nemotron_h.*recurrent state"),
         ({"model_type": "gemma4"}, "gemma4"),
         ({"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}, "not 'mistral4'"),
         ({"model_type": "mistral3", "text_config": {"layer_types": [FULL, SLIDING]}}, "layer_types"),

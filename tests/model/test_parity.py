@@ -7,6 +7,7 @@ import torch
 from transformers import AutoConfig
 
 from kvrelay.bench.model_shape import ModelShape
+from kvrelay.checkpoint.architectures import decoder_section
 from kvrelay.checkpoint.families import FAMILIES, WRAPPERS
 from kvrelay.core.request import CachedTokens
 from tests.support.engines import whole_blocks
@@ -14,9 +15,10 @@ from tests.support.models import WINDOW, edited_copy, random_prompt, reference_m
 from tests.support.parity import check_preempted
 
 SERVED = [*FAMILIES, *(name for name, wrapper in WRAPPERS.items() if not wrapper.takes_images)]
+ATTENTION_ONLY = [name for name in SERVED if not FAMILIES[decoder_section({"model_type": name})["model_type"]].is_hybrid]
 
 
-@pytest.mark.parametrize("model_type", SERVED)
+@pytest.mark.parametrize("model_type", ATTENTION_ONLY)
 def test_a_batch_equals_transformers_cold_from_the_pool_and_preempted(model_type, tiny_model, start_engine, tmp_path):
     model = tiny_model(model_type)
     prompts = [random_prompt(length, seed=length) for length in (1, 30, 4 * WINDOW + 5)]

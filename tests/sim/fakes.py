@@ -32,6 +32,10 @@ class Truth:
     def slot(self, position, group, rank):
         return self.prints[position] + group + 16 * rank
 
+    def state(self, end, group, rank, size):
+        """A page of the recurrent state after `end` tokens."""
+        return [self.slot(end - 1, group, rank) if end else GARBAGE] * size
+
     def slots(self, start, end, group, rank):
         """Fewer than were asked for, if they reach beyond the reply."""
         offset = group + 16 * rank

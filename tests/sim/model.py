@@ -12,7 +12,8 @@ class FakeExecutor:
 
     def __init__(self, world, addresses, is_done):
         self._world, self._spec, self._addresses, self._is_done = world, world.spec, addresses, is_done
-        self._parts = list(product(range(len(world.spec.groups)), range(len(addresses))))
+        self._parts = list(product(world.spec.attention_groups, range(len(addresses))))
+        self._state_parts = list(product(enumerate(world.spec.state_groups), range(len(addresses))))
         self._queue = deque()
         self._drawn = []
         self._drafted = {}
@@ -62,12 +63,26 @@ class FakeExecutor:
         truth = self._world.truths[chunk.request_id]
         tokens = list(chunk.tokens) if chunk.fed_by is None else [self._drawn[chunk.fed_by]]
         assert chunk.draws or chunk.next_token == truth.tokens[chunk.end], "a chunk looks ahead to the wrong token"
-        is_right, drawn = self._reads_right(chunk, truth), []
+        is_right, drawn = self._reads_right(chunk, truth) and self._has_right_state(chunk, truth), []
         for position, token in enumerate(tokens, chunk.start):
             is_right &= position + 1 < len(truth.tokens) and token == truth.tokens[position]
             self._write(chunk, position, truth if is_right else None)
             drawn.append(truth.tokens[position + 1] if is_right else GARBAGE)
+        self._write_state(chunk, truth if is_right else None)
         return drawn[len(drawn) - len(chunk.draws) :]
+
+    def _has_right_state(self, chunk, truth):
+        size = self._spec.tokens_per_block
+        return all(
+            self.page(chunk.state.source[index], rank)[:size] == truth.state(chunk.start, group, rank, size)
+            for (index, group), rank in self._state_parts
+        )
+
+    def _write_state(self, chunk, truth):
+        size = self._spec.tokens_per_block
+        for (index, group), rank in self._state_parts:
+            state = truth.state(chunk.end, group, rank, size) if truth else [GARBAGE] * size
+            self.page(chunk.state.target[index], rank)[:size] = state
 
     def _reads_right(self, chunk, truth):
         for group, rank in self._parts:

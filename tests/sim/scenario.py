@@ -24,6 +24,8 @@ def simulate(seed):
     races = rng.random() < 0.2  # by chance alone, few loads would be both slow and of a kind that the model can share
     spec = make_spec(rng.choice((1, 2, 4))) if races else _random_spec(rng)
     ranks, max_drafts = rng.choice((1, 2, 3) if races else (1, 1, 1, 2, 3)), rng.choice((0, 0, 0, 1, 3))
+    if seed % 5 == 4:  # a hybrid model, which takes no draft head
+        spec, max_drafts = spec.with_state(rng.randint(1, 3) * spec.head_bytes // 4), 0
     with World(spec, seed, rng.choice((20, 1000)) * ranks, ranks, max_drafts, _CONTEXT) as world:
         loses_reports = rng.random() < 0.1
         transceiver = {"kv_transfer_timeout_ms": rng.choice((30, 500, 60000))} if rng.random() < 0.3 else None
@@ -56,7 +58,7 @@ def _random_spec(rng):
 def _random_server(world, rng, connector, transceiver):
     spec = world.spec
     return world.add_server(
-        spec.blocks_for(rng.choice((32, 48, 48, 64, 200))) * len(spec.groups),
+        spec.blocks_for(rng.choice((32, 48, 48, 64, 200))) * len(spec.attention_groups) + 3 * len(spec.state_groups),
         connector=connector,
         spare=rng.choice((0, 0, 3)) if connector == "pool" else 0,
         overlap=rng.choice((0, 0.5, 1)),
@@ -175,11 +177,12 @@ def _random_images(rng, length):
 
 def _judge(meddler, cancelled):
     server, loses_reports = meddler.server, meddler.loses_reports
+    has_state = bool(server.world.spec.state_groups)
     counts = Counter(preemptions=server.metric("preemptions_total"), quarantined=len(server.quarantined))
     counts.update(rejected=server.metric("pool_pages_rejected_total"), shed=server.metric("pool_pages_shed_total"))
     counts.update(trims=server.trims, loads_on_ranks=bool(server.followers) * server.metric("pool_pages_loaded_total"))
     counts.update(trims_on_ranks=bool(server.followers) * server.trims, images=len(server.executor.encoders[0].begun))
-    counts.update(open_ended_preemptions=meddler.preempted.count(None))
+    counts.update(open_ended_preemptions=meddler.preempted.count(None), hybrid_preemptions=has_state * len(meddler.preempted))
     for steered in server.engine.take_answers():
         counts.update(deleted_pages=steered.count, looked_up_tokens=steered.cached.pool)
     for name in (
@@ -209,6 +212,7 @@ def _judge(meddler, cancelled):
             assert is_whole and answer.finish_reason, f"request {answer.id} did not finish"
             assert 0 <= answer.cached.total < len(truth.request.prompt)
             counts.update(answered=1, device_tokens=answer.cached.device, loaded_tokens=answer.cached.pool)
+            counts.update(tokens_from_pooled_snapshots=has_state * answer.cached.pool)
     return counts
 
 

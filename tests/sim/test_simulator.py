@@ -6,6 +6,7 @@ import pytest
 
 from kvrelay.core.hashing import BlockHashes
 from kvrelay.engine.cache.manager import CacheManager
+from kvrelay.engine.cache.snapshots import Snapshots
 from kvrelay.engine.parallel import tensor_parallel
 from kvrelay.engine.parallel.trims import Agreement
 from kvrelay.engine.scheduler.handoffs import Handoffs
@@ -23,6 +24,7 @@ def test_no_seed_violates_an_invariant():
     events = {"device_tokens", "loaded_tokens", "preemptions", "rejected", "shed", "trims", "loads_on_ranks"}
     events |= {"draft_tokens_accepted", "handoff_pages_received", "handoff_failures", "handoffs_expired"}
     events |= {"deleted_pages", "looked_up_tokens", "trims_on_ranks", "images", "open_ended_preemptions"}
+    events |= {"tokens_from_pooled_snapshots", "hybrid_preemptions"}
     assert events <= set(totals)
     assert totals["draft_tokens_accepted"] < totals["draft_tokens_proposed"]
 
@@ -97,6 +99,22 @@ def let_go_of_pages_before_their_hand_off(patch):
     return "saved with other content"
 
 
+def take_a_snapshot_from_the_middle_of_a_block(patch):
+    settle = Snapshots.settle
+    patch.setattr(Snapshots, "clip", lambda self, content, start, num_tokens: num_tokens)
+
+    def settle_as_if_whole(self, table, num_settled):
+        block = num_settled // self._size - 1
+        if block not in table.states:
+            table.states[block] = table.states[block + 1][:]
+            for page in table.states[block]:
+                self._allocator.hold(page)
+        return settle(self, table, (block + 1) * self._size)
+
+    patch.setattr(Snapshots, "settle", settle_as_if_whole)
+    return "published with wrong content|saved with other content"
+
+
 @pytest.mark.parametrize(
     "plant",
     [
@@ -108,6 +126,7 @@ def let_go_of_pages_before_their_hand_off(patch):
         take_over_what_only_one_rank_gave_up,
         run_ahead_of_the_encoder,
         let_go_of_pages_before_their_hand_off,
+        take_a_snapshot_from_the_middle_of_a_block,
     ],
 )
 def test_a_planted_bug_is_caught(plant, monkeypatch):

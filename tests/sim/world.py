@@ -83,6 +83,8 @@ class World:
         for block, block_hash in enumerate(whole.hashes.whole):
             for group, (rank, keys) in product(range(len(self.spec.groups)), enumerate(self.keys_by_rank)):
                 slots = truth.slots(block * size, (block + 1) * size, group, rank)
+                if group in self.spec.state_groups:
+                    slots = truth.state((block + 1) * size, group, rank, size)
                 if self.expected.get((group, block_hash, rank)) == slots:
                     continue
                 seed = self.pool_seeds[seed_from(keys.whole(group, block_hash), rank)] = checksum_seed(

@@ -71,6 +71,41 @@ ARCHITECTURES = {
         "routed_scaling_factor": 2.5,
     },
 }
+_DELTA_NET = {
+    "head_dim": 16,
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", _FULL] * 2,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 8,
+}
+_SHARED_EXPERT = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 32,
+}
+HYBRIDS = {
+    "qwen3_5_text": _DELTA_NET,
+    "qwen3_5_moe_text": _DELTA_NET | _SHARED_EXPERT,
+    "qwen3_next": _DELTA_NET | _SHARED_EXPERT | {"mlp_only_layers": [0]},
+    "lfm2": {"num_hidden_layers": 4, "full_attn_idxs": [1], "conv_bias": True, "block_auto_adjust_ff_dim": False},
+    "granitemoehybrid": {
+        "num_hidden_layers": 3,
+        "layer_types": ["mamba", "attention", "mamba"],
+        "num_local_experts": 4,
+        "shared_intermediate_size": 32,
+        "mamba_n_heads": 8,
+        "mamba_d_state": 16,
+        "mamba_chunk_size": 32,
+        "mamba_proj_bias": True,
+        "attention_multiplier": 0.3,
+        "embedding_multiplier": 2.0,
+        "residual_multiplier": 0.7,
+        "logits_scaling": 2.0,
+    },
+}
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
@@ -78,12 +113,26 @@ def save_tiny_model(folder, model_type="llama", seed=0, **changes):
     """A float32 checkpoint with no tokenizer, so it takes prompts as token ids."""
     config = _wrapped_config(model_type, changes) if model_type in WRAPPERS else _config(model_type, changes)
     torch.manual_seed(seed)
-    _loader(config).from_config(config).save_pretrained(folder)
+    model = _loader(config).from_config(config)
+    if config.get_text_config().model_type in HYBRIDS:
+        _make_state_matter(model)
+    model.save_pretrained(folder)
     return folder
 
 
+def _make_state_matter(model):
+    """A fresh model forgets within a token or two, which would hide a wrong state, and its vectors are all alike."""
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):
+            weight.data.uniform_(-6, -1)
+        elif weight.ndim == 1:
+            weight.data += 0.2 * torch.randn_like(weight)
+        elif "conv" in name.split(".")[-2]:
+            weight.data.normal_(std=0.5)
+
+
 def _config(model_type, changes):
-    return AutoConfig.for_model(model_type, **deepcopy({**_BASE, **ARCHITECTURES.get(model_type, {}), **changes}))
+    return AutoConfig.for_model(model_type, **deepcopy({**_BASE, **(ARCHITECTURES | HYBRIDS).get(model_type, {}), **changes}))
 
 
 def _wrapped_config(model_type, changes):
@@ -91,6 +140,8 @@ def _wrapped_config(model_type, changes):
     text = _config(changes.pop("decoder", WRAPPERS[model_type].decoders[0]), changes)
     shared = {key: getattr(text, key) for key in ("tie_word_embeddings", "initializer_range")}
     tower = _TOWER | {"image_size": 32, "patch_size": 2}
+    if model_type.startswith("qwen3_5"):
+        tower = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
     return AutoConfig.for_model(model_type, text_config=text, vision_config=tower, image_token_index=VOCAB, **shared)
 
 

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-from kvrelay.checkpoint.architectures import decoder_section
+from kvrelay.checkpoint.architectures import decoder_section, layer_types_of_hybrid
 from kvrelay.checkpoint.families import FAMILIES, Family
 from kvrelay.checkpoint.files import resolve_config
 from kvrelay.checkpoint.weights import unstated_dtype
-from kvrelay.core.layout import ITEM_BYTES
+from kvrelay.core.layout import ITEM_BYTES, STATE_DTYPE
 from kvrelay.errors import ConfigError
 from kvrelay.system.files import read_mapping
 from kvrelay.system.sizes import MIB
@@ -26,7 +26,9 @@ class ModelShape:
     products_per_pair: int
     """Those of one token attending to one other, in one layer."""
     windows: tuple[int | None, ...]
-    """Of each layer."""
+    """Of each attention layer."""
+    state_bytes: int = 0
+    """Of one snapshot of a hybrid model's recurrent state."""
 
     @classmethod
     def read(cls, model: str, dtype: str) -> Self:
@@ -51,17 +53,19 @@ class ModelShape:
         )
         head_dim = int(config.get("head_dim") or hidden // heads)
         query_width, kv_width = heads * head_dim, 2 * int(config.get("num_key_value_heads") or heads) * head_dim
-        expert_width = int(config.get("moe_intermediate_size") or config["intermediate_size"])
+        expert_width = int(config.get("moe_intermediate_size") or config.get("block_ff_dim") or config["intermediate_size"])
         mlp_width = expert_width * int(config.get("num_experts_per_tok") or 1)
         if min(hidden, layers, query_width, kv_width, mlp_width) < 1:
             raise ValueError("its sizes must be positive")
+        attending = layer_types_of_hybrid(config).count("full_attention") if _family(config).is_hybrid else layers
         return cls(
             vocab_size=config["vocab_size"],
             dtype=dtype,
-            kv_bytes_per_token=layers * kv_width * ITEM_BYTES.get(dtype, 2),
+            kv_bytes_per_token=attending * kv_width * ITEM_BYTES.get(dtype, 2),
             products_per_token=layers * hidden * (2 * query_width + kv_width + 3 * mlp_width),
             products_per_pair=2 * query_width,
-            windows=_windows(config, layers),
+            windows=_windows(config, layers) if attending == layers else (None,) * attending,
+            state_bytes=(layers - attending) * _state_words(config) * ITEM_BYTES[STATE_DTYPE] if attending < layers else 0,
         )
 
     def pool_bytes(self, tokens: int) -> int:
@@ -77,6 +81,21 @@ class ModelShape:
 def _family(config: dict[str, Any]) -> Family:
     """A pool is also planned for models that only other engines serve."""
     return FAMILIES.get(config.get("model_type", ""), Family())
+
+
+def _state_words(config: dict[str, Any]) -> int:
+    """Of one recurrent layer: the last inputs of its convolution, and its matrices."""
+    hidden = int(config["hidden_size"])
+    if config["model_type"] == "lfm2":
+        return hidden * (int(config["conv_L_cache"]) - 1)
+    if config["model_type"] == "granitemoehybrid":  # each KV head has a copy of the keys' and queries' inputs
+        values, key_dim, taps = int(config["mamba_expand"]) * hidden, int(config["mamba_d_state"]), int(config["mamba_d_conv"])
+        keys = key_dim * int(config["num_key_value_heads"])
+    else:
+        key_dim, taps = int(config["linear_key_head_dim"]), int(config["linear_conv_kernel_dim"])
+        keys = key_dim * int(config["linear_num_key_heads"])
+        values = int(config["linear_num_value_heads"]) * int(config["linear_value_head_dim"])
+    return (2 * keys + values) * (taps - 1) + key_dim * values
 
 
 def _windows(config: dict[str, Any], layers: int) -> tuple[int | None, ...]:

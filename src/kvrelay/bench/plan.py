@@ -166,7 +166,7 @@ def run_plan(path: Path, excerpt: Excerpt, settings: Settings, deployment: Deplo
     block_tokens = settings.kv_cache_config.tokens_per_block
     requests = list(requests_of(read_trace(path, excerpt.limit), excerpt, block_tokens))
     shape = ModelShape.read(settings.model, settings.dtype)
-    planner = _Planner(requests, shape, deployment, block_tokens)
+    planner = _Planner(_with_snapshots(requests, shape, block_tokens), shape, deployment, block_tokens)
     all_sizes, rows = [*sorted({0, *(sizes or planner.default_sizes())}), None], []
     with progress(1) as steps:
         steps.begin("trying the sizes")
@@ -183,6 +183,18 @@ def run_plan(path: Path, excerpt: Excerpt, settings: Settings, deployment: Deplo
         **asdict(deployment),
         rows=rows,
     )
+
+
+def _with_snapshots(requests: list[Request], shape: ModelShape, block_tokens: int) -> list[Request]:
+    """They take room like so many tokens: one at the prompt's end, and one at the end of a reply of two blocks."""
+    if not shape.state_bytes:
+        return requests
+    each, longer = shape.state_bytes // shape.kv_bytes_per_token, []
+    for number, request in enumerate(requests, len(requests)):
+        reply = sum(tokens for piece, tokens in request.pieces if piece < 0)
+        snapshots = (-1 - number, each * (2 if reply >= 2 * block_tokens else 1))
+        longer.append(Request([*request.pieces, snapshots], request.prompt_tokens))
+    return longer
 
 
 class _Planner:

@@ -5,8 +5,9 @@ from typing import Any
 from kvrelay.checkpoint.families import FAMILIES, WRAPPERS
 from kvrelay.errors import ConfigError
 
-DENSE = tuple(name for name, family in FAMILIES.items() if not family.has_experts)
-MIXTURES_OF_EXPERTS = tuple(name for name, family in FAMILIES.items() if family.has_experts)
+HYBRIDS = tuple(name for name, family in FAMILIES.items() if family.is_hybrid)
+DENSE = tuple(name for name, family in FAMILIES.items() if not (family.has_experts or family.is_hybrid))
+MIXTURES_OF_EXPERTS = tuple(name for name, family in FAMILIES.items() if family.has_experts and not family.is_hybrid)
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 _OTHER_TASKS = ("Classification", "Reward", "QuestionAnswering")
@@ -33,7 +34,7 @@ def check_architecture(raw_config: dict[str, Any]) -> None:
 def _what_it_needs(raw_config: dict[str, Any]) -> str:
     config = raw_config | (raw_config.get("text_config") or {})
     if any(key.startswith(("mamba_", "linear_conv_", "conv_")) for key in config):
-        return ": its layers keep recurrent state"
+        return ": its layers keep recurrent state of another kind"
     return ": it has latent attention" if config.get("kv_lora_rank") else ""
 
 
@@ -50,6 +51,8 @@ def _check_wrapped(wrapper: str, decoder: dict[str, Any]) -> None:
 def check_attention(decoder: dict[str, Any]) -> None:
     kinds, model_type = set(decoder.get("layer_types") or ()), decoder["model_type"]
     family = FAMILIES[model_type]
+    if family.is_hybrid:
+        kinds = _attention_of_hybrid(decoder)
     if unknown := kinds - {_FULL, _SLIDING}:
         raise ConfigError(f"layer type {', '.join(sorted(unknown))} is not supported")
     if family.windows != "by_layer" and kinds - {kind := _kind_of_all_layers(decoder)}:
@@ -58,6 +61,25 @@ def check_attention(decoder: dict[str, Any]) -> None:
         raise ConfigError(f"{ignored[0]} is not supported in {model_type}")
     if decoder.get("use_bidirectional_attention") or decoder.get("is_causal") is False:
         raise ConfigError("bidirectional attention is not supported")
+
+
+def layer_types_of_hybrid(decoder: dict[str, Any]) -> list[str]:
+    """As transformers reads them."""
+    model_type, layers = decoder["model_type"], range(decoder["num_hidden_layers"])
+    if kinds := decoder.get("layer_types"):
+        return [_FULL if kind == "attention" else kind for kind in kinds]
+    period = decoder.get("full_attention_interval", 4)
+    full = {"lfm2": decoder.get("full_attn_idxs", layers), "granitemoehybrid": ()}.get(model_type, layers[period - 1 :: period])
+    return [_FULL if full is None or layer in full else FAMILIES[model_type].recurrent_layer_types[0] for layer in layers]
+
+
+def _attention_of_hybrid(decoder: dict[str, Any]) -> set[str]:
+    model_type = decoder["model_type"]
+    if decoder.get("mamba_n_groups", 1) != 1:
+        raise ConfigError(f"mamba_n_groups other than 1 is not supported in {model_type}")
+    if not (kinds := set(layer_types_of_hybrid(decoder)) - set(FAMILIES[model_type].recurrent_layer_types)):
+        raise ConfigError(f"a {model_type} model with no attention layer is not supported")
+    return kinds
 
 
 def _check_no_unread_window(decoder: dict[str, Any]) -> None:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from kvrelay.checkpoint.families import FAMILIES
+
 # A list of what counts, not of what does not: transformers adds keys from release to release, and servers on
 # different releases must agree. A test fails on any key of a served architecture that nobody has judged.
 KV_SHAPING_KEYS = (
@@ -59,7 +61,9 @@ _JUDGED = {
 
 def shaping_values(config: Any) -> dict[str, Any]:
     """Of transformers' `config` of a served architecture."""
-    return {key: value for key in KV_SHAPING_KEYS if (value := getattr(config, key, None)) is not None}
+    family = FAMILIES.get(config.model_type)
+    keys = (*KV_SHAPING_KEYS, *(family.shaping_keys if family else ()))
+    return {key: value for key in keys if (value := getattr(config, key, None)) is not None}
 
 
 def unjudged_keys(values: dict[str, Any]) -> list[str]:

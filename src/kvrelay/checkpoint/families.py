@@ -1,6 +1,6 @@
 """The families of models that are served. Each has a parity test, as others can give wrong logits with no error."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 
@@ -23,10 +23,18 @@ class Family:
     defaults: dict[str, int] = field(default_factory=dict)
     """Of the sizes that published configs leave out."""
     has_experts: bool = False
+    recurrent_layer_types: tuple[str, ...] = ()
+    """What `layer_types` calls its layers that keep recurrent state."""
+    shaping_keys: tuple[str, ...] = ()
+    """The keys of its config that shape its KV or state, beyond those of all families."""
     is_like_llama: bool = False
     """Its layers are Llama's, but for biases, a window, and norms of queries and keys."""
     shares_pages_with_vllm: bool = False
     """A test shows that both engines mean the same by a page."""
+
+    @property
+    def is_hybrid(self) -> bool:
+        return bool(self.recurrent_layer_types)
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +47,12 @@ class Wrapper:
     """If not, only the language model is loaded."""
 
 
+_DELTA_NET = Family(
+    windows="none",
+    rope_keys=("partial_rotary_factor",),
+    recurrent_layer_types=("linear_attention",),
+    shaping_keys=("linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim"),
+)
 FAMILIES = {
     "llama": Family(windows="none", is_like_llama=True, shares_pages_with_vllm=True),
     "qwen2": Family(is_like_llama=True, shares_pages_with_vllm=True),
@@ -60,9 +74,24 @@ FAMILIES = {
     "qwen3_moe": Family(windows="all", window_switch="use_sliding_window", has_experts=True),
     "gpt_oss": Family(full_layer_period=2, has_experts=True),
     "glm4_moe": Family(windows="none", rope_keys=("partial_rotary_factor",), has_experts=True),
+    "qwen3_5_text": _DELTA_NET,
+    "qwen3_5_moe_text": replace(_DELTA_NET, has_experts=True),
+    "qwen3_next": replace(_DELTA_NET, has_experts=True),
+    "lfm2": Family(windows="none", recurrent_layer_types=("conv",), shaping_keys=("norm_eps",)),
+    "granitemoehybrid": Family(
+        windows="none",
+        has_experts=True,
+        recurrent_layer_types=("mamba", "linear_attention"),
+        shaping_keys=(
+            *("attention_multiplier", "embedding_multiplier", "residual_multiplier", "position_embedding_type"),
+            *("mamba_n_heads", "mamba_d_state", "time_step_limit"),
+        ),
+    ),
 }
 WRAPPERS = {
     "idefics3": Wrapper(("llama",), takes_images=True),
     "gemma3": Wrapper(("gemma3_text",)),
     "mistral3": Wrapper(("mistral", "ministral3")),
+    "qwen3_5": Wrapper(("qwen3_5_text",)),
+    "qwen3_5_moe": Wrapper(("qwen3_5_moe_text",)),
 }

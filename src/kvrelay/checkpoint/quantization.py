@@ -96,7 +96,7 @@ def _method_by_keys(section: Section) -> str:
 
 def _check_fits(scheme: Scheme, section: Section, raw_config: Section) -> None:
     model_type = decoder_section(raw_config)["model_type"]
-    if takes_images(raw_config):
+    if takes_images(raw_config) or FAMILIES[model_type].is_hybrid:
         raise ConfigError(f"it is not supported in {raw_config['model_type']}")
     if (scheme.layout == "mxfp4") != (model_type == "gpt_oss"):
         raise ConfigError(f"{scheme} is not supported in {model_type}: gpt_oss takes only MXFP4, and only it does")

@@ -15,7 +15,7 @@ _ROTARY_BUFFER = r"(^|\.)rotary_emb\.\w*(inv_freq|cos_cached|sin_cached)$"
 _OTHER_HEAD = r"^(model\.)?(mtp|mtp_layers|v_head)\."
 """They read the model's output and add nothing to it. `v_head` is left over from reinforcement learning."""
 _MTP_LAYER = re.compile(r"(model\.layers\.\d+\.)eh_proj\.weight")
-_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+_VISION = re.compile(r"(model\.)?(vision_tower|visual|multi_modal_projector)\.")
 _WRAPPED = {"language_model.": "", "model.language_model.": "model."}
 """As published, and as transformers holds them in memory, which is how some tools save them."""
 

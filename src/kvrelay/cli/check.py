@@ -48,6 +48,7 @@ def _describe(model: str, revision: str | None, dtype: str | None) -> dict[str, 
         "quantization": str(scheme) if scheme else None,
         "takes_images": takes_images(config),
         "kv_bytes_per_token": shape.kv_bytes_per_token,
+        **({"snapshot_bytes": shape.state_bytes} if shape.state_bytes else {}),
     }
 
 
@@ -58,5 +59,6 @@ def _in_words(model: str, facts: dict[str, Any]) -> str:
         "quantization": facts["quantization"] or "none",
         "input": "text and images" if facts["takes_images"] else "text",
         "KV a token": format_size(facts["kv_bytes_per_token"]),
+        **({"a snapshot": format_size(facts["snapshot_bytes"])} if "snapshot_bytes" in facts else {}),
     }
     return "\n".join([f"{model} can be served", *(f"  {name:<14}{value}" for name, value in rows.items())])

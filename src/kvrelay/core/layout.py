@@ -1,13 +1,16 @@
 """The shape of a model's KV cache, and the rule for which blocks a position needs.
 
 A *block* is a run of tokens. A *page* is the memory that holds one block for one layer group.
+
+A hybrid model also has recurrent state. That fills several pages, each of which is a layer group of its own, and a
+request needs them only for the last block of its prefix.
 """
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 OPAQUE = "int16"
@@ -15,6 +18,12 @@ OPAQUE = "int16"
 CHECKSUM_BYTES = 8
 CHECKSUM_HEAD_STEP = 0x9E3779B97F4A7C15
 """Added to a checksum once for each head before its own in the page."""
+STATE_DTYPE = "float32"
+"""Of recurrent state, whatever the model's."""
+STATE_WINDOW = 0
+"""That of a group of state, which sees no token."""
+_STATES_HELD = 2
+"""A chunk reads one state, and writes another."""
 _ALIGNMENT_BYTES = 256
 _MAX_PADDING = 1 / 8
 
@@ -45,6 +54,7 @@ class LayerGroup:
     """Layers that need the same blocks, and so share pages."""
 
     layers: tuple[int, ...]
+    """For a group of state: only the number of its page within the state."""
     window: int | None = None
     sink_tokens: int = 0
 
@@ -72,6 +82,7 @@ class CacheSpec:
     """A page is `[KV head][layer][K, V][token][dim]`, then a checksum for each head, in memory and in a store."""
 
     groups: tuple[LayerGroup, ...]
+    """Those of state come last."""
     tokens_per_block: int
     num_kv_heads: int
     head_dim: int
@@ -105,10 +116,31 @@ class CacheSpec:
 
     @cached_property
     def sliding_groups(self) -> tuple[int, ...]:
-        return tuple(index for index, group in enumerate(self.groups) if group.window is not None)
+        return tuple(index for index, group in enumerate(self.groups) if group.window)
+
+    @cached_property
+    def attention_groups(self) -> range:
+        return range(sum(group.window != STATE_WINDOW for group in self.groups))
+
+    @cached_property
+    def state_groups(self) -> range:
+        return range(len(self.attention_groups), len(self.groups))
+
+    @cached_property
+    def without_state(self) -> Self:
+        return replace(self, groups=self.groups[: len(self.attention_groups)])
+
+    def with_state(self, words_per_head: int) -> Self:
+        pages = range(ceil_div(words_per_head * ITEM_BYTES[STATE_DTYPE], self.head_bytes))
+        return replace(self, groups=(*self.groups, *(LayerGroup((page,), STATE_WINDOW) for page in pages)))
+
+    def dtype_of(self, group: int) -> str:
+        return STATE_DTYPE if group in self.state_groups else self.dtype
 
     def used_head_bytes(self, group: int) -> int:
         """The rest of each head is padding, which is zero. Only a group with fewer layers than the others has any."""
+        if group in self.state_groups:
+            return self.head_bytes
         return self.head_bytes // self.layers_per_page * len(self.groups[group].layers)
 
     def blocks_for(self, num_tokens: int) -> int:
@@ -119,6 +151,8 @@ class CacheSpec:
         layers, size = self.groups[group], self.tokens_per_block
         if layers.window is None:
             return range(0)
+        if layers.window == STATE_WINDOW:
+            return range(max(0, self.blocks_for(position) - 1))
         sinks = self.blocks_for(layers.sink_tokens)
         window_start = (position // size * size - layers.window + 1) // size
         return range(sinks, window_start) if window_start > sinks else range(0)
@@ -134,6 +168,8 @@ class CacheSpec:
         layers, blocks = self.groups[group], self.blocks_for(num_tokens)
         if layers.window is None:
             return blocks
+        if layers.window == STATE_WINDOW:
+            return min(blocks, _STATES_HELD)
         behind = self.blocks_for(layers.sink_tokens) + self.blocks_for(layers.window - 1)
         return min(blocks, behind + 1 + self.blocks_for(chunk_tokens - 1))
 
@@ -141,7 +177,7 @@ class CacheSpec:
         """The longest prefix, in tokens, that every group can serve. It is whole blocks, or all of `max_tokens`."""
         size, groups = self.tokens_per_block, range(len(self.groups))
         whole = blocks = max_tokens // size
-        for group in groups:
+        for group in self.attention_groups:
             layers = self.groups[group]
             leading = blocks if layers.window is None else min(blocks, self.blocks_for(layers.sink_tokens))
             blocks = next((block for block in range(leading) if not has_page(group, block)), blocks)
@@ -152,6 +188,8 @@ class CacheSpec:
         return blocks * size
 
     def _last_gap(self, blocks: int, has_page: HasPage) -> int | None:
+        if blocks and not all(has_page(group, blocks - 1) for group in self.state_groups):
+            return blocks - 1
         for group in self.sliding_groups:
             window_start = self.skipped_blocks(group, blocks * self.tokens_per_block).stop
             for block in range(blocks - 1, window_start - 1, -1):

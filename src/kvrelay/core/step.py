@@ -37,6 +37,14 @@ class Draw(NamedTuple):
     """Tokens of the step before, which come after `history`."""
 
 
+class StatePages(NamedTuple):
+    """Of a hybrid model's chunk: a page for each group of state. They are the same unless it enters a new block."""
+
+    source: Ints
+    """The state before the chunk. At position 0 this is the target, which is zeroed first."""
+    target: Ints
+
+
 class Chunk(NamedTuple):
     """Consecutive tokens of one request. One token is a decode, more is a prefill; nothing tells them apart."""
 
@@ -44,7 +52,7 @@ class Chunk(NamedTuple):
     start: int
     tokens: Ints
     pages: tuple[Ints, ...]
-    """For each layer group, the page of each block, or NO_PAGE for one that left the window."""
+    """For each attention group, the page of each block, or NO_PAGE for one that left the window."""
     draws: tuple[Draw, ...] = ()
     """For the token behind each of the last few. There are several if the chunk ends in drafts."""
     fed_by: int | None = None
@@ -61,6 +69,7 @@ class Chunk(NamedTuple):
     """Of the first image, in earlier chunks or in the cache."""
     scores: int | None = None
     """If set, report the logprob of each next token that is known, and this many of the likeliest."""
+    state: StatePages | None = None
 
     @property
     def end(self) -> int:
@@ -78,6 +87,11 @@ class Chunk(NamedTuple):
     def prompt_length(self) -> int:
         """If there are draws."""
         return self.start + len(self.tokens) - self.draws[-1].generated
+
+    def new_pages(self, tokens_per_block: int) -> list[int]:
+        """If it enters a new block."""
+        blocks = slice(ceil_div(self.start, tokens_per_block), ceil_div(self.end, tokens_per_block))
+        return [page for pages in self.pages for page in pages[blocks]] + list(self.state.target if self.state else ())
 
     def accepted(self, drawn: Sequence[int]) -> Sequence[int]:
         """The leading draws that count: each followed only drafts which the model drew too.
@@ -114,8 +128,7 @@ class StepPlan:
             page
             for chunk in self.chunks
             if -chunk.start % size < len(chunk.tokens)
-            for pages in chunk.pages
-            for page in pages[ceil_div(chunk.start, size) : ceil_div(chunk.end, size)]
+            for page in chunk.new_pages(size)
         ]
 
 

@@ -4,6 +4,7 @@ A server of version 0.1.0 could store KV that had overflowed, and left whatever 
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvrelay.core.layout import OPAQUE, CacheSpec, PageRef
+from kvrelay.core.layout import OPAQUE, STATE_DTYPE, CacheSpec, PageRef
 from kvrelay.kernels import native
 from kvrelay.kernels.paged import upload
 
@@ -36,7 +37,7 @@ def vet_page(spec: CacheSpec, page: NDArray[np.uint8], group: int) -> bool:
     """Zero the padding of a page in host memory, and give whether its KV is finite."""
     heads, used = page[: spec.kv_bytes].view("<u4").reshape(spec.num_kv_heads, -1), spec.used_head_bytes(group) // 4
     heads[:, used:] = 0
-    bits, library = BITS[spec.dtype], native.library()
+    bits, library = BITS[spec.dtype_of(group)], native.library()
     if library and heads.size % native.LANES == 0:
         return bool(library.all_finite(heads.ctypes.data, heads.size, *bits))
     return not np.bitwise_or.reduce((heads & bits.exponents) + bits.lowest_bits, axis=None) & bits.signs
@@ -50,13 +51,15 @@ def vet_pages(spec: CacheSpec, memory: Tensor, refs: Sequence[PageRef]) -> Tenso
 
 
 def vetting_table(spec: CacheSpec, refs: Sequence[PageRef]) -> list[list[int]]:
-    """Two rows: the pages, and the words in each one's heads before the padding."""
+    """Three rows: the pages, the words in each one's heads before the padding, and whether it holds state."""
     used = [spec.used_head_bytes(group) // 4 for group in range(len(spec.groups))]
-    return [[ref.page for ref in refs], [used[ref.group] for ref in refs]]
+    return [[ref.page for ref in refs], [used[ref.group] for ref in refs], [int(ref.group in spec.state_groups) for ref in refs]]
 
 
-def queue_vetting(spec: CacheSpec, memory: Tensor, pages: Tensor, used_words: Tensor) -> Tensor:
+def queue_vetting(spec: CacheSpec, memory: Tensor, pages: Tensor, used_words: Tensor, is_state: Tensor) -> Tensor:
     """int32 [pages, heads], from the rows of a `vetting_table` that is on the GPU already."""
     from kvrelay.kernels.page_kernels import vet_heads  # CPU builds of torch come without Triton
 
-    return vet_heads(memory, pages, used_words, spec.num_kv_heads, spec.head_bytes // 4, BITS[spec.dtype])
+    vet = partial(vet_heads, memory, pages, used_words, spec.num_kv_heads, spec.head_bytes // 4)
+    is_finite = vet(BITS[spec.dtype])
+    return vet(BITS[STATE_DTYPE]).where(is_state[:, None] > 0, is_finite) if spec.state_groups else is_finite

@@ -6,12 +6,15 @@ from typing import Any
 import torch
 
 from kvrelay.checkpoint.eos import eos_tokens
+from kvrelay.checkpoint.families import FAMILIES
 from kvrelay.config.settings import Settings
+from kvrelay.errors import ConfigError
 from kvrelay.model import hook, sharding
 from kvrelay.model.attention_dp import SharedMlps
 from kvrelay.model.drafts.load import load_draft
 from kvrelay.model.fingerprint import fingerprint, with_draft
-from kvrelay.model.load import move_module, read_module
+from kvrelay.model.hybrid_sharding import shard_hybrid_layers
+from kvrelay.model.load import move_module, read_config, read_module
 from kvrelay.model.long_rope import fix_factors
 from kvrelay.model.lora import attach_adapters
 from kvrelay.model.paged_model import Attachments, PagedModel
@@ -31,6 +34,7 @@ def assemble(settings: Settings, device: torch.device, group: Group | None) -> t
     """The model, and the fingerprint of the whole of it, which is empty if no other process needs to know."""
     folder, attention = Path(settings.model), hook.register()
     is_named = bool(group or settings.kv_connector_config or settings.cache_transceiver_config)
+    is_hybrid = _check_hybrid(folder, settings)
     module = read_module(folder, settings.dtype, device, settings.load_format, attention, settings.quantization)
     fix_factors(module.model, settings.max_seq_len)
     if not group:  # else only once it is cut, as the whole may not fit
@@ -40,7 +44,8 @@ def assemble(settings: Settings, device: torch.device, group: Group | None) -> t
     tensor_group, shared_mlps = None if settings.enable_attention_dp else group, None
     whole_experts = settings.moe_expert_parallel_size > 1
     if tensor_group:
-        sharding.shard_layers(module.model.layers, tensor_group, whole_experts=whole_experts)
+        shard_layers = shard_hybrid_layers if is_hybrid else sharding.shard_layers
+        shard_layers(module.model.layers, tensor_group, whole_experts=whole_experts)
         sharding.shard_vocabulary(module.model.embed_tokens, module.lm_head, tensor_group)
     elif group:
         sharding.cut_mlps(module.model.layers, group, whole_experts=whole_experts)
@@ -60,3 +65,15 @@ def assemble(settings: Settings, device: torch.device, group: Group | None) -> t
         group.check_alike(f"{name} {adapters and adapters.digests} {max_drafts} {shared}")
     attached = Attachments(vision_of(module), adapters, draft, max_drafts, tensor_group, shared_mlps)
     return PagedModel(module, eos_tokens(folder, module.config), folder, attached), name
+
+
+def _check_hybrid(folder: Path, settings: Settings) -> bool:
+    """Whether the model is of a family with recurrent layers. If so, refuse what does not work with those."""
+    model_type, connector = read_config(folder).get_text_config().model_type, settings.kv_connector_config
+    if not FAMILIES[model_type].is_hybrid:
+        return False
+    names = ("speculative_config", "lora_adapters", "quantization", "enable_attention_dp")
+    refused = [name for name in names if getattr(settings, name)]
+    if refused := refused + (["connector_module"] if connector and connector.connector_module else []):
+        raise ConfigError(f"{refused[0]} is not supported with {model_type}, whose layers keep recurrent state")
+    return True

@@ -40,7 +40,8 @@ class Hooks:
                 "kvrelay_attend": partial(self._attend, index),
                 "kvrelay_ask": partial(self.asked.setdefault, index),
             }
-            vars(layer.get_submodule("self_attn")).update(calls)
+            if attention := getattr(layer, "self_attn", None):  # a recurrent layer has none
+                vars(attention).update(calls)
 
     def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return self.attend(layer, q, k, v, self.asked[layer].scoring) if self.attend else torch.zeros_like(q)

@@ -143,9 +143,6 @@ class Mixers:
             mix_in(mixer, _MIXERS[type(mixer).__name__])
             mixer.kvrelay_mixers = self
 
-    def __len__(self) -> int:
-        return len(self._mixers)
-
     def lay_out(self, kv_heads: int) -> int:
         """Give each piece of the state its place. Gives the words in each KV head's share."""
         words = 0

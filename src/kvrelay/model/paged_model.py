@@ -1,6 +1,6 @@
 """A transformers model and what is attached to it, as the executor uses them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,14 +8,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from kvrelay.checkpoint.families import FAMILIES
 from kvrelay.checkpoint.rope import context_of
 from kvrelay.core.layout import CacheSpec, LayerSpec, group_layers
+from kvrelay.kernels.paged_state import StepState
 from kvrelay.model.attention_dp import SharedMlps
 from kvrelay.model.cpu_layers import make_layers_native
 from kvrelay.model.drafts.head import DraftHead
 from kvrelay.model.experts import group_experts
 from kvrelay.model.hook import Attend, Hooks
 from kvrelay.model.lora import Adapters
+from kvrelay.model.mixers import Mixers
 from kvrelay.model.residual import Residual, hidden_states
 from kvrelay.model.sharding import Group
 from kvrelay.model.vision import Vision
@@ -52,13 +55,15 @@ class PagedModel:
         self._tapped: dict[int, Tensor] = {}
         self._layer_owners = [module.model, *([attached.draft] if attached.draft else [])]
         self._layers = [layer for owner in self._layer_owners for layer in owner.layers]
-        self._hooks = Hooks(self._layers)
+        self._hooks, self._mixers = Hooks(self._layers), Mixers(self._layers)
+        self._is_hybrid = FAMILIES[self.config.model_type].is_hybrid
         for layer in self._layers:
             group_experts(layer)
         for index in attached.draft.tapped_layers if attached.draft else ():
             self._layers[index].register_forward_pre_hook(partial(self._tap, index))
         self._take_note_of_layers()
-        if self.device.type == "cpu":
+        self._state_words = self._mixers.lay_out(next(iter(self._hooks.asked.values())).kv_heads)
+        if self.device.type == "cpu" and not self._is_hybrid:
             make_layers_native(module.model)
 
     @property
@@ -76,31 +81,33 @@ class PagedModel:
         return sum(2 * asked.heads * asked.head_dim for asked in full) / products
 
     def cache_spec(self, tokens_per_block: int) -> CacheSpec:
-        layers = list(self._hooks.asked.values())
+        numbers, layers = list(self._hooks.asked), list(self._hooks.asked.values())
         groups = group_layers([LayerSpec(self._window(asked.window)) for asked in layers])
-        return CacheSpec(groups, tokens_per_block, layers[-1].kv_heads, layers[-1].head_dim, self.dtype)
+        groups = tuple(replace(group, layers=tuple(numbers[index] for index in group.layers)) for group in groups)
+        spec = CacheSpec(groups, tokens_per_block, layers[-1].kv_heads, layers[-1].head_dim, self.dtype)
+        return spec.with_state(self._state_words)
 
     def fuse(self) -> None:
         """For a GPU. From then on steps are captured too."""
         from kvrelay.model.fused import fuse  # CPU builds of torch come without Triton
 
-        fuse(self._layer_owners, self._hooks.asked.values())
+        fuse([] if self._is_hybrid else self._layer_owners, self._hooks.asked.values())
         torch.cuda.empty_cache()  # or the old memory of weights that were joined would be lost to the KV cache
         self.can_be_captured = self.device.type == "cuda"
 
     @torch.inference_mode()
     def forward(
-        self, tokens: Tensor, positions: Tensor, attend: Attend | None, adapters: Tensor, inserts: Inserts | None = None
+        self, tokens: Tensor, positions: Tensor, attend: Attend | None, adapters: Tensor, inserts: Inserts | None = None, state: StepState | None = None
     ) -> Tensor:
         """Hidden states [tokens, width] of a flat batch, with a draft head's features beside them if there is one."""
         self._select(adapters)
-        self._hooks.attend = attend
+        self._hooks.attend, self._mixers.state = attend, state
         embeddings = self.module.model.embed_tokens(tokens)
         if inserts:
             embeddings[inserts.rows] = inserts.embeddings
         inputs = {"inputs_embeds": embeddings[None], "position_ids": positions.long()[None]}
         hidden: Tensor = self.module.model(**inputs, use_cache=False).last_hidden_state[0]
-        self._hooks.attend = None
+        self._hooks.attend = self._mixers.state = None
         if not (draft := self.attached.draft):
             return hidden
         tapped, self._tapped = [self._tapped[index] for index in draft.tapped_layers], {}
@@ -113,6 +120,8 @@ class PagedModel:
     @torch.inference_mode()
     def logits(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self.module.lm_head(hidden)
+        if self.config.model_type == "granitemoehybrid":
+            return logits / float(self.config.logits_scaling)
         cap = getattr(self.config, "final_logit_softcapping", None)
         return logits if cap is None else torch.tanh(logits / cap) * cap
 

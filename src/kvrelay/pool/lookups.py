@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from itertools import compress
 
-from kvrelay.connector import ConnectorRequest
+from kvrelay.connector import CacheSpec, ConnectorRequest
 from kvrelay.pool.connection import Connection
 from kvrelay.pool.stores.base import StoreError
 
@@ -17,6 +17,9 @@ RENEW_SECONDS = 0.5
 """A lookup leases what it finds, and that lease is the reservation. It is renewed while the request waits."""
 FRESH_SECONDS = 1.0
 """The lease. After it an answer is asked for again, since pages may have come or gone."""
+
+_MAX_SNAPSHOTS = 4
+"""Of the snapshots on a prefix, only the last few are asked about in full."""
 
 Stored = frozenset[tuple[int, int]]
 """(layer group, block)"""
@@ -82,35 +85,49 @@ class Lookups:
         return lookup
 
     async def _ask(self, request: ConnectorRequest, lookup: _Lookup) -> Stored:
-        spec, counters, groups = request.spec, self._client.counters, range(len(request.spec.groups))
+        """Few blocks have a snapshot, so its first page stands for all until that is found."""
+        spec, counters = request.spec, self._client.counters
+        groups = [*spec.attention_groups, *spec.state_groups[:1]]
         blocks = range(lookup.start // spec.tokens_per_block, spec.blocks_for(request.max_tokens))
         pages = [(group, block) for block in blocks for group in groups]
-        keys = self._keys.on_all_ranks([(group, request.block_hashes[block]) for group, block in pages], request.tenant)
-        if self._waits_for_writes:
-            await self._client.pending_writes.wait_for(keys, self._client.timeout)
+        keys = self._keys_of(request, pages)
+        await self._wait_for_writes(keys)
         try:
             async with self._client.lookup_turns:
                 if self._lookups.get(request.request_id) is not lookup:  # nobody waits for it any more
                     return self._skip(lookup)
                 with counters.timing("lookup"):
-                    found = await self._client.contains(keys)
+                    stored = await self._find(pages, keys)
+                    if rest := _rest_of_snapshots(spec, blocks, stored):
+                        await self._wait_for_writes(keys := self._keys_of(request, rest))
+                        stored |= await self._find(rest, keys)
         except StoreError:
             counters.add("lookup_failures")
             return frozenset()
-        if (size := self._keys.size) > 1:
-            found = [all(found[first : first + size]) for first in range(0, len(found), size)]
-        stored = frozenset(compress(pages, found))
         if not lookup.is_hit:
-            end = request.max_tokens
-            if not all(found):
-                end = spec.longest_prefix(end, lambda group, block: block < blocks.start or (group, block) in stored)
+            is_whole = len(stored) == len(pages) and not spec.state_groups
+            end = request.max_tokens if is_whole else _end(spec, request.max_tokens, blocks, stored)
             lookup.is_hit = end > lookup.start
             counters.add("hits", lookup.is_hit)
             if not lookup.is_counted:
                 lookup.is_counted = True
                 counters.add("lookups")
-                counters.add("holes", _has_hole(found, len(spec.groups), spec.blocks_for(end) - blocks.start))
+                kv_end = _end(spec.without_state, request.max_tokens, blocks, stored) if spec.state_groups else end
+                counters.add("holes", not is_whole and _has_hole(stored, spec.blocks_for(kv_end)))
         return stored
+
+    async def _wait_for_writes(self, keys: list[str]) -> None:
+        if self._waits_for_writes:
+            await self._client.pending_writes.wait_for(keys, self._client.timeout)
+
+    def _keys_of(self, request: ConnectorRequest, pages: list[tuple[int, int]]) -> list[str]:
+        return self._keys.on_all_ranks([(group, request.block_hashes[block]) for group, block in pages], request.tenant)
+
+    async def _find(self, pages: list[tuple[int, int]], keys: list[str]) -> Stored:
+        found = await self._client.contains(keys)
+        if (size := self._keys.size) > 1:
+            found = [all(found[first : first + size]) for first in range(0, len(found), size)]
+        return frozenset(compress(pages, found))
 
     def _skip(self, lookup: _Lookup) -> Stored:
         if lookup.is_overdue:
@@ -121,6 +138,16 @@ class Lookups:
         return frozenset()
 
 
-def _has_hole(found: list[bool], num_groups: int, usable_blocks: int) -> bool:
+def _rest_of_snapshots(spec: CacheSpec, blocks: range, stored: Stored) -> list[tuple[int, int]]:
+    others = spec.state_groups[1:]
+    begun = [block for block in blocks if (others.start - 1, block) in stored] if others else []
+    return [(group, block) for block in begun[-_MAX_SNAPSHOTS:] for group in others]
+
+
+def _end(spec: CacheSpec, max_tokens: int, asked: range, stored: Stored) -> int:
+    return spec.longest_prefix(max_tokens, lambda group, block: block < asked.start or (group, block) in stored)
+
+
+def _has_hole(stored: Stored, usable_blocks: int) -> bool:
     """Whether anything is stored beyond the first block that could not be used."""
-    return any(found[(usable_blocks + 1) * num_groups :])
+    return any(block > usable_blocks for _, block in stored)

@@ -15,7 +15,7 @@ from kvrelay.connector import (
 )
 from kvrelay.pool.background import drain
 from kvrelay.pool.connection import Connection
-from kvrelay.pool.lookups import Lookups
+from kvrelay.pool.lookups import Lookups, Stored
 from kvrelay.pool.orders import PoolOrders, UsedPrefix
 
 _MAX_RENEWALS = 1024
@@ -37,7 +37,8 @@ class PoolScheduler(KvCacheConnectorScheduler):
             patience = max(self._connection.slow_index_seconds, request.recompute_seconds)
             return NO_OFFER if self.lookups.is_overdue(request, patience) else ASK_AGAIN
         end = request.longest_prefix(lambda group, block: (group, block) in stored) if stored else 0
-        return Offer(max(0, end - num_computed_tokens), self._config.async_load)
+        seen = _kv_prefix(request, stored) if request.spec.state_groups else 0
+        return Offer(max(0, end - num_computed_tokens), self._config.async_load, seen)
 
     def release_prefix_reservation(self, request: ConnectorRequest, reservation_id: int, start: int, end: int) -> None:
         """A lease cannot be given back. It lapses once it is no longer renewed."""
@@ -69,3 +70,8 @@ class PoolScheduler(KvCacheConnectorScheduler):
             self._renewals.append(
                 UsedPrefix(tuple(request.block_hashes), request.max_tokens, request.retention, request.tenant)
             )
+
+
+def _kv_prefix(request: ConnectorRequest, stored: Stored) -> int:
+    spec = request.spec.without_state
+    return spec.longest_prefix(request.max_tokens, lambda *page: page in stored or request.is_local(*page))

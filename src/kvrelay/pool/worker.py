@@ -161,7 +161,8 @@ class PoolWorker(KvCacheConnectorWorker):
         """
         try:
             await saver.catch_up()
-            spec, groups = self.context.spec, range(len(self.context.spec.groups))
+            spec = self.context.spec
+            groups = spec.attention_groups  # a snapshot is renewed by the lookup or the hit that uses it
             pages = sorted((block, group) for group in groups for block in spec.needed_blocks(group, prefix.num_tokens))
             keys = self.keys.on_all_ranks(
                 ((group, prefix.block_hashes[block]) for block, group in pages), prefix.tenant

@@ -18,7 +18,7 @@ class ChangeTracker:
 
     def published(self, content: Content, ref: PageRef) -> None:
         is_whole = content.hashes.whole[ref.block : ref.block + 1] == [ref.block_hash]
-        if is_whole and ref.block < content.shareable_blocks:
+        if is_whole and ref.block < content.shareable_blocks and ref.group in self._spec.attention_groups:
             self._published[ref.group, ref.block_hash] = content, ref.block
 
     def take(self) -> list[CacheChanges]:

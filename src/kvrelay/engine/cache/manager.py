@@ -1,5 +1,7 @@
 """Gives requests their pages: by matching a prefix, by allocating, and by sliding windows along."""
 
+import logging
+from array import array
 from operator import attrgetter
 
 from kvrelay.config.settings import KvCacheConfig
@@ -11,7 +13,10 @@ from kvrelay.engine.cache.changes import ChangeTracker
 from kvrelay.engine.cache.pages import PageAllocator
 from kvrelay.engine.cache.partial import PartialIndex
 from kvrelay.engine.cache.retention import RetentionPolicy
+from kvrelay.engine.cache.snapshots import Snapshots
 from kvrelay.engine.cache.table import Content, PageTable
+
+log = logging.getLogger(__name__)
 
 Hole = tuple[int, int]
 """The (block, layer group) of a page that a table needs and the cache lacks."""
@@ -32,8 +37,12 @@ class CacheManager:
         self.changes = ChangeTracker(spec, allocator) if tracks_changes else None
         self.retention = RetentionPolicy(spec, allocator, config, clock, self.changes)
         self.reuses = config.enable_block_reuse
-        self._groups = range(len(spec.groups))
-        self._partial = PartialIndex(allocator.capacity) if self.reuses and config.enable_partial_reuse else None
+        self.snapshots = Snapshots(spec, allocator) if spec.state_groups else None
+        self._groups, self._state_pages = spec.attention_groups, len(spec.state_groups)
+        reuses_parts = self.reuses and config.enable_partial_reuse and not self.snapshots
+        self._partial = PartialIndex(allocator.capacity) if reuses_parts else None
+        if self.snapshots:
+            log.info("partial reuse and the splitting of slow loads are off, because the model has recurrent state")
 
     # Matching
 
@@ -45,26 +54,32 @@ class CacheManager:
         """The longest cached prefix, in tokens."""
         return self.spec.longest_prefix(max_tokens, self.has_page(content))
 
+    def match_kv(self, content: Content) -> int:
+        """The same for a hybrid model's KV alone, which shows how far other prompts were alike."""
+        return self.spec.without_state.longest_prefix(content.prefix.num_tokens, self.has_page(content))
+
     def attach(self, content: Content, num_tokens: int) -> tuple[PageTable, list[Hole]]:
         """A table that holds the cached pages needed to resume at `num_tokens`, and the holes left in it."""
         spec = self.spec
-        table = PageTable(content, len(spec.groups), spec.blocks_for(num_tokens), num_tokens // spec.tokens_per_block)
+        table = PageTable(content, len(self._groups), spec.blocks_for(num_tokens), num_tokens // spec.tokens_per_block)
         hashes, holes = content.prefix.hashes, []
-        for group, pages in enumerate(table.pages):
+        if self.snapshots and num_tokens:
+            table.states[table.num_blocks - 1], table.last_snapshot = array("i", [NO_PAGE]) * self._state_pages, num_tokens
+        for group in range(len(spec.groups)):
             for block in spec.needed_blocks(group, num_tokens):
                 page = self.allocator.find((group, hashes[block]))
                 if page is None:
                     holes.append((block, group))
                 else:
                     self.allocator.hold(page)
-                    pages[block] = page
+                    table.put(group, block, page)
         return table, holes
 
     def fill(self, table: PageTable, holes: list[Hole]) -> tuple[PageRef, ...]:
         """Allocate pages for a load to write, heads first."""
         hashes, refs = table.content.prefix.hashes, []
         for block, group in sorted(holes):
-            page = table.pages[group][block] = self.allocator.allocate()
+            table.put(group, block, page := self.allocator.allocate())
             refs.append(PageRef(group, block, hashes[block], page))
         return tuple(refs)
 
@@ -77,6 +92,8 @@ class CacheManager:
             for block, page in enumerate(pages)
             if page != NO_PAGE
         ]
+        if self.snapshots and table.states:
+            refs += [ref for ref in self.snapshots.refs(table, table.num_blocks - 1) if ref.page != NO_PAGE]
         refs.sort(key=attrgetter("block"))
         self.retention.reuse(table.content, refs)
         return refs
@@ -106,22 +123,28 @@ class CacheManager:
 
     def tokens_that_fit(self, table: PageTable) -> int:
         """The length to which `table` could grow now."""
-        return (table.num_blocks + self.allocator.num_ready // len(self._groups)) * self.spec.tokens_per_block
+        blocks = max(0, self.allocator.num_ready - self._state_pages) // len(self._groups)
+        return (table.num_blocks + blocks) * self.spec.tokens_per_block
 
     def pages_to_grow(self, table: PageTable, num_tokens: int) -> int:
-        return max(0, self.spec.blocks_for(num_tokens) - table.num_blocks) * len(self._groups)
+        blocks = self.spec.blocks_for(num_tokens) - table.num_blocks
+        return blocks * len(self._groups) + self._state_pages if blocks > 0 else 0
 
     def pages_to_reach(self, table: PageTable, num_tokens: int, chunk_tokens: int) -> int:
         """Like `pages_to_grow`, but chunk by chunk, so that sliding groups give pages back on the way."""
         blocks = self.spec.blocks_for(num_tokens) - table.num_blocks
         if blocks <= 0:
             return 0
-        return sum(min(blocks, self.spec.peak_pages(group, num_tokens, chunk_tokens)) for group in self._groups)
+        groups = range(len(self.spec.groups))
+        return sum(min(blocks, self.spec.peak_pages(group, num_tokens, chunk_tokens)) for group in groups)
 
     def grow(self, table: PageTable, num_tokens: int) -> None:
-        for _ in range(table.num_blocks, self.spec.blocks_for(num_tokens)):
+        blocks = range(table.num_blocks, self.spec.blocks_for(num_tokens))
+        for _ in blocks:
             for pages in table.pages:
                 pages.append(self.allocator.allocate())
+        if self.snapshots and blocks:
+            self.snapshots.allocate(table)
 
     # Settling
 
@@ -135,10 +158,14 @@ class CacheManager:
         for block in blocks:
             refs += self._publish_block(table, block, content.hashes.whole[block])
             self._offer_for_partial_reuse(content, block, content.hashes.whole[block], num_settled)
+        if self.snapshots and blocks:
+            refs += self._publish_pages(table, self.snapshots.settle(table, num_settled))
         return refs
 
     def slide(self, table: PageTable, num_settled: int) -> None:
         """Release the pages that have left their window."""
+        if self.snapshots:
+            self.snapshots.slide(table, num_settled)
         for group in self.spec.sliding_groups:
             pages = table.pages[group]
             for block in reversed(self.spec.skipped_blocks(group, num_settled)):
@@ -149,27 +176,34 @@ class CacheManager:
 
     # Leaving
 
-    def retire(self, table: PageTable, num_settled: int) -> None:
-        """Keep what a follow-up could use, the last partial block included."""
+    def retire(self, table: PageTable, num_settled: int) -> list[PageRef]:
+        """Keep what a follow-up could use, the last partial block included. Gives the pages of a new snapshot."""
         content, block = table.content, table.num_published
         tokens = content.block_tokens(block, num_settled)
         if self._partial is not None and tokens:
             block_hash = digest(parent=content.hashes.parent_of(block), tokens=tokens.tobytes())
             self._publish_block(table, block, block_hash)
             self._offer_for_partial_reuse(content, block, block_hash, num_settled)
+        refs = self._publish_pages(table, self.snapshots.take(table, least_gain=2)) if self.snapshots else []
         self.retention.keep_last_window(table)
+        return refs
 
     def suspend(self, table: PageTable, num_settled: int) -> None:
         """Prepare to match afresh. With a tier below, not even the partial block has to be recomputed."""
         content = table.content
         content.prefix = content.reusable_prefix()
-        if self.allocator.spills and num_settled % self.spec.tokens_per_block:
+        if self.snapshots:  # the state of a partial block would change under its key
+            self._publish_pages(table, self.snapshots.take(table))
+        elif self.allocator.spills and num_settled % self.spec.tokens_per_block:
             content.prefix = content.suspended_prefix(num_settled)
             self._publish_block(table, table.num_published, content.prefix.hashes[-1])
         self.retention.keep_last_window(table)
 
     def _publish_block(self, table: PageTable, block: int, block_hash: bytes) -> list[PageRef]:
         refs = [PageRef(group, block, block_hash, table.pages[group][block]) for group in self._groups]
+        return self._publish_pages(table, refs)
+
+    def _publish_pages(self, table: PageTable, refs: list[PageRef]) -> list[PageRef]:
         for ref in refs:
             self.retention.publish(table, ref)
         return refs

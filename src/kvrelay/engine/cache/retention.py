@@ -103,7 +103,7 @@ class RetentionPolicy:
     def is_passing(self, content: Content, ref: PageRef) -> bool:
         """Whether the page slides by outside the window from which a follow-up to the prompt would resume."""
         spec, layers = self._spec, self._spec.groups[ref.group]
-        if layers.window is None or ref.block < spec.blocks_for(layers.sink_tokens):
+        if not layers.window or ref.block < spec.blocks_for(layers.sink_tokens):
             return False
         in_reply = ref.block >= content.prompt_length // spec.tokens_per_block
         return in_reply or ref.block in spec.skipped_blocks(ref.group, self._earliest_follow_up(content))

@@ -8,7 +8,7 @@ from itertools import chain
 from kvrelay.connector import tenant_of
 from kvrelay.core.hashing import BlockHashes, digest
 from kvrelay.core.request import Request
-from kvrelay.core.step import NO_PAGE
+from kvrelay.core.step import NO_PAGE, StatePages
 from kvrelay.core.traits import ModelTraits
 
 
@@ -38,7 +38,9 @@ class Content:
         """Its salt or its prefix was deleted after it arrived, so none of its pages is cached or saved any more."""
         self.begun_at: float | None = None
         """When it was first considered for the batch."""
-        self._size = tokens_per_block
+        self.snapshots_wanted: set[int] = set()
+        """For a hybrid model, the positions at which its state is to be kept."""
+        self.tokens_per_block = self._size = tokens_per_block
         self.prefix = self.reusable_prefix()
 
     @property
@@ -77,12 +79,32 @@ class PageTable:
         self.pages = tuple(array("i", [NO_PAGE]) * num_blocks for _ in range(num_groups))
         self.num_published = num_published
         self.on_probation = False
+        self.states: dict[int, array[int]] = {}
+        """For a hybrid model, by block: a page for each group of state."""
+        self.whole_state = -1
+        """The last block at whose end a chunk has ended."""
+        self.last_snapshot = 0
+        """The position of the last state that was published or resumed from."""
 
     @property
     def num_blocks(self) -> int:
         return len(self.pages[0])
 
+    def get(self, group: int, block: int) -> int:
+        return self.pages[group][block] if group < len(self.pages) else self.states[block][group - len(self.pages)]
+
+    def put(self, group: int, block: int, page: int) -> None:
+        if group < len(self.pages):
+            self.pages[group][block] = page
+        else:
+            self.states[block][group - len(self.pages)] = page
+
+    def state_pages(self, start: int) -> StatePages:
+        """For a chunk from `start` into the last block."""
+        target = self.states[self.num_blocks - 1]
+        return StatePages(self.states[(start - 1) // self.content.tokens_per_block] if start else target, target)
+
     def tails_first(self) -> list[int]:
         """A head is worth more than its tail: it is shared more widely, and the tail is useless without it."""
         by_block = zip(*map(reversed, self.pages), strict=True)
-        return [page for page in chain.from_iterable(by_block) if page != NO_PAGE]
+        return [page for page in chain(*self.states.values(), chain.from_iterable(by_block)) if page != NO_PAGE]

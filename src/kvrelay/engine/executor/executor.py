@@ -18,6 +18,7 @@ from kvrelay.engine.sampling.grammars import Compiler
 from kvrelay.engine.sampling.matchers import Matchers
 from kvrelay.engine.sampling.sampler import Sampler
 from kvrelay.kernels.paged import upload
+from kvrelay.kernels.paged_state import StepState
 from kvrelay.model.paged_model import Attend, Inserts, PagedModel
 
 _SCORED_ROWS = 128
@@ -111,7 +112,9 @@ class ModelExecutor:
     def _forward(self, tokens: Tensor, inputs: StepInputs, attend: Attend) -> Tensor:
         if self._drafter:
             tokens = self._drafter.for_next_step.fill_in(tokens, inputs.batch.positions)
-        return self.model.forward(tokens, inputs.batch.positions, attend, inputs.adapters, self._inserts)
+        spec = self.memory.spec
+        state = StepState(spec, self.memory.pages, inputs.batch) if spec.state_groups else None
+        return self.model.forward(tokens, inputs.batch.positions, attend, inputs.adapters, self._inserts, state)
 
     def _logits(self, hidden: Tensor, rows: list[int], overflows: Overflows) -> Tensor:
         logits = self.model.logits(take_rows(hidden, rows))

@@ -53,12 +53,14 @@ class StepGraphs:
         self._idle_decode = memory.scratch_chunk()
         self._batch_sizes = _BATCH_SIZES[: bisect_left(_BATCH_SIZES, max_batch_size) + 1]
         self._companions = _COMPANIONS[: bisect_left(_COMPANIONS, max_batch_size - 1) + 1]
-        self._num_groups = len(spec.groups)
-        self._table_size = (self._batch_sizes[-1] * spec.blocks_for(max_seq_len) + MAX_GRAPH_TOKENS) * self._num_groups
+        self._num_groups, self._has_state = len(spec.attention_groups), bool(spec.state_groups)
+        rows = spec.blocks_for(max_seq_len) + 2 * len(spec.state_groups)
+        self._table_size = (self._batch_sizes[-1] * rows + MAX_GRAPH_TOKENS) * self._num_groups
         size = PER_TOKEN_FIELDS * MAX_GRAPH_TOKENS + self._table_size
         self._buffer = torch.zeros(size, dtype=torch.int32, device=memory.pages.device)
         self._recorder = Recorder(memory.pages.device)
-        shapes = [*starmap(Shape, product(self._companions, _PREFILL_SIZES)), *map(Shape, self._batch_sizes)]
+        prefill_sizes = () if self._has_state else _PREFILL_SIZES
+        shapes = [*starmap(Shape, product(self._companions, prefill_sizes)), *map(Shape, self._batch_sizes)]
         shapes += [Shape(size, is_uneven=False) for size in self._batch_sizes if size >= _LEAST_EVEN]
         self._graphs: dict[Hashable, _Graph] = {
             shape: self._capture(shape) for shape in sorted(shapes, key=sum, reverse=True)
@@ -69,6 +71,8 @@ class StepGraphs:
         if any(chunk.images for chunk in chunks):
             return None
         several = [chunk for chunk in chunks if len(chunk.tokens) > 1]
+        if several and self._has_state:  # a recurrence can neither be padded nor pass as decodes
+            return None
         if len(several) == 1 and len(several[0].tokens) * several[0].end > _MAX_KEYS_READ_AGAIN:
             return self._with_a_prefill(chunks, several) or self._as_decodes(chunks, several)
         return self._as_decodes(chunks, several) or self._with_a_prefill(chunks, several)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvrelay.core.step import Chunk
+from kvrelay.core.step import Chunk, Ints
 from kvrelay.kernels.paged import FlatBatch, Span, are_uneven
 
 NOT_FED = -1
@@ -50,6 +50,7 @@ def pack(chunks: Sequence[Chunk]) -> PackedStep:
     spans, first_rows, first_token, table_start = [], [0] * len(chunks), 0, 0
     for index in order:
         chunk = chunks[index]
+        table_start += 2 * len(chunk.state.source) if chunk.state else 0
         spans.append(Span(first_token, len(chunk.tokens), chunk.start, table_start))
         first_rows[index] = first_token
         first_token += len(chunk.tokens)
@@ -57,7 +58,7 @@ def pack(chunks: Sequence[Chunk]) -> PackedStep:
 
     ordered = [chunks[index] for index in order]
     first_tokens, lengths, positions, table_starts = np.array(spans).T
-    groups = zip(*(chunk.pages for chunk in ordered), strict=True)
+    groups = zip(*(_behind_state(chunk) if chunk.state else chunk.pages for chunk in ordered), strict=True)
     fields = (
         np.frombuffer(b"".join([chunk.tokens for chunk in ordered]), np.int32),
         np.repeat([NOT_FED if chunk.fed_by is None else chunk.fed_by for chunk in ordered], lengths),
@@ -68,6 +69,12 @@ def pack(chunks: Sequence[Chunk]) -> PackedStep:
         np.stack([np.frombuffer(b"".join(pages), np.int32) for pages in groups], axis=1).ravel(),
     )
     return PackedStep(torch.from_numpy(np.concatenate(fields, dtype=np.int32)), spans, first_rows, first_token)
+
+
+def _behind_state(chunk: Chunk) -> list[Ints]:
+    """The pages of state come in the rows before the request's table, where the device finds them by its start."""
+    assert chunk.state is not None
+    return [chunk.state.source + chunk.state.target + pages for pages in chunk.pages]
 
 
 def unpack(buffer: Tensor, spans: Sequence[Span], num_groups: int) -> StepInputs:

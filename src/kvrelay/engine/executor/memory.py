@@ -10,7 +10,7 @@ import torch
 from kvrelay.config.settings import KvCacheConfig
 from kvrelay.connector.values import Region
 from kvrelay.core.layout import CacheSpec, PageRef
-from kvrelay.core.step import Chunk, Draw, PageCopy
+from kvrelay.core.step import Chunk, Draw, PageCopy, StatePages
 from kvrelay.errors import ConfigError
 from kvrelay.kernels import huge_pages
 from kvrelay.kernels.finite import vet_pages
@@ -35,7 +35,7 @@ class KvMemory:
             size = format_size(num_pages * spec.page_stride_bytes)
             raise ConfigError(f"no memory for a KV cache of {size}; lower kv_cache_config.max_tokens") from error
         self.pages[num_pages].zero_()
-        self.layers = paged_layers(spec, self.pages)
+        self.layers = paged_layers(spec.without_state, self.pages)
 
     def region(self) -> Region:
         tensor = self.pages[: self.num_pages, : self.spec.page_bytes]
@@ -59,13 +59,15 @@ class KvMemory:
     def scratch_chunk(self, num_tokens: int = 1, start: int = 0, draws: tuple[Draw, ...] = ()) -> Chunk:
         """Work that touches no request's pages."""
         pages = array("i", [self.num_pages]) * self.spec.blocks_for(start + num_tokens)
+        state = array("i", [self.num_pages]) * len(self.spec.state_groups)
         return Chunk(
             -1,
             start,
             array("i", [0]) * num_tokens,
-            (pages,) * len(self.spec.groups),
+            (pages,) * len(self.spec.attention_groups),
             draws,
             next_token=None if draws else 0,
+            state=StatePages(state, state) if state else None,
         )
 
 
@@ -80,7 +82,7 @@ def count_pages(config: KvCacheConfig, spec: CacheSpec, device: torch.device, sh
     free = (torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_memory()) // sharers
     limits = [int(free * config.free_gpu_memory_fraction) // spec.page_stride_bytes]
     if config.max_tokens:
-        limits.append(spec.blocks_for(config.max_tokens) * len(spec.groups))
+        limits.append(_pages_for(spec, config.max_tokens))
     if config.max_gpu_total_bytes:
         limits.append(config.max_gpu_total_bytes // spec.page_bytes)
     if len(limits) == 1:
@@ -93,6 +95,12 @@ def count_pages(config: KvCacheConfig, spec: CacheSpec, device: torch.device, sh
         block = format_size(len(spec.groups) * spec.page_stride_bytes)
         raise ConfigError(f"kv_cache_config leaves no room for even one block, of {block}; {format_size(free)} is free")
     return min(limits)
+
+
+def _pages_for(spec: CacheSpec, num_tokens: int) -> int:
+    """With the state of one request that is so long."""
+    state = sum(spec.peak_pages(group, num_tokens, 1) for group in spec.state_groups)
+    return spec.blocks_for(num_tokens) * len(spec.attention_groups) + state
 
 
 def _room_within(share: float, device: torch.device, sharers: int) -> int:

@@ -93,6 +93,9 @@ class Admission:
             return Verdict.PARKED
         start = self._local_hit(seq)
         if self._cache.reuses and self._prefixes.wait(seq, start):
+            if self._cache.snapshots:
+                leader, shared_tokens = self._prefixes.awaited(seq)
+                self._cache.snapshots.want(leader.content, shared_tokens)
             return Verdict.PARKED
         return self._ask_late(seq, start, batch) if self._asks_late else self._ask_first(seq, start, batch)
 
@@ -153,6 +156,9 @@ class Admission:
     def _admit(
         self, seq: Sequence, reservation: Reservation, table: PageTable, holes: list[Hole], batch: Batch
     ) -> None:
+        if self._cache.snapshots:
+            seen = max(reservation.seen, self._cache.match_kv(seq.content))
+            self._cache.snapshots.plan(seq.content, reservation.end, seen)
         self._saves.offer(seq.content, self._cache.reused(table), reused=True)
         seq.resume(table, reservation.end)
         self._prefixes.add(seq, reservation.start)

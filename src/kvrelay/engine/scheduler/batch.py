@@ -76,6 +76,8 @@ def add_chunk(cache: CacheManager, seq: Sequence, batch: Batch, budget: int) -> 
     if wanted == 1 and seq.num_scheduled % cache.spec.tokens_per_block and not seq.max_drafts:
         batch.add(seq, table, 1)  # most steps of a stream: its last page has room
         return True
+    if cache.snapshots:
+        wanted = cache.snapshots.clip(seq.content, seq.num_scheduled, wanted)
     num_tokens = min(wanted, cache.tokens_that_fit(table) - seq.num_scheduled)
     if num_tokens < wanted:
         batch.pages_wanted += cache.pages_to_grow(table, seq.num_scheduled + wanted) - cache.allocator.num_ready

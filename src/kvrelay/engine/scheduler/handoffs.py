@@ -42,7 +42,7 @@ class Handoffs:
         spec, content, ticket = self._cache.spec, seq.content, self._tickets.issue()
         num_tokens = (content.prompt_length - 1) // spec.tokens_per_block * spec.tokens_per_block
         pages = tuple(
-            PageRef(group, block, content.hashes.whole[block], seq.table.pages[group][block])
+            PageRef(group, block, content.hashes.whole[block], seq.table.get(group, block))
             for group in range(len(spec.groups))
             for block in spec.needed_blocks(group, num_tokens)
         )

@@ -40,6 +40,8 @@ class Reservation:
     is_async: bool
     ticket: str | None = None
     """If set, a context server has the tokens, and the connector knows nothing of this."""
+    seen: int = 0
+    """As in `Offer`."""
 
 
 @dataclass(slots=True)
@@ -157,7 +159,7 @@ class Loads:
         offered, size = start + max(0, offer.num_tokens), self._cache.spec.tokens_per_block
         end = request.max_tokens if offered >= request.max_tokens else offered // size * size
         self.release(Reservation(reservation_id, request, end, offered, offer.is_async))
-        return Reservation(reservation_id, request, start, end, offer.is_async)
+        return Reservation(reservation_id, request, start, end, offer.is_async, seen=offer.seen)
 
     def release(self, reservation: Reservation) -> None:
         if self._connector and reservation.start < reservation.end and not reservation.ticket:
@@ -200,7 +202,8 @@ class Loads:
         """Computing from the start needs a page of the request's own for every block on the way."""
         spec = self._cache.spec
         every_page = spec.blocks_for(reservation.end - reservation.start) * len(spec.groups)
-        return bool(self._trim) and reservation.is_async and not spec.sliding_groups and len(pages) == every_page
+        has_every_page = not (spec.sliding_groups or spec.state_groups) and len(pages) == every_page
+        return bool(self._trim) and reservation.is_async and has_every_page
 
     def trim(self, budget: int) -> None:
         """Let slow loads hand their first tokens to the model, no more than one step can take."""

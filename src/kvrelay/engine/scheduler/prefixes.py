@@ -69,6 +69,11 @@ class InFlightPrefixes:
         self._waits[seq.id] = _Wait(leader, start, shared.stop, overdue_at, is_same_load)
         return self.is_waiting(seq)
 
+    def awaited(self, seq: Sequence) -> tuple[Sequence, int]:
+        """Of a request that waits: for whom, and for how many tokens."""
+        wait = self._waits[seq.id]
+        return wait.leader, wait.shared_tokens
+
     def _stop_waiting(self, seq: Sequence) -> None:
         self._waits.pop(seq.id, None)
         self._out_of_patience.discard(seq.id)

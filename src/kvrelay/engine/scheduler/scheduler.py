@@ -261,7 +261,7 @@ class Scheduler:
     def _remove(self, seq: Sequence) -> None:
         table = seq.table
         if table and not seq.is_loading:
-            self._cache.retire(table, seq.num_settled)
+            self.saves.offer(seq.content, self._cache.retire(table, seq.num_settled))
         self._detach(seq)
         del (self._running if table else self._waiting)[seq.id]
         self._cache.retention.end(seq.content.request, table if seq.has_finished else None)

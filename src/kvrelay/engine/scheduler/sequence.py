@@ -109,6 +109,8 @@ class Sequence:
             drafts = self.drafts[: end - len(known)]
             draws = tuple([self._draw(len(known) + i, drafts[:i]) for i in range(len(drafts) + 1)])
             chunk = Chunk(self.id, start, known[start:end] + drafts, pages, draws, adapter=self._adapter)
+        if self.table.states:
+            chunk = chunk._replace(state=self.table.state_pages(start))
         self.pending_draw = draw_index if chunk.draws else None
         if self.max_drafts and chunk.draws:
             self.drafts = _UNKNOWN_TOKEN * self.max_drafts

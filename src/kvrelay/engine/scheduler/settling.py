@@ -61,7 +61,7 @@ class Settling:
             self._saves.offer(seq.content, (ref for ref in refs if ref.block >= taken_over))
         if outputs and seq.content.request.hands_off:
             outputs[0] = replace(outputs[0], ticket=self._handoffs.hold(seq))
-        if has_new_blocks:
+        if has_new_blocks or table.states:
             self._cache.slide(table, seq.num_settled)
 
     def _overflow(self, seq: Sequence, position: int) -> Failure:

@@ -103,9 +103,9 @@ class CudaMover:
 
     def queue_check(self, table: Tensor) -> Tensor:
         """bool [pages]. It uploads nothing, since even a small upload waits for the copies that are on the link."""
-        pages, used_words, bound = table[0], table[1], table[2:].T
+        pages, used_words, is_state, bound = table[0], table[1], table[2], table[3:].T
         is_intact: Tensor = self._stored[pages] - self._sums(pages) == bound
-        return is_intact.logical_and(queue_vetting(self._spec, self._pages, pages, used_words)).all(1)
+        return is_intact.logical_and(queue_vetting(self._spec, self._pages, pages, used_words, is_state)).all(1)
 
     def wipe(self, addresses: Sequence[int]) -> None:
         zero_each(addresses, self._spec.page_bytes)
