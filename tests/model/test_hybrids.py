@@ -34,7 +34,9 @@ def check_preempted(start_engine, model, **settings):
     """Each of two requests has room for its prompt, and not for its reply."""
     shape = ModelShape.read(str(model), "auto")
     state_tokens = shape.state_bytes // shape.kv_bytes_per_token + BLOCK
-    engine = start_engine(model, cache={"max_tokens": 2 * state_tokens + 5 * BLOCK, **settings.pop("cache", {})}, **settings)
+    engine = start_engine(
+        model, cache={"max_tokens": 2 * state_tokens + 5 * BLOCK, **settings.pop("cache", {})}, **settings
+    )
     prompts = [random_prompt(28, seed) for seed in range(2)]
     answers = engine.generate_all(prompts, max_tokens=state_tokens + 3 * BLOCK)
     for prompt, reply in zip(prompts, tokens_of(answers), strict=True):
@@ -60,7 +62,7 @@ def test_preemption_into_a_tier(qwen, start_engine):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", architectures.HYBRIDS)
+@pytest.mark.parametrize("model_type", ["qwen3_next", *ONE_OF_A_KIND])
 def test_two_ranks_and_one_read_each_others_snapshots(model_type, tiny_model, start_engine, tmp_path):
     model = tiny_model(model_type)
     one, two = (start_engine(model, pool=tmp_path, tensor_parallel_size=size) for size in (1, 2))
@@ -72,9 +74,9 @@ def test_two_ranks_and_one_read_each_others_snapshots(model_type, tiny_model, st
 
 
 @pytest.mark.parametrize("keeps_reply", [True, False])
-def test_a_second_turn_on_another_server_recomputes_at_most_two_blocks(keeps_reply, qwen, start_engine, tmp_path):
+def test_a_second_turn_on_another_server_recomputes_at_most_two_blocks(keeps_reply, qwen, start_engine, pool):
     """A template that drops the reply's thought also drops the tokens that opened it."""
-    first, second = (start_engine(qwen, pool=tmp_path) for _ in range(2))
+    first, second = (start_engine(qwen, **pool) for _ in range(2))
     for length, reply in product((96, 98, 105), (3, 22, 60)):
         prompt = random_prompt(length, seed=length + 1000 * reply)
         answer = first.generate(prompt, max_tokens=reply)
@@ -149,7 +151,13 @@ def test_what_does_not_work_with_state_is_refused_by_name(qwen, start_engine, tm
     refused = {
         "quantization": {"quantization": "fp8"},
         "speculative_config": {"speculative_config": {"decoding_type": "MTP", "max_draft_len": 1}},
-        "connector_module": {"kv_connector_config": {"connector_module": "any", "connector_scheduler_class": "A", "connector_worker_class": "B"}},
+        "connector_module": {
+            "kv_connector_config": {
+                "connector_module": "any",
+                "connector_scheduler_class": "A",
+                "connector_worker_class": "B",
+            }
+        },
     }
     for name, settings in refused.items():
         with pytest.raises(ConfigError, match=f"{name} is not supported with qwen3_5_text"):
@@ -161,9 +169,13 @@ def test_what_does_not_work_with_state_is_refused_by_name(qwen, start_engine, tm
 @pytest.mark.gpu
 @pytest.mark.parametrize("is_eager", [True, False])
 @pytest.mark.parametrize("model_type", ["qwen3_next", *ONE_OF_A_KIND])
-def test_a_gpu_equals_transformers_and_shares_snapshots_with_a_cpu(model_type, is_eager, tiny_model, start_engine, tmp_path):
+def test_a_gpu_equals_transformers_and_shares_snapshots_with_a_cpu(
+    model_type, is_eager, tiny_model, start_engine, tmp_path
+):
     model = tiny_model(model_type)
-    gpu = start_engine(model, pool=tmp_path, device="cuda", enforce_eager=is_eager, max_batch_size=4, max_num_tokens=256)
+    gpu = start_engine(
+        model, pool=tmp_path, device="cuda", enforce_eager=is_eager, max_batch_size=4, max_num_tokens=256
+    )
     cpu, expected = start_engine(model, pool=tmp_path), [reference_tokens(model, prompt, 20) for prompt in PROMPTS]
     for salt, writer, reader in (("a", gpu, cpu), ("b", cpu, gpu)):
         cold, hits = (engine.generate_all(PROMPTS, max_tokens=20, cache_salt=salt) for engine in (writer, reader))

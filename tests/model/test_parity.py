@@ -15,7 +15,9 @@ from tests.support.models import WINDOW, edited_copy, random_prompt, reference_m
 from tests.support.parity import check_preempted
 
 SERVED = [*FAMILIES, *(name for name, wrapper in WRAPPERS.items() if not wrapper.takes_images)]
-ATTENTION_ONLY = [name for name in SERVED if not FAMILIES[decoder_section({"model_type": name})["model_type"]].is_hybrid]
+ATTENTION_ONLY = [
+    name for name in SERVED if not FAMILIES[decoder_section({"model_type": name})["model_type"]].is_hybrid
+]
 
 
 @pytest.mark.parametrize("model_type", ATTENTION_ONLY)

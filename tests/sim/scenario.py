@@ -182,7 +182,9 @@ def _judge(meddler, cancelled):
     counts.update(rejected=server.metric("pool_pages_rejected_total"), shed=server.metric("pool_pages_shed_total"))
     counts.update(trims=server.trims, loads_on_ranks=bool(server.followers) * server.metric("pool_pages_loaded_total"))
     counts.update(trims_on_ranks=bool(server.followers) * server.trims, images=len(server.executor.encoders[0].begun))
-    counts.update(open_ended_preemptions=meddler.preempted.count(None), hybrid_preemptions=has_state * len(meddler.preempted))
+    counts.update(
+        open_ended_preemptions=meddler.preempted.count(None), hybrid_preemptions=has_state * len(meddler.preempted)
+    )
     for steered in server.engine.take_answers():
         counts.update(deleted_pages=steered.count, looked_up_tokens=steered.cached.pool)
     for name in (

@@ -132,7 +132,9 @@ def _make_state_matter(model):
 
 
 def _config(model_type, changes):
-    return AutoConfig.for_model(model_type, **deepcopy({**_BASE, **(ARCHITECTURES | HYBRIDS).get(model_type, {}), **changes}))
+    return AutoConfig.for_model(
+        model_type, **deepcopy({**_BASE, **(ARCHITECTURES | HYBRIDS).get(model_type, {}), **changes})
+    )
 
 
 def _wrapped_config(model_type, changes):

@@ -53,7 +53,9 @@ class ModelShape:
         )
         head_dim = int(config.get("head_dim") or hidden // heads)
         query_width, kv_width = heads * head_dim, 2 * int(config.get("num_key_value_heads") or heads) * head_dim
-        expert_width = int(config.get("moe_intermediate_size") or config.get("block_ff_dim") or config["intermediate_size"])
+        expert_width = int(
+            config.get("moe_intermediate_size") or config.get("block_ff_dim") or config["intermediate_size"]
+        )
         mlp_width = expert_width * int(config.get("num_experts_per_tok") or 1)
         if min(hidden, layers, query_width, kv_width, mlp_width) < 1:
             raise ValueError("its sizes must be positive")
@@ -65,7 +67,9 @@ class ModelShape:
             products_per_token=layers * hidden * (2 * query_width + kv_width + 3 * mlp_width),
             products_per_pair=2 * query_width,
             windows=_windows(config, layers) if attending == layers else (None,) * attending,
-            state_bytes=(layers - attending) * _state_words(config) * ITEM_BYTES[STATE_DTYPE] if attending < layers else 0,
+            state_bytes=(layers - attending) * _state_words(config) * ITEM_BYTES[STATE_DTYPE]
+            if attending < layers
+            else 0,
         )
 
     def pool_bytes(self, tokens: int) -> int:
@@ -89,7 +93,11 @@ def _state_words(config: dict[str, Any]) -> int:
     if config["model_type"] == "lfm2":
         return hidden * (int(config["conv_L_cache"]) - 1)
     if config["model_type"] == "granitemoehybrid":  # each KV head has a copy of the keys' and queries' inputs
-        values, key_dim, taps = int(config["mamba_expand"]) * hidden, int(config["mamba_d_state"]), int(config["mamba_d_conv"])
+        values, key_dim, taps = (
+            int(config["mamba_expand"]) * hidden,
+            int(config["mamba_d_state"]),
+            int(config["mamba_d_conv"]),
+        )
         keys = key_dim * int(config["num_key_value_heads"])
     else:
         key_dim, taps = int(config["linear_key_head_dim"]), int(config["linear_conv_kernel_dim"])

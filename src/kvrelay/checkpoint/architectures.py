@@ -69,8 +69,12 @@ def layer_types_of_hybrid(decoder: dict[str, Any]) -> list[str]:
     if kinds := decoder.get("layer_types"):
         return [_FULL if kind == "attention" else kind for kind in kinds]
     period = decoder.get("full_attention_interval", 4)
-    full = {"lfm2": decoder.get("full_attn_idxs", layers), "granitemoehybrid": ()}.get(model_type, layers[period - 1 :: period])
-    return [_FULL if full is None or layer in full else FAMILIES[model_type].recurrent_layer_types[0] for layer in layers]
+    full = {"lfm2": decoder.get("full_attn_idxs", layers), "granitemoehybrid": ()}.get(
+        model_type, layers[period - 1 :: period]
+    )
+    return [
+        _FULL if full is None or layer in full else FAMILIES[model_type].recurrent_layer_types[0] for layer in layers
+    ]
 
 
 def _attention_of_hybrid(decoder: dict[str, Any]) -> set[str]:

@@ -79,7 +79,7 @@ class Offer(NamedTuple):
     is_async: bool = False
     """If so the request is parked until its load is reported. If not it computes in the same step."""
     seen: int = 0
-    """For a model with recurrent state: the prefix whose KV exists, with or without a snapshot. Prompts branch there."""
+    """For a hybrid model: the prefix whose KV exists, with or without a snapshot. Prompts branch there."""
 
 
 NO_OFFER: Final = Offer(0)

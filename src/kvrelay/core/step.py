@@ -125,10 +125,7 @@ class StepPlan:
         """Those whose first slot a chunk writes. They are zeroed first, so that no page keeps another's bytes."""
         size = tokens_per_block
         return [
-            page
-            for chunk in self.chunks
-            if -chunk.start % size < len(chunk.tokens)
-            for page in chunk.new_pages(size)
+            page for chunk in self.chunks if -chunk.start % size < len(chunk.tokens) for page in chunk.new_pages(size)
         ]
 
 

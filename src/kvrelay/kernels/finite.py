@@ -53,7 +53,11 @@ def vet_pages(spec: CacheSpec, memory: Tensor, refs: Sequence[PageRef]) -> Tenso
 def vetting_table(spec: CacheSpec, refs: Sequence[PageRef]) -> list[list[int]]:
     """Three rows: the pages, the words in each one's heads before the padding, and whether it holds state."""
     used = [spec.used_head_bytes(group) // 4 for group in range(len(spec.groups))]
-    return [[ref.page for ref in refs], [used[ref.group] for ref in refs], [int(ref.group in spec.state_groups) for ref in refs]]
+    return [
+        [ref.page for ref in refs],
+        [used[ref.group] for ref in refs],
+        [int(ref.group in spec.state_groups) for ref in refs],
+    ]
 
 
 def queue_vetting(spec: CacheSpec, memory: Tensor, pages: Tensor, used_words: Tensor, is_state: Tensor) -> Tensor:

@@ -62,6 +62,15 @@ class StepState:
     def _scan(self, part: _Part, place: int, inputs: ScanInputs) -> Tensor:
         (_, heads, value_dim), key_dim, shares = inputs.value.shape, inputs.key.shape[2], self._words.shape[1]
         own = ScanInputs._make(None if each is None else part.of(each) for each in inputs)
+        if (
+            self._words.is_cuda
+            and own.value.shape[1] == 1
+            and place % value_dim == self._words.shape[2] % value_dim == 0
+        ):
+            from kvrelay.kernels.recurrent_kernels import scan_one  # CPU builds of torch come without Triton
+
+            own = ScanInputs._make(None if each is None else each[:, 0] for each in own)
+            return scan_one(self._words, part.sources, part.targets, place, own)
         matrix = self._read(part, place, heads // shares * key_dim * value_dim).view(-1, heads, key_dim, value_dim)
         out, matrix = recurrent.scan(matrix, own)
         self._write(part, place, matrix.reshape(len(matrix), shares, -1))

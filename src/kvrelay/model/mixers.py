@@ -99,7 +99,9 @@ class _Mamba2(Mixer):
 
     def state_shape(self: Any) -> StateShape:
         size = self.ssm_state_size
-        return StateShape([self.intermediate_size], self.conv_kernel_size, self.num_heads, size * self.head_dim, 2 * size)
+        return StateShape(
+            [self.intermediate_size], self.conv_kernel_size, self.num_heads, size * self.head_dim, 2 * size
+        )
 
     def mix(self: Any, x: Tensor, state: StepState) -> Tensor:
         width, size = self.intermediate_size, self.ssm_state_size

@@ -97,7 +97,13 @@ class PagedModel:
 
     @torch.inference_mode()
     def forward(
-        self, tokens: Tensor, positions: Tensor, attend: Attend | None, adapters: Tensor, inserts: Inserts | None = None, state: StepState | None = None
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        attend: Attend | None,
+        adapters: Tensor,
+        inserts: Inserts | None = None,
+        state: StepState | None = None,
     ) -> Tensor:
         """Hidden states [tokens, width] of a flat batch, with a draft head's features beside them if there is one."""
         self._select(adapters)

@@ -64,7 +64,10 @@ class CacheManager:
         table = PageTable(content, len(self._groups), spec.blocks_for(num_tokens), num_tokens // spec.tokens_per_block)
         hashes, holes = content.prefix.hashes, []
         if self.snapshots and num_tokens:
-            table.states[table.num_blocks - 1], table.last_snapshot = array("i", [NO_PAGE]) * self._state_pages, num_tokens
+            table.states[table.num_blocks - 1], table.last_snapshot = (
+                array("i", [NO_PAGE]) * self._state_pages,
+                num_tokens,
+            )
         for group in range(len(spec.groups)):
             for block in spec.needed_blocks(group, num_tokens):
                 page = self.allocator.find((group, hashes[block]))

@@ -47,7 +47,9 @@ class Runner:
         """The result holds until the next run."""
         if self._graphs and step.graph is not None:
             return self._graphs.replay(step)
-        return self._forward(unpack(upload(step.buffer, self._device), step.spans, len(self._memory.spec.attention_groups)))
+        return self._forward(
+            unpack(upload(step.buffer, self._device), step.spans, len(self._memory.spec.attention_groups))
+        )
 
     def _forward(self, inputs: StepInputs) -> StepOutputs:
         attention, hooks = self._attention(inputs.batch), self._hooks

@@ -27,7 +27,9 @@ class Saves:
         self._holds: dict[int, _Hold] = {}
         self._pages: set[int] = set()
         self.undelivered: list[PageSave] = []
-        step_pages = cache.spec.blocks_for(step_tokens) * len(cache.spec.attention_groups) + len(cache.spec.state_groups)
+        step_pages = cache.spec.blocks_for(step_tokens) * len(cache.spec.attention_groups) + len(
+            cache.spec.state_groups
+        )
         self._spill_ahead = min(2 * step_pages, cache.allocator.capacity // 8)
 
     def __len__(self) -> int:
