@@ -25,7 +25,7 @@ class _Part(NamedTuple):
     targets: Tensor
 
     def of(self, x: Tensor) -> Tensor:
-        return x[self.tokens].unflatten(0, (len(self.sources), -1))
+        return torch.unflatten(x[self.tokens], 0, (len(self.sources), -1))
 
 
 class StepState:

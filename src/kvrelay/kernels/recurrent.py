@@ -74,4 +74,4 @@ def _scan_runs(matrix: Tensor, inputs: ScanInputs) -> tuple[Tensor, Tensor]:
 def _in_runs(x: Tensor) -> Tensor:
     """[runs, requests, heads, tokens, dim]. Zeros pad the last run, and leave the state as it is."""
     padded = functional.pad(x, (0, 0, 0, 0, 0, -x.shape[1] % _RUN))
-    return padded.unflatten(1, (-1, _RUN)).permute(1, 0, 3, 2, 4).contiguous()
+    return torch.unflatten(padded, 1, (-1, _RUN)).permute(1, 0, 3, 2, 4).contiguous()
