@@ -4,13 +4,16 @@ from itertools import product
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from kvrelay.bench.model_shape import ModelShape
 from kvrelay.checkpoint import architectures
 from kvrelay.checkpoint.families import WRAPPERS
 from kvrelay.core.request import CachedTokens
 from kvrelay.core.tickets import SECRET_VARIABLE
+from kvrelay.engine.executor.inputs import pack, unpack
 from kvrelay.errors import ConfigError
+from kvrelay.model.experts import Experts
 from tests.support.engines import BLOCK, whole_blocks
 from tests.support.models import HYBRIDS, edited_copy, random_prompt, reference_model, reference_tokens
 
@@ -181,3 +184,23 @@ def test_a_gpu_equals_transformers_and_shares_snapshots_with_a_cpu(
         cold, hits = (engine.generate_all(PROMPTS, max_tokens=20, cache_salt=salt) for engine in (writer, reader))
         assert tokens_of(cold) == tokens_of(hits) == expected
         assert [answer.cached for answer in hits] == HITS
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_next", "qwen3_5_moe_text", *ONE_OF_A_KIND])
+def test_a_decode_neither_reads_nor_uploads_a_value_so_a_graph_can_replay_it(model_type, tiny_model, start_engine, monkeypatch):
+    """Attention and experts have kernels of their own on a GPU, and are left out."""
+    executor, called = start_engine(tiny_model(model_type)).engine._executor, set()
+    monkeypatch.setattr(Experts, "forward", lambda self, x, *_: x)
+    step = pack([executor.memory.scratch_chunk(start=5)] * 2)
+    inputs = unpack(step.buffer, step.spans, len(executor.memory.spec.attention_groups))
+
+    class Calls(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+            called.add(function.overloadpacket.__name__)
+            return function(*arguments, **options or {})
+
+    with torch.inference_mode(), Calls():
+        executor._forward(inputs.tokens, inputs, lambda layer, q, *_: q)
+
+    assert "index_put_" in called
+    assert not called & {"item", "_local_scalar_dense", "is_nonzero", "equal", "nonzero", "lift_fresh", "masked_select"}
