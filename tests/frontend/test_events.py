@@ -17,6 +17,7 @@ from kvrelay.frontend.events.log import EventLog
 from kvrelay.frontend.events.zeromq import Publisher
 from kvrelay.server.grpc.smg.events import batch_message
 from kvrelay.server.grpc.subscription import in_chunks
+from tests.support.adapters import save_adapter
 from tests.support.events import (
     PROMPTS,
     SMALL_CACHE,
@@ -45,6 +46,33 @@ def test_an_index_equals_the_cache_and_no_salt_is_shown(llama):
         subscriber.connect()
     assert decode(payloads[-1])[-1]["extra_keys"] == [[tenant_of("a secret")], None]
     assert b"a secret" not in b"".join(payloads)
+
+
+def test_blocks_are_shown_only_under_a_name_that_leads_to_their_weights(llama, start_engine, tmp_path):
+    engine = start_engine(llama, kv_events_config=ON, lora_adapters={"x": save_adapter(tmp_path, llama)})
+    events, batches, digest = EventLog(9), [], engine.ready.adapters["x"].digest
+    events.name_adapters({"x": digest})
+    events.on_batch = batches.append
+
+    def shown_after(prompt=None, **adapters):
+        events.name_adapters(adapters)
+        for name in (None, "x") if prompt else ():
+            engine.generate(prompt, adapter=name, max_tokens=1)
+        for changes in engine.engine.take_changes():
+            events.add(changes)
+        index = {}
+        for batch in batches:
+            for name in batch.removed:
+                del index[name]
+            index |= {block.name: block for block in batch.stored}
+        assert index == {block.name: block for block in events.snapshot().stored}
+        return sorted(block.adapter or "" for block in index.values())
+
+    assert shown_after(random_prompt(20), x=digest) == ["", "x"]
+    assert shown_after(random_prompt(20, 1), x=b"other weights") == ["", ""]
+    assert shown_after(y=digest) == ["", "", "y", "y"]
+    assert shown_after(z=digest) == ["", "", "z", "z"]
+    assert shown_after() == ["", ""]
 
 
 def test_changes_add_up_to_the_whole_blocks_of_every_group(gemma, start_engine, tmp_path):

@@ -1,6 +1,7 @@
 """Images and adapters as users reach them: a real server and an `LLM` on one pool."""
 
 import anthropic
+import httpx
 import openai
 import pytest
 from transformers import AutoModelForImageTextToText
@@ -100,6 +101,16 @@ def test_a_requests_model_picks_the_adapter(vlm, vlm_adapter, both):
         reference_reply(vlm, [image, QUESTION], model=model) for model in (None, tuned)
     ]
     assert [cached(reply) for reply in replies] == [{}, {}]
+
+
+def test_adapters_are_fixed_unless_the_operator_names_a_root(vlm_adapter, both):
+    server, llm = both
+    for action in ("load", "unload"):
+        body = {"lora_name": "tuned", "lora_path": str(vlm_adapter)}
+        reply = httpx.post(f"{server.url}/v1/{action}_lora_adapter", json=body, timeout=60)
+        assert (reply.status_code, reply.json()["error"]["code"]) == (404, "lora_loading_disabled")
+    with pytest.raises(RequestError, match="--lora-root"):
+        llm.load_adapter("tuned", vlm_adapter)
 
 
 def test_an_unhashable_image_is_served_from_python_and_never_reused(vlm, both):

@@ -11,6 +11,7 @@ from llguidance import LLMatcher, LLTokenizer
 from starlette.testclient import TestClient
 
 from kvrelay.config.settings import Settings
+from kvrelay.core.adapters import Adapter
 from kvrelay.core.messages import Ready
 from kvrelay.core.request import CachedTokens, Token
 from kvrelay.core.stats import Stats
@@ -29,7 +30,7 @@ class ScriptedEngine:
         """What the next requests find."""
 
     def wait_ready(self):
-        return Ready("cpu", "float32", 49160, 4096, 32, 4096, 0, 0, 0, None, adapters=("pirate",))
+        return Ready("cpu", "float32", 49160, 4096, 32, 4096, 0, 0, 0, None, adapters={"pirate": Adapter(1, b"arr")})
 
     def submit(self, request, deliver):
         self.requests.append(request)
@@ -54,7 +55,7 @@ class ScriptedServer:
     def __init__(self, folder):
         (folder / "config.json").write_text('{"model_type": "llama"}')
         with patch("kvrelay.frontend.frontend.EngineClient", ScriptedEngine):
-            frontend = Frontend(Settings(model=str(folder)))
+            frontend = Frontend(Settings(model=str(folder), lora_adapters={"pirate": folder / "pirate"}))
         self.frontend = frontend
         self.engine, self.tokenizer = frontend.engine, frontend.tokenizer
         self.http = TestClient(create_app(frontend, MODEL_NAME, None))

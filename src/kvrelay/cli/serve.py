@@ -92,6 +92,11 @@ def serve(
         list[str] | None,
         Option(metavar="NAME=FOLDER", help="A LoRA adapter, which clients ask for as the model NAME. Repeatable."),
     ] = None,
+    lora_root: Annotated[
+        str | None, Option(metavar="FOLDER", help="Let clients load and unload adapters that lie under this folder.")
+    ] = None,
+    max_loras: Annotated[int | None, Option(help="With --lora-root, the most adapters at a time.")] = None,
+    max_lora_rank: Annotated[int | None, Option(help="With --lora-root, the highest rank of an adapter.")] = None,
     max_batch_size: Annotated[
         int | None, Option("--max-batch-size", "--max-num-seqs", help="The most requests in one step.")
     ] = None,

@@ -14,6 +14,8 @@ CapacityPolicy = Annotated[Literal["max_utilization", "guaranteed_no_evict"], An
 RESPONSE_STORE_BYTES = 256 << 20
 SHUTDOWN_TIMEOUT_S = 120
 MAX_SHUTDOWN_TIMEOUT_S = 86400
+MAX_ADAPTERS = 64
+MAX_RANK = 512
 _DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
 
 
@@ -148,10 +150,28 @@ class Settings(Section):
     speculative_config: SpeculativeConfig | None = None
     cache_transceiver_config: CacheTransceiverConfig | None = None
     lora_adapters: Annotated[dict[str, UserPath], AfterValidator(_named)] = Field(default_factory=dict)
+    lora_root: UserPath | None = None
+    max_loras: Annotated[int, Field(ge=1, le=MAX_ADAPTERS)] = 4
+    max_lora_rank: Annotated[int, Field(ge=1, le=MAX_RANK)] = 16
+    lora_target_modules: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
     chat_template: UserPath | None = None
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
     allowed_media_hosts: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
+
+    @property
+    def lora_slots(self) -> int:
+        """With one to spare, so that an adapter is not given up before its replacement has been read."""
+        return self.max_loras + 1
+
+    @model_validator(mode="after")
+    def _adapters_have_room(self) -> Self:
+        if self.lora_root and len(self.lora_adapters) > self.max_loras:
+            raise ValueError(f"there are {len(self.lora_adapters)} lora_adapters, and max_loras is {self.max_loras}")
+        for name in ("max_loras", "max_lora_rank", "lora_target_modules") if self.lora_root is None else ():
+            if getattr(self, name) != Settings.model_fields[name].default:
+                raise ValueError(f"{name} sizes the room for adapters that are loaded later, so it needs lora_root")
+        return self
 
     @model_validator(mode="after")
     def _experts_are_on_one_rank_or_all(self) -> Self:

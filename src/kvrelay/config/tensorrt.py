@@ -51,7 +51,7 @@ LACKING = {
     "force_dynamic_quantization": Lacking("this way to ask for quantization", instead="use quantization: fp8"),
     "gather_generation_logits": Lacking("returning logits", instead="ask for logprobs"),
     "kv_cache_dtype": _QUANTIZED_CACHE,
-    "lora_config": Lacking("loading adapters by request", instead="name them in lora_adapters"),
+    "lora_config": Lacking("loading adapters by request", instead="name them in lora_adapters, or set lora_root"),
     "max_beam_width": Lacking("beam search", off=(1,)),
     "mm_encoder_only": Lacking("serving a vision encoder alone"),
     "model_kwargs": Lacking("changing the model's config", instead="edit a copy of its config.json"),

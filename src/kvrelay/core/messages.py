@@ -6,6 +6,7 @@ from typing import Self
 
 import msgspec
 
+from kvrelay.core.adapters import Adapter, LoadRefusal
 from kvrelay.core.changes import CacheChanges
 from kvrelay.core.request import Failure, Request, Token
 from kvrelay.core.stats import Stats
@@ -48,6 +49,36 @@ class ResetCache(Message, frozen=True):
     pass
 
 
+class FindBusySlots(Message, frozen=True):
+    """Each rank that has a scheduler answers."""
+
+    call_id: int
+
+
+class WriteAdapter(Message, frozen=True):
+    """Every rank reads the folder, and answers. Nothing may run on the slot, and no name may lead to it."""
+
+    call_id: int
+    slot: int
+    path: str
+
+
+class NameAdapters(Message, frozen=True):
+    """All the adapters that later requests can choose."""
+
+    adapters: dict[str, Adapter]
+
+
+class AdapterAnswer(Message, frozen=True):
+    """One rank's."""
+
+    call_id: int
+    busy_slots: frozenset[int] = frozenset()
+    digest: bytes = b""
+    """Of what it has written."""
+    refusal: LoadRefusal | None = None
+
+
 class Stop(Message, frozen=True):
     """Drop every request, store what is computed, and exit."""
 
@@ -66,7 +97,8 @@ class Ready(Message, frozen=True):
     weight_bytes: int
     pool: str | None
     """The pool and this server's role in it, in words."""
-    adapters: tuple[str, ...] = ()
+    adapters: dict[str, Adapter] = msgspec.field(default_factory=dict)
+    """Those that it started with."""
     features: tuple[str, ...] = ()
     """What else is switched on, each in a few words."""
 
@@ -79,6 +111,7 @@ class Update(Message, frozen=True):
     stats: Stats
     answers: list[Steered]
     changes: list[CacheChanges]
+    adapter_answers: list[AdapterAnswer]
 
 
 class Died(Message, frozen=True):
@@ -88,7 +121,8 @@ class Died(Message, frozen=True):
     bad_config: bool
 
 
-Command = Submit | Steer | Abort | ReleaseHandoff | ResetCache | Stop
+AdapterCommand = FindBusySlots | WriteAdapter | NameAdapters
+Command = Submit | Steer | Abort | ReleaseHandoff | ResetCache | AdapterCommand | Stop
 Event = Ready | Update | Died
 
 encode = msgspec.msgpack.encode

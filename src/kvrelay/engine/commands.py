@@ -3,7 +3,21 @@
 from typing import Protocol
 
 from kvrelay.core.changes import CacheChanges
-from kvrelay.core.messages import Abort, Command, ReleaseHandoff, ResetCache, Steer, Stop, Submit, Update
+from kvrelay.core.messages import (
+    Abort,
+    AdapterAnswer,
+    AdapterCommand,
+    Command,
+    FindBusySlots,
+    NameAdapters,
+    ReleaseHandoff,
+    ResetCache,
+    Steer,
+    Stop,
+    Submit,
+    Update,
+    WriteAdapter,
+)
 from kvrelay.core.request import Failure, Output, Request, Token
 from kvrelay.core.stats import Stats
 from kvrelay.core.steering import Steered, Steering
@@ -24,11 +38,15 @@ class Commandable(Protocol):
 
     def reset_cache(self) -> None: ...
 
+    def manage_adapters(self, command: AdapterCommand) -> None: ...
+
     def step(self) -> bool: ...
 
     def take_outputs(self) -> list[Output]: ...
 
     def take_answers(self) -> list[Steered]: ...
+
+    def take_adapter_answers(self) -> list[AdapterAnswer]: ...
 
     def take_changes(self) -> list[CacheChanges]: ...
 
@@ -52,6 +70,8 @@ def dispatch(engine: Commandable, command: Command) -> None:
             engine.release_handoff(ticket)
         case ResetCache():
             engine.reset_cache()
+        case FindBusySlots() | WriteAdapter() | NameAdapters():
+            engine.manage_adapters(command)
         case Stop():
             engine.abort_all()
 
@@ -60,4 +80,6 @@ def take_update(engine: Commandable) -> Update:
     outputs = engine.take_outputs()
     tokens = [output for output in outputs if isinstance(output, Token)]
     failures = [output for output in outputs if isinstance(output, Failure)]
-    return Update(tokens, failures, engine.stats(), engine.take_answers(), engine.take_changes())
+    return Update(
+        tokens, failures, engine.stats(), engine.take_answers(), engine.take_changes(), engine.take_adapter_answers()
+    )

@@ -7,6 +7,7 @@ from typing import Protocol
 from kvrelay.connector.halves import KvCacheConnectorWorker
 from kvrelay.connector.values import SchedulerOutput
 from kvrelay.core.changes import CacheChanges
+from kvrelay.core.messages import AdapterAnswer, AdapterCommand, FindBusySlots, NameAdapters, WriteAdapter
 from kvrelay.core.request import Failure, Output, Request
 from kvrelay.core.stats import Stats, add_values
 from kvrelay.core.steering import Steered, Steering
@@ -31,6 +32,14 @@ class Executor(Protocol):
         ...
 
 
+class AdapterWriter(Protocol):
+    """Neither call waits."""
+
+    def begin(self, order: WriteAdapter) -> None: ...
+
+    def take_answers(self) -> list[AdapterAnswer]: ...
+
+
 class Engine:
     def __init__(
         self,
@@ -40,6 +49,7 @@ class Engine:
         capacity_worker: KvCacheConnectorWorker | None = None,
         handoff_worker: TakesHandoffs | None = None,
         on_shutdown: Callable[[], None] | None = None,
+        adapter_writer: AdapterWriter | None = None,
     ) -> None:
         """`connector` moves KV, to a pool or to private tiers. A `capacity_worker` only lends to a pool."""
         self._handoff_worker, self._on_shutdown = handoff_worker, on_shutdown
@@ -52,6 +62,8 @@ class Engine:
         self._hooks_every_step = connector is not None and connector.uses_layer_hooks
         self._launched: deque[LaunchedStep] = deque()
         self._refusals: list[Output] = []
+        self._adapter_writer = adapter_writer
+        self._adapter_answers: list[AdapterAnswer] = []
 
     def submit(self, request: Request) -> None:
         try:
@@ -77,6 +89,18 @@ class Engine:
         self._scheduler.reset_cache()
         if self._connector:
             self._connector.scheduler.reset_cache()
+
+    def manage_adapters(self, command: AdapterCommand) -> None:
+        match command:
+            case FindBusySlots(call_id):
+                contents = self._scheduler.contents_to_compute()
+                slots = (each.traits.adapter_slots[name] for each in contents if (name := each.request.adapter))
+                self._adapter_answers.append(AdapterAnswer(call_id, frozenset(slots)))
+            case WriteAdapter():
+                assert self._adapter_writer is not None
+                self._adapter_writer.begin(command)
+            case NameAdapters(adapters):
+                self._scheduler.intake.name_adapters(adapters)
 
     def step(self) -> bool:
         """Move everything on, waiting for one step at most. False means that only time can bring progress."""
@@ -107,6 +131,10 @@ class Engine:
 
     def take_answers(self) -> list[Steered]:
         return self._scheduler.steering.take_answers()
+
+    def take_adapter_answers(self) -> list[AdapterAnswer]:
+        answers, self._adapter_answers = self._adapter_answers, []
+        return answers + self._adapter_writer.take_answers() if self._adapter_writer else answers
 
     def take_changes(self) -> list[CacheChanges]:
         return self._scheduler.take_changes()

@@ -10,15 +10,19 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
 
 from kvrelay.config.settings import Settings
 from kvrelay.core.messages import (
     Abort,
+    AdapterAnswer,
     Command,
     Died,
     Event,
+    FindBusySlots,
+    NameAdapters,
     Ready,
     ReleaseHandoff,
     ResetCache,
@@ -26,6 +30,7 @@ from kvrelay.core.messages import (
     Stop,
     Submit,
     Update,
+    WriteAdapter,
     decode_event,
     encode,
 )
@@ -49,6 +54,14 @@ Deliver = Callable[[Output], None]
 """Takes one request's outputs, in order. Called on the reader's thread, so it must not block."""
 
 
+@dataclass(frozen=True, slots=True)
+class _RankCall:
+    id: int
+    ranks: int
+    answers: list[AdapterAnswer] = field(default_factory=list)
+    result: Future[list[AdapterAnswer]] = field(default_factory=Future)
+
+
 class EngineClient:
     """Safe to use from any thread. Every request that is not aborted gets a last token or a `Failure`."""
 
@@ -62,6 +75,7 @@ class EngineClient:
         self._ready: Future[Ready] = Future()
         self._open: dict[int, Deliver] = {}
         self._calls: dict[int, Future[Steered]] = {}
+        self._rank_call: _RankCall | None = None
         self._lock = threading.RLock()
         self._engine = _EngineProcess(settings, log_level)
         self._reader = threading.Thread(target=self._read, name="kvrelay-reader", daemon=True)
@@ -75,17 +89,29 @@ class EngineClient:
 
     def submit(self, request: Request, deliver: Deliver) -> None:
         with self._lock:
-            self._require_running()
+            self.require_running()
             self._engine.send(Submit.of(request))
             self._open[request.id] = deliver
 
     def steer(self, request: Request, steering: Steering) -> Future[Steered]:
         with self._lock:
-            self._require_running()
+            self.require_running()
             self._engine.send(Steer(Submit.of(request), steering))
             answer = self._calls[request.id] = Future()
             answer.set_running_or_notify_cancel()  # it has been sent, and cannot be recalled
             return answer
+
+    def ask_ranks(self, command: FindBusySlots | WriteAdapter, ranks: int) -> Future[list[AdapterAnswer]]:
+        """Done when so many have answered. A new call gives up the one before it."""
+        with self._lock:
+            self.require_running()
+            self._engine.send(command)
+            self._rank_call = _RankCall(command.call_id, ranks)
+            return self._rank_call.result
+
+    def name_adapters(self, command: NameAdapters) -> None:
+        self.require_running()
+        self._engine.send(command)
 
     def abort(self, request_id: int) -> None:
         """Drop a request, unless it has ended already."""
@@ -98,12 +124,12 @@ class EngineClient:
         if not self._hands_off:
             raise RequestError("disaggregated_params", "this server has no cache_transceiver_config")
         Signer().claim(ticket)
-        self._require_running()
+        self.require_running()
         self._engine.send(ReleaseHandoff(ticket))
 
     def reset_prefix_cache(self) -> None:
         """Takes effect before any request that is submitted later."""
-        self._require_running()
+        self.require_running()
         self._engine.send(ResetCache())
 
     def metrics(self) -> dict[str, float]:
@@ -118,6 +144,9 @@ class EngineClient:
                 deliver(Failure(request_id, "engine", self.stop_reason))
             while self._calls:
                 self._calls.popitem()[1].set_exception(EngineError(self.stop_reason))
+            if self._rank_call:
+                self._rank_call.result.set_exception(EngineError(self.stop_reason))
+                self._rank_call = None
 
     def close(self) -> None:
         self.end_requests("the engine was shut down")
@@ -125,7 +154,7 @@ class EngineClient:
         self._reader.join(timeout=5)
         self._engine.close()
 
-    def _require_running(self) -> None:
+    def require_running(self) -> None:
         if self.stop_reason:
             raise EngineError(self.stop_reason)
         if self._engine.unsent_bytes > MAX_UNSENT_BYTES:
@@ -166,6 +195,15 @@ class EngineClient:
             for answer in update.answers:
                 if call := self._calls.pop(answer.request_id, None):
                     call.set_result(answer)
+            for adapter_answer in update.adapter_answers:
+                self._hear_rank(adapter_answer)
+
+    def _hear_rank(self, answer: AdapterAnswer) -> None:
+        if (call := self._rank_call) and call.id == answer.call_id:
+            call.answers.append(answer)
+            if len(call.answers) == call.ranks:
+                self._rank_call = None
+                call.result.set_result(call.answers)
 
     def _route(self, output: Output, *, is_last: bool) -> None:
         find = self._open.pop if is_last else self._open.get

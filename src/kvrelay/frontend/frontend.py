@@ -13,6 +13,7 @@ from kvrelay.core.retention import Retention
 from kvrelay.core.sampling import SamplingParams
 from kvrelay.core.steering import Steered, Steering
 from kvrelay.errors import ConfigError, RequestError
+from kvrelay.frontend.adapters import AdapterSet
 from kvrelay.frontend.cache_misses import CacheMisses
 from kvrelay.frontend.client import Deliver, EngineClient
 from kvrelay.frontend.events.log import EventLog
@@ -97,6 +98,9 @@ class Frontend:
             self.tokenizer = load_tokenizer(folder, overrides)  # while the engine loads the model
             images = load_image_prompter(folder, settings.allowed_media_hosts)
             self.info = self.engine.wait_ready()
+            self.adapters = cleanup.enter_context(closing(AdapterSet(settings, self.engine, self.info.adapters)))
+            if events := self.events:
+                self.adapters.watch(lambda now: events.name_adapters({name: now[name].weights.digest for name in now}))
             self.prompts = PromptEncoder(self.tokenizer, images, self.info)
             self._rules = TokenRuleEncoder(self.tokenizer, self.prompts)
             self._misses = CacheMisses(settings, self.engine, self.info.tokens_per_block, self._history)
@@ -128,7 +132,7 @@ class Frontend:
             thought_budget=self._rules.thought_budget(job.params.thinking_token_budget, job.prompt, extras.form),
         )
         self._submit(request, deliver)
-        turn = self._misses.begin(request, explains=cache.explain)
+        turn = self._misses.begin(self._by_weights(request), explains=cache.explain)
         return Generation(request, self._abort, self.tokenizer, extras.form, turn)
 
     def steer(self, job: Job, steering: Steering) -> Future[Steered]:
@@ -138,12 +142,13 @@ class Frontend:
         request = self._naming(job)
         answer = self.engine.steer(request, steering)
         if steering.action == "delete":
-            answer.add_done_callback(partial(self._delete_turns, request))
+            answer.add_done_callback(partial(self._delete_turns, self._by_weights(request)))
         return answer
 
     def last_turn(self, cache: CacheOptions, extras: Extras) -> list[int] | None:
         """The prompt and reply of a conversation's last request here, unless it is forgotten or had images."""
-        return self._history.last_tokens(Turn.of(self._naming(Job([], SamplingParams(), cache, extras))))
+        request = self._naming(Job([], SamplingParams(), cache, extras))
+        return self._history.last_tokens(Turn.of(self._by_weights(request)))
 
     def close(self) -> None:
         self._cleanup.close()
@@ -151,8 +156,12 @@ class Frontend:
     def _delete_turns(self, request: Request, answer: Future[Steered]) -> None:
         """Or a conversation's id could bring back what was deleted. Until then it is needed, to try again."""
         if answer.exception() is None and answer.result().refusal is None:
-            for adapter in [request.adapter] if request.prompt else [None, *self.info.adapters]:
-                self._history.delete(Turn.of(replace(request, adapter=adapter)))
+            (self._history.delete if request.prompt else self._history.delete_salt)(Turn.of(request))
+
+    def _by_weights(self, request: Request) -> Request:
+        """For the history, since a name may come to mean other weights."""
+        loaded = self.adapters.current.get(request.adapter) if request.adapter else None
+        return replace(request, adapter=loaded.weights.digest.hex()) if loaded else request
 
     def _naming(self, job: Job) -> Request:
         """A request with only what its keys depend on."""
@@ -185,8 +194,8 @@ class Frontend:
                 raise RequestError("stop", "this model has no tokenizer to find stop strings with; use stop_token_ids")
             if job.params.grammar:
                 raise RequestError("grammar", "this model has no tokenizer to follow a schema or grammar with")
-        if (adapter := job.extras.adapter) is not None and adapter not in self.info.adapters:
-            raise RequestError("adapter", f"there is no adapter {adapter!r}, only {list(self.info.adapters)}")
+        if (adapter := job.extras.adapter) is not None and adapter not in (known := self.adapters.current):
+            raise RequestError("adapter", f"there is no adapter {adapter!r}, only {list(known)}")
 
 
 def _start_events(config: KvEventsConfig, cleanup: ExitStack) -> EventLog | None:

@@ -16,14 +16,14 @@ from kvrelay.system.sizes import MIB
 
 MAX_TURNS = 4096
 MAX_BYTES = 64 * MIB
-_ROOT_BYTES, _TOKEN_BYTES = 32, 4
+_SALT_BYTES, _ROOT_BYTES, _TOKEN_BYTES = 16, 32, 4
 
 
 class Turn(NamedTuple):
     """Turns sort by their content, so the one that shares the most with another is next to it."""
 
     content: bytes
-    """A digest of the salt and the adapter, and then the tokens. Each image's first token is a piece of its digest."""
+    """Digests of the salt and of the adapter, then the tokens. Each image's first token is a piece of its digest."""
     request_id: int
     conversation: bytes | None
     has_images: bool = False
@@ -36,8 +36,8 @@ class Turn(NamedTuple):
             tokens[image.start] = int.from_bytes((image.digest or secrets.token_bytes())[:_TOKEN_BYTES])
         salt, name = request.cache_salt, request.conversation_id
         conversation = None if name is None else digest(salt=salt, conversation=name)
-        content = digest(salt=salt, adapter=request.adapter) + tokens.tobytes()
-        return cls(content, request.id, conversation, bool(request.images))
+        root = digest(salt=salt)[:_SALT_BYTES] + digest(adapter=request.adapter)[_SALT_BYTES:]
+        return cls(root + tokens.tobytes(), request.id, conversation, bool(request.images))
 
     @property
     def num_tokens(self) -> int:
@@ -105,6 +105,10 @@ class History:
         with self._lock:
             for turn in [each for each in self._sorted if each.content.startswith(start.content)]:
                 self._forget(turn)
+
+    def delete_salt(self, turn: Turn) -> None:
+        """Forgets the turns that have its salt, under any adapter that there has been."""
+        self.delete(turn._replace(content=turn.content[:_SALT_BYTES]))
 
     def _neighbours(self, turn: Turn) -> list[Turn]:
         index = bisect_left(self._sorted, turn)

@@ -139,6 +139,14 @@ class LLM:
         """Empty the local cache, not the pool."""
         self._frontend.engine.reset_prefix_cache()
 
+    def load_adapter(self, name: str, path: str | os.PathLike[str], *, replace: bool = False) -> None:
+        """Load a LoRA adapter from a folder under `lora_root`."""
+        self._frontend.adapters.load(name, os.fspath(path), replaces=replace).result()
+
+    def unload_adapter(self, name: str) -> None:
+        """Requests that are under way end with its weights."""
+        self._frontend.adapters.unload(name).result()
+
     def metrics(self) -> dict[str, float]:
         """The figures of a server's `/metrics` that come from the engine, less the `kvrelay_` prefix."""
         return self._frontend.engine.metrics()

@@ -10,6 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from kvrelay.core.record import Outcome, Record
 from kvrelay.core.request import MissReason, Output, Source, Token
 from kvrelay.frontend.client import Deliver
+from kvrelay.system.series import drop_other_models
 
 BUCKETS_S = (
     *(0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075),
@@ -41,9 +42,13 @@ class RequestMetrics:
         _create(self._prompt_tokens, (*get_args(Source), "uncached"))
 
     def name_models(self, base_model: str, adapters: Iterable[str]) -> None:
+        """A request that outlasts its adapter brings a series back, until the next call."""
         self._base_model, self._adapters = base_model, frozenset(adapters)
+        models, histograms = {base_model, *self._adapters}, (self._first, self._gap, self._queue, self._whole)
+        for metric in (*histograms, self._requests):
+            drop_other_models(metric, models)
         for model in (base_model, *self._adapters):
-            for histogram in (self._first, self._gap, self._queue, self._whole):
+            for histogram in histograms:
                 histogram.labels(model)
             _create(self._requests, get_args(Outcome), model)
 

@@ -1,45 +1,20 @@
-"""Many LoRA adapters in one batch: finds where each of their updates belongs in a model, and stacks them there."""
+"""Many LoRA adapters in one batch: a fixed set that is packed tightly, or slots that can be written while serving."""
 
-import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from itertools import accumulate
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from kvrelay.config.settings import Settings
+from kvrelay.config.settings import MAX_ADAPTERS, Settings
 from kvrelay.errors import ConfigError
 from kvrelay.model import lora_layers
-from kvrelay.model.experts import stacks_experts
-from kvrelay.model.lora_files import Update, adapter_digest, read_adapter
+from kvrelay.model.lora_files import adapter_digest, read_adapter
 from kvrelay.model.lora_layers import Selection, Stack
-
-MAX_ADAPTERS = 64
-
-_IN_A_LAYER = re.compile(r"(?:language_model\.)?model\.(?:text_model\.|language_model\.)?layers\.(\d+)\.(.+)")
-_OF_AN_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(\w+)")
-_MIXTRALS_NAMES = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
-_HALVES = ("gate_proj", "up_proj")
-
-
-class _Site(NamedTuple):
-    """A matrix that can be adapted."""
-
-    module: nn.Module
-    shape: tuple[int, ...]
-    """[out, in], or [experts, out, in]"""
-    projection: str = ""
-    """Which of the experts' two it is."""
-
-
-class _Piece(NamedTuple):
-    update: Update
-    expert: int = 0
-    rows: range | None = None
-    """The outputs that it changes, if not all."""
+from kvrelay.model.lora_sites import Piece, Site, Sites, ranks_of, stack, zeros
 
 
 class Adapters:
@@ -49,97 +24,107 @@ class Adapters:
         if len(folders) > MAX_ADAPTERS:
             raise ConfigError(f"{len(folders)} LoRA adapters are too many; the limit is {MAX_ADAPTERS}")
         self.digests: dict[str, bytes] = {}
+        """Of those in `folders`."""
+        self._sites, self._dtype, self._device = Sites(module), module.dtype, module.device
         self._selection = Selection(torch.zeros(1, dtype=torch.int32, device=module.device))
-        pieces: dict[_Site, list[tuple[int, _Piece]]] = defaultdict(list)
-        for number, (name, folder) in enumerate(folders.items(), 1):
-            try:
-                updates = read_adapter(folder)
-                for target, update in updates.items():
-                    site, piece = _place(module, target, update)
-                    pieces[site].append((number, piece))
-            except ConfigError as error:
-                raise ConfigError(f"LoRA adapter {name!r}: {error}") from None
-            self.digests[name] = adapter_digest(updates)
-        for site, placed in pieces.items():
-            _adapt(site, _stack(site, placed, module.dtype, module.device), self._selection)
+        self._add(folders)
 
     def select(self, numbers: Tensor) -> None:
         """The adapter of each token in the next forward pass."""
         self._selection.numbers = numbers
 
+    def _add(self, folders: Mapping[str, Path]) -> None:
+        pieces: dict[Site, list[tuple[int, Piece]]] = defaultdict(list)
+        for number, (name, folder) in enumerate(folders.items(), 1):
+            with _blaming(name):
+                updates = read_adapter(folder)
+                for site, placed in self._sites.place(updates).items():
+                    pieces[site] += [(number, piece) for piece in placed]
+            self.digests[name] = adapter_digest(updates)
+        for site, numbered in pieces.items():
+            self._adapt(site, stack(site, numbered, self._dtype))
+
+    def _adapt(self, site: Site, on_host: Stack) -> None:
+        held = Stack(*(tensor.to(self._device) for tensor in on_host))
+        if site.projection:
+            lora_layers.adapt_experts(site.module, site.projection, held, self._selection)
+        elif isinstance(site.module, nn.Linear):
+            lora_layers.adapt_linear(site.module, held, self._selection)
+        else:
+            lora_layers.adapt_router(site.module, held, self._selection)
+
+
+class AdapterSlots(Adapters):
+    """Room at fixed addresses, as CUDA graphs need it. The adapters in `folders` take the first slots."""
+
+    def __init__(
+        self, module: Any, folders: Mapping[str, Path], count: int, max_rank: int, targets: Sequence[str] = ()
+    ) -> None:
+        """There is room in the modules that `targets` name, or else in all."""
+        self._count, self._max_rank, self._targets = count, max_rank, targets
+        self._widths: dict[Site, int] = {}
+        super().__init__(module, folders)
+
+    @property
+    def numbers_per_slot(self) -> int:
+        """Of the whole model."""
+        return sum(
+            width * sum(site.shape[-2:]) * (site.shape[0] if site.projection else 1)
+            for site, width in self._widths.items()
+        )
+
+    def write(self, slot: int, folder: Path) -> bytes:
+        """Gives the digest. Steps may run meanwhile on other slots, since they multiply this one's numbers by zero."""
+        if not 1 <= slot <= self._count:
+            raise ConfigError("one of the ranks has a smaller max_loras than rank 0")
+        updates = read_adapter(folder)
+        pieces = {site: [(slot, piece) for piece in placed] for site, placed in self._sites.place(updates).items()}
+        for site, numbered in pieces.items():
+            self._check_room(site, sum(ranks_of(numbered).values()))
+        for site, width in self._widths.items():  # all of them, to erase the adapter that was here
+            a, b, _ = stack(site, pieces.get(site, ()), self._dtype, width)
+            lora_layers.write(site.module, site.projection, slice((slot - 1) * width, slot * width), a, b)
+        return adapter_digest(updates)
+
+    def _add(self, folders: Mapping[str, Path]) -> None:
+        for site in self._targeted():
+            # Experts' gates and values are one matrix, and each half may have a rank of its own.
+            width = self._widths[site] = self._max_rank * (2 if site.projection == "gate_up_proj" else 1)
+            owners = torch.arange(1, self._count + 1, dtype=torch.int32).repeat_interleave(width)
+            self._adapt(site, Stack(*zeros(site, len(owners), self._dtype), owners))
+        for slot, (name, folder) in enumerate(folders.items(), 1):
+            with _blaming(name):
+                self.digests[name] = self.write(slot, folder)
+
+    def _targeted(self) -> list[Site]:
+        sites = self._sites.by_path.values()
+        known = sorted(set(map(_name_of, sites)))
+        if unknown := [name for name in self._targets if name not in known]:
+            raise ConfigError(f"lora_target_modules names {unknown[0]!r}, and this model has only {', '.join(known)}")
+        return [site for site in sites if _name_of(site) in (self._targets or known)]
+
+    def _check_room(self, site: Site, rank: int) -> None:
+        if site not in self._widths:
+            raise ConfigError(f"it adapts {_name_of(site)}, which lora_target_modules leaves out")
+        if rank > self._widths[site]:
+            room = f"max_lora_rank {self._max_rank} leaves room for {self._widths[site]}"
+            raise ConfigError(f"it has rank {rank} in layers.{site.path}, where {room}")
+
 
 def attach_adapters(module: Any, settings: Settings) -> Adapters | None:
-    return Adapters(module, settings.lora_adapters) if settings.lora_adapters else None
+    folders = settings.lora_adapters
+    if settings.lora_root:
+        return AdapterSlots(module, folders, settings.lora_slots, settings.max_lora_rank, settings.lora_target_modules)
+    return Adapters(module, folders) if folders else None
 
 
-def _place(model: Any, target: str, update: Update) -> tuple[_Site, _Piece]:
-    if not (match := _IN_A_LAYER.fullmatch(target)):
-        raise ConfigError(f"adapting {target} is not supported: only the language model's decoder layers can be")
-    path = ".".join([match[1], *(_MIXTRALS_NAMES.get(name, name) for name in match[2].split("."))])
-    if of_expert := _OF_AN_EXPERT.fullmatch(path):
-        found = _place_in_experts(_module_at(model, of_expert[1]), int(of_expert[2]), of_expert[3], update)
-    else:
-        found = _place_in_layer(_module_at(model, path), update)
-    if found is None:
-        raise ConfigError(f"{target} is not a linear layer, a router or an unquantized expert of this model")
-    site, piece = found
-    if update.num_experts and update.num_experts < site.shape[0]:
-        raise ConfigError(f"it has weights for only {update.num_experts} of the {site.shape[0]} experts")
-    shape, expected = [len(update.b), update.a.shape[1]], [len(piece.rows or range(site.shape[-2])), site.shape[-1]]
-    if shape != expected:
-        raise ConfigError(f"it was made for another model: its {target} has shape {shape}, and this one's {expected}")
-    if not all(matrix.to(model.dtype).isfinite().all() for matrix in (update.a, update.b * update.scale)):
-        raise ConfigError(f"the weights for {target} are not finite in {str(model.dtype).removeprefix('torch.')}")
-    return found
+def _name_of(site: Site) -> str:
+    return "experts" if site.projection else site.path.rpartition(".")[2]
 
 
-def _module_at(model: Any, path: str) -> Any:
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
     try:
-        return model.model.layers.get_submodule(path)
-    except AttributeError:
-        return None
-
-
-def _place_in_layer(module: Any, update: Update) -> tuple[_Site, _Piece] | None:
-    if isinstance(module, nn.Linear):
-        return _Site(module, (module.out_features, module.in_features)), _Piece(update)
-    is_router = type(module).__name__.endswith("Router")
-    return (_Site(module, tuple(module.weight.shape)), _Piece(update)) if is_router else None
-
-
-def _place_in_experts(experts: Any, expert: int, name: str, update: Update) -> tuple[_Site, _Piece] | None:
-    projection = "gate_up_proj" if name in _HALVES else name
-    if not stacks_experts(experts) or expert >= experts.num_experts or projection not in ("gate_up_proj", "down_proj"):
-        return None
-    matrices = experts.get_parameter(projection)
-    site = _Site(experts, tuple((matrices.mT if experts.is_transposed else matrices).shape), projection)
-    if name not in _HALVES:
-        return site, _Piece(update, expert)
-    half, outputs = _HALVES.index(name), site.shape[1]
-    rows = range(half * outputs // 2, (half + 1) * outputs // 2) if experts.is_concatenated else range(half, outputs, 2)
-    return site, _Piece(update, expert, rows)
-
-
-def _stack(site: _Site, pieces: Sequence[tuple[int, _Piece]], dtype: torch.dtype, device: torch.device) -> Stack:
-    """An adapter has the same columns in every expert, and others for gates than for their values."""
-    ranks: dict[tuple[int, range | None], int] = defaultdict(int)
-    for number, piece in pieces:
-        ranks[number, piece.rows] = max(ranks[number, piece.rows], len(piece.update.a))
-    starts, total = dict(zip(ranks, accumulate(ranks.values(), initial=0), strict=False)), sum(ranks.values())
-    experts, outputs, inputs = (1, *site.shape)[-3:]
-    a, b = torch.zeros(experts, total, inputs, dtype=dtype), torch.zeros(experts, outputs, total, dtype=dtype)
-    for number, (update, expert, rows) in pieces:
-        columns = slice(starts[number, rows], starts[number, rows] + len(update.a))
-        a[expert, columns] = update.a
-        b[expert, slice(rows.start, rows.stop, rows.step) if rows else slice(None), columns] = update.b * update.scale
-    owners = torch.tensor([number for (number, _), rank in ranks.items() for _ in range(rank)], dtype=torch.int32)
-    return Stack(*(tensor.to(device) for tensor in ((a, b, owners) if site.projection else (a[0], b[0], owners))))
-
-
-def _adapt(site: _Site, stack: Stack, selection: Selection) -> None:
-    if site.projection:
-        lora_layers.adapt_experts(site.module, site.projection, stack, selection)
-    elif isinstance(site.module, nn.Linear):
-        lora_layers.adapt_linear(site.module, stack, selection)
-    else:
-        lora_layers.adapt_router(site.module, stack, selection)
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"LoRA adapter {name!r}: {error}") from None

@@ -2,7 +2,9 @@
 
 import json
 import math
+import os
 import re
+import shutil
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
@@ -11,18 +13,17 @@ from typing import Annotated, Any
 import torch
 from pydantic import BaseModel, Field, FiniteFloat
 from safetensors import SafetensorError
-from safetensors.torch import load
+from safetensors.torch import load_file
 from torch import Tensor
 
 from kvrelay.checkpoint.json_files import parse, read_json
+from kvrelay.config.settings import MAX_RANK
 from kvrelay.core.hashing import digest
 from kvrelay.errors import ConfigError
 from kvrelay.model.file_fingerprint import Fingerprint, unchanged
 from kvrelay.model.file_hashes import stored_digest
 
-MAX_RANK = 512
-
-_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _TENSOR_NAME = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
 _OF_ALL_EXPERTS = re.compile(r"(.+\.experts)(\.base_layer)?")
 _WEIGHT_FILES = ("*.safetensors", "adapter_model*", "new_embeddings.*", "added_tokens.json")
@@ -60,13 +61,13 @@ class Update:
 
 def read_adapter(folder: Path) -> dict[str, Update]:
     """By the name of the module that each one adapts. An expert's is such as `experts.3.down_proj`."""
-    config = _read_config(folder / _CONFIG)
-    tensors = _read_tensors(folder / _WEIGHTS)
+    config = _read_config(folder / CONFIG)
+    tensors = _read_tensors(folder / WEIGHTS)
     try:
         targets = sorted(set(map(_target_of, tensors)))
         return {name: update for target in targets for name, update in _updates(target, tensors, config).items()}
     except re.error as error:
-        raise ConfigError(f"{_CONFIG} has a bad pattern, {error.pattern!r}: {error}") from None
+        raise ConfigError(f"{CONFIG} has a bad pattern, {error.pattern!r}: {error}") from None
 
 
 def adapter_digest(updates: dict[str, Update]) -> bytes:
@@ -81,9 +82,9 @@ def adapter_digest(updates: dict[str, Update]) -> bytes:
 def fingerprint_adapter(folder: Path, *, loaded_after: float | None = None) -> Fingerprint:
     """For an engine that loads the adapter by itself. Plain LoRA gets the digest that our engine gives it."""
     files = _weight_files(folder)
-    with unchanged([folder / _CONFIG, *files], loaded_after):
+    with unchanged([folder / CONFIG, *files], loaded_after):
         try:
-            config, updates = _read_config(folder / _CONFIG), read_adapter(folder)
+            config, updates = _read_config(folder / CONFIG), read_adapter(folder)
         except ConfigError as reason:
             return Fingerprint(stored_adapter_digest(folder).hex(), str(reason))
         if config.rank_pattern or config.alpha_pattern or len(files) > 1:  # engines differ in which of these they read
@@ -95,7 +96,7 @@ def fingerprint_adapter(folder: Path, *, loaded_after: float | None = None) -> F
 
 def stored_adapter_digest(folder: Path) -> bytes:
     """Of any adapter's files, whatever an engine makes of them."""
-    values = {key: value for key, value in read_json(folder / _CONFIG).items() if key not in _NOTES}
+    values = {key: value for key, value in read_json(folder / CONFIG).items() if key not in _NOTES}
     if isinstance(values.get("target_modules"), list):  # PEFT saves a set, in any order
         values["target_modules"] = sorted(values["target_modules"], key=str)
     return digest(adapter_config=json.dumps(values, sort_keys=True), weights=stored_digest(_weight_files(folder)))
@@ -161,19 +162,27 @@ def _read_config(path: Path) -> _Config:
         is_variant = (key.startswith("use_") or key.endswith("_config")) and key not in _PLAIN_OPTIONS
         if value and (key in _FEATURES or is_variant):
             raise ConfigError(f"{_FEATURES.get(key, 'this variant of LoRA')} ({key}) is not supported")
-    return parse(_Config, values, _CONFIG)
+    return parse(_Config, values, CONFIG)
 
 
 def _read_tensors(path: Path) -> dict[str, Tensor]:
     if not path.exists() and path.with_suffix(".bin").exists():
-        raise ConfigError(f"adapter_model.bin is a pickle, which is never loaded; save it as {_WEIGHTS}")
+        raise ConfigError(f"adapter_model.bin is a pickle, which is never loaded; save it as {WEIGHTS}")
     try:
-        tensors = load(path.read_bytes())  # not mapped, or the weights could change after their digest is taken
+        tensors = _map_a_copy(path)
     except (OSError, SafetensorError) as error:
         raise ConfigError(f"cannot read {path}: {error}") from None
     if not tensors:
-        raise ConfigError(f"{_WEIGHTS} holds no tensors")
+        raise ConfigError(f"{WEIGHTS} holds no tensors")
     return tensors
+
+
+def _map_a_copy(path: Path) -> dict[str, Tensor]:
+    """The file itself could change after its digest is taken. Parsing it from bytes would hold the GIL for long."""
+    with path.open("rb") as file, os.fdopen(os.memfd_create("adapter"), "wb") as copy:
+        shutil.copyfileobj(file, copy)
+        copy.flush()
+        return load_file(f"/proc/self/fd/{copy.fileno()}")
 
 
 def _target_of(tensor_name: str) -> str:
@@ -188,7 +197,7 @@ def _updates(target: str, tensors: dict[str, Tensor], config: _Config) -> dict[s
         return _updates_of_experts(match[1], a, b, config, is_wrapped=bool(match[2]))
     name = f"{target}.weight" if _names(config.target_parameters, f"{target}.weight") else target
     if name == target and not config.selects(target):
-        raise ConfigError(f"there are weights for {target}, which {_CONFIG} does not target")
+        raise ConfigError(f"there are weights for {target}, which {CONFIG} does not target")
     _check_rank(target, a, b, config.rank(name))
     return {target: Update(a, b, config.scale(name))}
 
@@ -197,7 +206,7 @@ def _updates_of_experts(experts: str, a: Tensor, b: Tensor, config: _Config, *, 
     """PEFT does not name the parameter. It wraps the module once for each that is targeted, in the module's order."""
     targeted = [name for name in ("gate_up_proj", "down_proj") if _names(config.target_parameters, f"{experts}.{name}")]
     if len(targeted) <= is_wrapped:
-        raise ConfigError(f"there are weights for {experts}, which {_CONFIG} does not target")
+        raise ConfigError(f"there are weights for {experts}, which {CONFIG} does not target")
     name = targeted[0 if is_wrapped else -1]
     rank, scale = config.rank(f"{experts}.{name}"), config.scale(f"{experts}.{name}")
     count = max(1, len(a) // rank)

@@ -77,6 +77,19 @@ def adapt_experts(experts: nn.Module, projection: str, stack: Stack, selection: 
     _hold(lora, stack, selection)
 
 
+@torch.inference_mode()
+def write(module: Any, projection: str, columns: slice, a: Tensor, b: Tensor) -> None:
+    """In place. `a` and `b` are the whole model's, and are cut here as the module's own matrices were."""
+    holder = module.get_submodule(f"{projection}_lora") if projection else module
+    whole = {"lora_a": a, "lora_b": b}
+    for name, dim, kept in vars(holder).get("cuts", ()):
+        if name in whole:
+            whole[name] = torch.cat([whole[name].narrow(dim, own.start, len(own)) for own in kept], dim)
+    all_b = module.weight[:, -len(holder.lora_owners) :] if isinstance(holder, _LoraRouter) else holder.lora_b
+    holder.lora_a[..., columns, :].copy_(whole["lora_a"])
+    all_b[..., columns].copy_(whole["lora_b"])
+
+
 def _hold(module: nn.Module, stack: Stack, selection: Selection) -> None:
     for name, tensor in stack._asdict().items():
         module.register_buffer(f"lora_{name}", tensor, persistent=False)

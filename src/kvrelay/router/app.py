@@ -8,10 +8,11 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_l
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from kvrelay.router.call import Call
 from kvrelay.router.router import Router
+from kvrelay.web.adapters import LOAD_ROUTE, UNLOAD_ROUTE
 from kvrelay.web.drain import is_stopping
 from kvrelay.web.guards import add_guards
 from kvrelay.web.responder import Responder
@@ -49,6 +50,12 @@ def _add_relayed_routes(app: FastAPI, router: Router) -> None:
     @app.post("/cache/delete")
     async def steer(request: Request) -> Response:
         return Responder(partial(router.steer, await Call.read(request)))
+
+    @app.post(LOAD_ROUTE)
+    @app.post(UNLOAD_ROUTE)
+    async def change_adapter(request: Request) -> Response:
+        """It goes on if the client leaves, or only some servers might get it."""
+        return PlainTextResponse(await router.change_adapter(await Call.read(request)))
 
     @app.get("/v1/responses/{response_id}")
     @app.delete("/v1/responses/{response_id}")

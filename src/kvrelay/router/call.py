@@ -32,6 +32,8 @@ class Call:
     query: str = ""
     as_sent: bytes | None = None
     """The body, while it is unchanged."""
+    adapter_version: int = 0
+    """If not 0, its model is an adapter that has been loaded or unloaded through this router."""
 
     @classmethod
     async def read(cls, request: Request) -> Self:
@@ -65,7 +67,7 @@ class Call:
 
     @property
     def prompt(self) -> Prompt:
-        return read_prompt(self.fields, dict(reversed(self.headers)).get("x-cache-salt"))
+        return read_prompt(self.fields, dict(reversed(self.headers)).get("x-cache-salt"), self.adapter_version)
 
     @property
     def is_streamed(self) -> bool:

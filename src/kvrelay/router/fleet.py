@@ -67,7 +67,7 @@ class Fleet:
 
     async def _first_reply(self, call: Call, stack: AsyncExitStack) -> Reply:
         tried: list[Backend] = []
-        fault = no_server()
+        fault: HttpError = no_server()
         while len(tried) < MAX_ATTEMPTS and (candidates := self._candidates(tried)):
             placement = self._policy.place(candidates, call)
             tried.append(backend := placement.server)
@@ -78,6 +78,10 @@ class Fleet:
                 return reply
             except ServerFault as error:
                 fault = error if was_up else fault
+            except HttpError as error:
+                if not (call.adapter_version and error.status == 404):
+                    raise
+                fault = error  # a server that has started since the adapter was loaded lacks it
             finally:
                 if reply is None:
                     placement.settle(False)

@@ -56,9 +56,9 @@ class Prompt:
         return self.lengths[-1]
 
 
-def read_prompt(fields: Mapping[str, Any], header_salt: str | None) -> Prompt:
+def read_prompt(fields: Mapping[str, Any], header_salt: str | None, adapter_version: int = 0) -> Prompt:
     """Of a body of any API, which nobody has checked. A batch counts as its first prompt."""
-    scope = [fields.get("model"), fields.get("cache_salt") or header_salt, fields.get("lora_request")]
+    scope = [fields.get("model"), fields.get("cache_salt") or header_salt, fields.get("lora_request"), adapter_version]
     prompt = fields.get("prompt")
     if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
         prompt = prompt[0]

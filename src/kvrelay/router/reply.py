@@ -45,6 +45,14 @@ async def read_reply(backend: Backend, response: aiohttp.ClientResponse, api: Ap
     return Reply(backend, first, events)
 
 
+async def read_text(backend: Backend, response: aiohttp.ClientResponse) -> str:
+    """For a route that does not answer in JSON. It raises as `read_reply` does."""
+    body = await _whole(backend, response)
+    if response.status != 200:
+        raise _refusal(response.status, body)
+    return body.decode(errors="replace")
+
+
 def parse(document: bytes) -> Json:
     """Empty if it is not a JSON object."""
     try:

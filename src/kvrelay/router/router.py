@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import aiohttp
 
 from kvrelay.config.settings import SHUTDOWN_TIMEOUT_S
+from kvrelay.router.adapters import FleetAdapters
 from kvrelay.router.backend import Backend
 from kvrelay.router.call import Call
 from kvrelay.router.disaggregation import Disaggregation
@@ -42,6 +43,7 @@ class Router:
             lambda url: Backend(url, session, options.reply_timeout_s, options.api_key),
         )
         self._computing = context if options.context_servers else self._servers
+        self._adapters = FleetAdapters()
         self.stored = StoredResponses(self._servers)
         self.disaggregation = Disaggregation(context, self._servers) if options.context_servers else None
 
@@ -54,14 +56,17 @@ class Router:
         return any(backend.is_up for backend in self._servers.backends)
 
     async def generate(self, call: Call, writer: Writer) -> None:
-        call = await self.stored.with_items(call)
+        call = self._adapters.versioned(await self.stored.with_items(call))
         await (self.disaggregation.respond(call, writer) if self.disaggregation else self._servers.relay(call, writer))
 
     async def look_up(self, call: Call, writer: Writer) -> None:
-        await self._for_lookups.relay(await self.stored.with_items(call), writer)
+        await self._for_lookups.relay(self._adapters.versioned(await self.stored.with_items(call)), writer)
 
     async def steer(self, call: Call, writer: Writer) -> None:
-        await steer(self.backends, self._computing, call, writer)
+        await steer(self.backends, self._computing, self._adapters.versioned(call), writer)
+
+    async def change_adapter(self, call: Call) -> str:
+        return await self._adapters.change(self.backends, call)
 
     async def watch_servers(self) -> None:
         """Returns once each has been checked."""

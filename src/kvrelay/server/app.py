@@ -11,6 +11,7 @@ from kvrelay.config.settings import RESPONSE_STORE_BYTES
 from kvrelay.errors import RequestError
 from kvrelay.frontend.frontend import Frontend
 from kvrelay.pool.config import PoolConfig
+from kvrelay.server.adapters import ADAPTER_BODIES, adapter_routes
 from kvrelay.server.fields import ReleaseBody
 from kvrelay.server.messages.body import CountBody, MessagesBody
 from kvrelay.server.messages.routes import Messages
@@ -44,6 +45,7 @@ _BODIES: dict[str, type[BaseModel]] = {
     "/detokenize": DetokenizeBody,
     "/release_handoff": ReleaseBody,
     **STEERING_BODIES,
+    **ADAPTER_BODIES,
 }
 
 
@@ -56,7 +58,7 @@ def create_app(
 ) -> FastAPI:
     """Whoever serves it reports each request to `app.state.count_http`."""
     app = FastAPI(title="kvrelay", version=__version__, openapi_url=None)
-    model = ServedModel(model_name, frontend.info)
+    model = ServedModel(model_name, frontend.info, frontend.adapters)
     preparer, metrics = Preparer(frontend, model), ServerMetrics(frontend, model, pool)
     app.state.count_http = metrics.count_http
     app.include_router(_completion_routes(preparer))
@@ -64,11 +66,12 @@ def create_app(
     app.include_router(_message_routes(preparer))
     app.include_router(steering_routes(preparer))
     app.include_router(_model_routes(model))
+    app.include_router(adapter_routes(frontend.adapters, model_name))
     app.include_router(_operator_routes(frontend, metrics))
 
     @app.get("/openapi.json", include_in_schema=False)
     async def openapi() -> Response:
-        return JSONResponse(describe(app, _BODIES, list(model.cards)))
+        return JSONResponse(describe(app, _BODIES, model.names))
 
     add_guards(app, api_key)
     return app
@@ -109,11 +112,11 @@ def _model_routes(model: ServedModel) -> APIRouter:
     @routes.get("/v1/models")
     async def list_models() -> Response:
         """The model, and then its adapters."""
-        return JSONResponse({"object": "list", "data": list(model.cards.values())})
+        return JSONResponse({"object": "list", "data": list(map(model.card, model.names))})
 
     @routes.get("/v1/models/{name:path}")
     async def get_model(name: str) -> Response:
-        return JSONResponse(model.cards[model.require(name)])
+        return JSONResponse(model.card(model.require(name)))
 
     @routes.get("/server_info", include_in_schema=False)
     @routes.get("/model_info", include_in_schema=False)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
+from functools import partial
 
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -20,12 +21,13 @@ FOLDER_TIMEOUT_S = 1
 
 class ServerMetrics:
     def __init__(self, frontend: Frontend, model: ServedModel, pool: PoolConfig | None) -> None:
-        frontend.metrics.name_models(model.name, frontend.info.adapters)
         self._folders = FolderCollector(pool)
         self._registry = CollectorRegistry()
         for collector in (EngineCollector(frontend.engine), self._folders, frontend.metrics.registry):
             self._registry.register(collector)
-        self.count_http = RequestCounter("kvrelay_http_requests_total", self._registry, list(model.cards))
+        self.count_http = RequestCounter("kvrelay_http_requests_total", self._registry, model.names)
+        frontend.adapters.watch(partial(frontend.metrics.name_models, model.name))
+        frontend.adapters.watch(lambda adapters: self.count_http.name_models([model.name, *adapters]))
 
     async def scrape(self) -> bytes:
         await self._folders.refresh()

@@ -69,6 +69,32 @@ def test_a_salt_and_an_adapter_each_keep_their_pages_apart(engine, model, adapte
     ]
 
 
+def test_an_adapter_is_loaded_and_unloaded(pb, model, adapter):
+    prompt, asked = random_prompt(65, seed=202), {"lora_id": 7, "lora_name": "late", "source_path": str(adapter)}
+    with Cluster() as cluster:
+        engine = OpenEngineServer(pb, cluster, model, "--lora-root", str(adapter)).wait_ready()
+        assert engine.call("GetModelInfo").supports_lora and engine.call("GetServerInfo").capacity.max_loras == 4
+        assert [engine.call("LoadLora", adapter=asked).already_loaded for _ in range(2)] == [False, True]
+        replies = [engine.complete(prompt, lora_name="late") for _ in range(2)]
+        assert [each.tokens() for each in replies] == [peft_tokens(model, adapter, prompt)] * 2
+        assert [each.usage.cached_prompt_tokens for each in replies] == [0, 64]
+
+        other = {"lora_id": 8, "lora_name": "other", "source_path": str(adapter / "absent")}
+        for change, code in [
+            *(({name: value}, StatusCode.ALREADY_EXISTS) for name, value in asked.items()),
+            ({}, StatusCode.NOT_FOUND),
+            ({"lora_id": 0}, StatusCode.INVALID_ARGUMENT),
+            ({"source_path": "."}, StatusCode.INVALID_ARGUMENT),
+            ({"source_path": str(model)}, StatusCode.INVALID_ARGUMENT),
+        ]:
+            assert refusal_of(engine.call, "LoadLora", adapter=other | change)[0] == code, change
+
+        (listed,) = engine.call("ListLoras").adapters
+        assert listed == engine.call("UnloadLora", lora_name="late").adapter == pb.LoraAdapter(**asked)
+        assert refusal_of(engine.call, "UnloadLora", lora_name="late")[0] == StatusCode.NOT_FOUND
+        assert failure_of(engine.generate(prompt, lora_name="late"))[0] == StatusCode.NOT_FOUND
+
+
 def test_a_prompt_may_be_text_and_a_reply_may_have_none(engine, model, tokenizer):
     expected = reference_tokens(model, tokenizer.encode("Grüße aus Paris"))
     assert engine.complete("Grüße aus Paris").tokens() == expected
@@ -212,7 +238,7 @@ def test_the_server_says_what_it_is_and_what_it_lacks(pb, engine):
     assert not engine.call("GetKvEventSources").sources
     assert refusal_of(engine.call, "GetModelInfo", model="another")[0] == StatusCode.NOT_FOUND
     assert failure_of(engine.call("SubscribeKvEvents"))[0] == UNIMPLEMENTED
-    assert {refusal_of(engine.call, name)[0] for name in ("LoadLora", "UnloadLora")} == {UNIMPLEMENTED}
+    assert {refusal_of(engine.call, name)[0] for name in ("LoadLora", "UnloadLora")} == {StatusCode.FAILED_PRECONDITION}
 
     health = engine.call("Health", include_inference_probe=True)
     assert [each.name for each in health.checks] == ["scheduler", "inference_probe", "kv_pool"]

@@ -9,6 +9,8 @@ import torch
 from kvrelay.core.changes import CacheChanges
 from kvrelay.core.messages import (
     Abort,
+    AdapterAnswer,
+    AdapterCommand,
     Command,
     ReleaseHandoff,
     ResetCache,
@@ -91,6 +93,7 @@ class DataParallelEngine:
         self._statuses: dict[int, _Status] = {}
         self._outputs: list[Output] = []
         self._changes: list[CacheChanges] = []
+        self._adapter_answers: list[AdapterAnswer] = []
         self._calls: dict[int, tuple[int, list[Steered]]] = {}
         """Of each steering call: how many owners were asked, and their answers so far."""
 
@@ -118,6 +121,9 @@ class DataParallelEngine:
         self._chooser.forget_caches()
         self._tell_all(ResetCache())
 
+    def manage_adapters(self, command: AdapterCommand) -> None:
+        self._tell_all(command)
+
     def step(self) -> bool:
         progressed = self._own.step() | self._lockstep.end_round()
         outputs, answers = self._own.take_outputs(), self._own.take_answers()
@@ -127,6 +133,7 @@ class DataParallelEngine:
                 outputs += [*status.update.tokens, *status.update.failures]
                 answers += status.update.answers
                 self._changes += status.update.changes
+                self._adapter_answers += status.update.adapter_answers
         for answer in answers:
             self._calls[answer.request_id][1].append(answer)
         for output in outputs:
@@ -142,6 +149,10 @@ class DataParallelEngine:
     def take_answers(self) -> list[Steered]:
         done = [request_id for request_id, (asked, answers) in self._calls.items() if len(answers) == asked]
         return [_merged(self._calls.pop(request_id)[1]) for request_id in done]
+
+    def take_adapter_answers(self) -> list[AdapterAnswer]:
+        answers, self._adapter_answers = self._adapter_answers, []
+        return answers + self._own.take_adapter_answers()
 
     def take_changes(self) -> list[CacheChanges]:
         changes, self._changes = self._changes, []

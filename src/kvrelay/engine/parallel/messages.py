@@ -7,6 +7,7 @@ from typing import Any, Protocol, Self
 import msgspec
 
 from kvrelay.connector.values import LoadReport, SchedulerOutput
+from kvrelay.core.messages import AdapterAnswer, WriteAdapter
 from kvrelay.core.request import Source
 from kvrelay.core.sampling import SamplingParams
 from kvrelay.core.step import Chunk, Draw, StepPlan
@@ -103,7 +104,7 @@ class Report(msgspec.Struct, frozen=True, array_like=True):
         return LoadReport(self.reservation_id, self.arrived, self.sources, self.unsafe_pages, self.was_skipped)
 
 
-class News(msgspec.Struct, frozen=True):
+class News(msgspec.Struct, tag=True, frozen=True):
     """Of one worker of one follower."""
 
     worker: int
@@ -133,8 +134,8 @@ def _to_array(kind: type, value: Any) -> object:
     return array("i", value)
 
 
-Order = Launch | Start | StartHandoffs | WaitForSave | TrimLoad | EncodeImage | DropImage
+Order = Launch | Start | StartHandoffs | WaitForSave | TrimLoad | EncodeImage | DropImage | WriteAdapter
 
 encode = msgspec.msgpack.Encoder(enc_hook=_from_array).encode
 decode_order = msgspec.msgpack.Decoder(Order, dec_hook=_to_array).decode
-decode_news = msgspec.msgpack.Decoder(News).decode
+decode_news = msgspec.msgpack.Decoder(News | AdapterAnswer).decode

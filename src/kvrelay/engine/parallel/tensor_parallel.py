@@ -13,9 +13,10 @@ from typing import Any, Generic, TypeVar, cast, get_type_hints
 
 from kvrelay.connector.halves import KvCacheConnectorWorker
 from kvrelay.connector.values import LoadReport
+from kvrelay.core.messages import AdapterAnswer, WriteAdapter
 from kvrelay.core.stats import add_values
 from kvrelay.core.step import StepPlan
-from kvrelay.engine.engine import Executor, LaunchedStep
+from kvrelay.engine.engine import AdapterWriter, Executor, LaunchedStep
 from kvrelay.engine.handoff.orders import HandoffOrders, TakesHandoffs
 from kvrelay.engine.parallel.messages import (
     DropImage,
@@ -50,6 +51,7 @@ class Followers:
     def __init__(self, links: Sequence[Link]) -> None:
         self._links = links
         self._workers: list[WorkerOnAllRanks] = []
+        self.adapter_answers: list[AdapterAnswer] = []
 
     def tell(self, order: Order) -> None:
         data = encode(order)
@@ -59,7 +61,10 @@ class Followers:
     def listen(self) -> None:
         for rank, link in enumerate(self._links, 1):
             for news in map(decode_news, link.receive()):
-                self._workers[news.worker].hear(rank, news)
+                if isinstance(news, AdapterAnswer):
+                    self.adapter_answers.append(news)
+                else:
+                    self._workers[news.worker].hear(rank, news)
 
     def beside(self, local: KvCacheConnectorWorker) -> "WorkerOnAllRanks":
         """Call this for each worker, in the order in which the followers have theirs."""
@@ -102,6 +107,20 @@ class EncoderOnAllRanks:
 
     def seconds_for(self, placeholders: int) -> float:
         return self._local.seconds_for(placeholders)
+
+
+class WriterOnAllRanks:
+    def __init__(self, local: AdapterWriter, followers: Followers) -> None:
+        self._local, self._followers = local, followers
+
+    def begin(self, order: WriteAdapter) -> None:
+        self._followers.tell(order)
+        self._local.begin(order)
+
+    def take_answers(self) -> list[AdapterAnswer]:
+        self._followers.listen()
+        answers, self._followers.adapter_answers = self._followers.adapter_answers, []
+        return answers + self._local.take_answers()
 
 
 class WorkerOnAllRanks(TakesHandoffs):
@@ -219,8 +238,14 @@ def _on_all_ranks(reports: Sequence[LoadReport]) -> LoadReport:
 
 class Follower:
     def __init__(
-        self, executor: Executor, encoder: ImageEncoder, workers: Sequence[KvCacheConnectorWorker], link: Link
+        self,
+        executor: Executor,
+        encoder: ImageEncoder,
+        workers: Sequence[KvCacheConnectorWorker],
+        link: Link,
+        adapter_writer: AdapterWriter | None = None,
     ) -> None:
+        self._adapter_writer = adapter_writer
         self._executor, self._encoder, self._workers, self._link = executor, encoder, workers, link
         self._floors: list[dict[int, int]] = [{} for _ in workers]
         self._meta_types = [_meta_type(worker) for worker in workers]
@@ -233,6 +258,8 @@ class Follower:
             self._dispatch(order)
             # At once, since the result of a step counts only if its synchronous loads are reported by its end.
             is_active |= self._tell_news() | isinstance(order, Start | StartHandoffs)
+        for answer in self._adapter_writer.take_answers() if self._adapter_writer else ():
+            self._link.send(encode(answer))
         return self._tell_news() | is_active
 
     def _dispatch(self, order: Order) -> None:
@@ -255,6 +282,9 @@ class Follower:
                 self._encoder.begin(key, data, first)
             case DropImage(key):
                 self._encoder.drop(key)
+            case WriteAdapter():
+                assert self._adapter_writer is not None
+                self._adapter_writer.begin(order)
 
     def _tell_news(self) -> bool:
         has_told = False

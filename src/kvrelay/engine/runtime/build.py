@@ -10,20 +10,22 @@ import torch
 from kvrelay.config.settings import Settings
 from kvrelay.connector import CacheSpec, ConnectorContext, KvCacheLayout
 from kvrelay.connector.values import never_wake
+from kvrelay.core.adapters import Adapter
 from kvrelay.core.messages import Ready
 from kvrelay.core.tickets import Signer
 from kvrelay.core.traits import ModelTraits
 from kvrelay.engine.cache.manager import CacheManager
 from kvrelay.engine.cache.pages import PageAllocator
 from kvrelay.engine.commands import Commandable
-from kvrelay.engine.engine import Engine, Executor
+from kvrelay.engine.engine import AdapterWriter, Engine, Executor
 from kvrelay.engine.executor.executor import ModelExecutor
 from kvrelay.engine.executor.memory import KvMemory, count_pages
 from kvrelay.engine.executor.warmup import Timing, prepare_model
 from kvrelay.engine.parallel.collectives import TorchGroup
 from kvrelay.engine.parallel.data_parallel import DataParallelEngine, Lockstep
 from kvrelay.engine.parallel.rank_chooser import RankChooser
-from kvrelay.engine.parallel.tensor_parallel import EncoderOnAllRanks, ExecutorOnAllRanks, Followers
+from kvrelay.engine.parallel.tensor_parallel import EncoderOnAllRanks, ExecutorOnAllRanks, Followers, WriterOnAllRanks
+from kvrelay.engine.runtime.adapter_writer import SlotWriter
 from kvrelay.engine.runtime.connectors import (
     ConnectorSetup,
     Workers,
@@ -37,6 +39,7 @@ from kvrelay.engine.scheduler.scheduler import Scheduler
 from kvrelay.errors import ConfigError, EngineError
 from kvrelay.model.assemble import assemble
 from kvrelay.model.load import pick_device
+from kvrelay.model.lora import AdapterSlots
 from kvrelay.model.paged_model import PagedModel
 from kvrelay.pool.config import MooncakeStoreConfig
 from kvrelay.system.sizes import MIB
@@ -58,11 +61,14 @@ class RankComponents:
     num_spare: int
     workers: Workers
     ready: Ready
+    adapter_writer: AdapterWriter | None
 
 
 def build_components(
     settings: Settings, placement: RankPlacement | None = None, wake: Callable[[], None] = never_wake
 ) -> RankComponents:
+    if settings.lora_root and not settings.lora_root.is_dir():
+        raise ConfigError(f"lora_root {settings.lora_root} is not a folder")
     signer = Signer() if settings.cache_transceiver_config else None  # before the model takes minutes to load
     group, device = placement or (None, pick_device(settings.device))
     model, fingerprint = assemble(settings, device, group)
@@ -90,7 +96,14 @@ def build_components(
     if group:
         group.all_gather_object(True, bool)  # so that no request finds a rank still waiting for the pool
     ready = _describe(settings, model, spec, traits, num_pages, pool)
-    return RankComponents(settings, traits, executor, compiler, timing, num_pages, num_spare, workers, ready)
+    slots, root = model.attached.adapters, settings.lora_root
+    writer = SlotWriter(slots, root, device, wake) if root and isinstance(slots, AdapterSlots) else None
+    return RankComponents(settings, traits, executor, compiler, timing, num_pages, num_spare, workers, ready, writer)
+
+
+def _adapters(model: PagedModel) -> dict[str, Adapter]:
+    digests = model.attached.adapters.digests if model.attached.adapters else {}
+    return {name: Adapter(slot, digest) for slot, (name, digest) in enumerate(digests.items(), 1)}
 
 
 def _traits(settings: Settings, model: PagedModel) -> ModelTraits:
@@ -101,11 +114,10 @@ def _traits(settings: Settings, model: PagedModel) -> ModelTraits:
         vocab_size=model.config.vocab_size,
         max_seq_len=settings.max_seq_len or model.context.default,
         eos_tokens=model.eos_tokens,
-        adapters=model.attached.adapters.digests if model.attached.adapters else {},
         image_token=model.vision.image_token if model.vision else -1,
         max_drafts=model.max_drafts,
         attention_share=model.attention_share,
-    )
+    ).with_adapters(_adapters(model))
 
 
 def _count_pages(
@@ -153,6 +165,7 @@ def _describe(
         f"{size} {'attention-DP owners' if settings.enable_attention_dp else 'tensor-parallel ranks'}": size > 1,
         f"up to {traits.max_drafts} draft tokens": speculation,
         "images": model.vision,
+        f"room for {settings.max_loras} adapters of rank {settings.max_lora_rank}": settings.lora_root,
         "hand-offs": settings.cache_transceiver_config,
     }
     return Ready(
@@ -166,7 +179,7 @@ def _describe(
         kv_bytes_per_token=len(spec.groups) * spec.kv_bytes // spec.tokens_per_block,
         weight_bytes=model.weight_bytes,
         pool=pool.description if pool else None,
-        adapters=tuple(traits.adapters),
+        adapters=_adapters(model),
         features=tuple(words for words, is_on in features.items() if is_on),
     )
 
@@ -208,12 +221,15 @@ def make_engine(
     scheduler = Scheduler(settings, traits, cache, connector, clock, workers.tickets, compile_grammar, encoder)
     if components.timing:
         scheduler.estimator.record(*components.timing)
-    return Engine(scheduler, executor, connector, workers.capacity, workers.handoff, on_shutdown)
+    return Engine(
+        scheduler, executor, connector, workers.capacity, workers.handoff, on_shutdown, components.adapter_writer
+    )
 
 
 def _lead_followers(components: RankComponents, launcher: RankLauncher) -> Engine:
     followers = Followers(launcher.links)
-    spread = replace(components, workers=components.workers.on_all_ranks(followers))
+    writer = components.adapter_writer and WriterOnAllRanks(components.adapter_writer, followers)
+    spread = replace(components, workers=components.workers.on_all_ranks(followers), adapter_writer=writer)
     encoder = EncoderOnAllRanks(components.executor.images, followers)
     return make_engine(spread, ExecutorOnAllRanks(components.executor, followers), launcher.shutdown, encoder)
 

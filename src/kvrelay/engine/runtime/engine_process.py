@@ -94,7 +94,8 @@ class EngineLoop:
 
     def _send_update(self) -> None:
         update = take_update(self._engine)
-        if update.tokens or update.failures or update.answers or update.changes or update.stats != self._sent:
+        has_news = update.tokens or update.failures or update.answers or update.changes or update.adapter_answers
+        if has_news or update.stats != self._sent:
             _send(self._connection, update)
             self._sent = update.stats
 

@@ -80,7 +80,8 @@ def _own_requests(components: "RankComponents", placement: "RankPlacement", link
 def _follow_plans(components: "RankComponents", link: RankLink) -> None:
     from kvrelay.engine.parallel.tensor_parallel import Follower
 
-    follower = Follower(components.executor, components.executor.images, components.workers.in_order(), link)
+    executor, workers = components.executor, components.workers.in_order()
+    follower = Follower(executor, executor.images, workers, link, components.adapter_writer)
     last_active = time.monotonic()
     while True:
         # An order wakes it at once. The end of a transfer is looked for less often, the longer that has taken.

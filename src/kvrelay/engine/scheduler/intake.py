@@ -1,8 +1,10 @@
 """Refuses, on arrival and with the numbers, a request that could never be served."""
 
 from bisect import bisect_right
+from collections.abc import Mapping
 
 from kvrelay.config.settings import Settings
+from kvrelay.core.adapters import Adapter
 from kvrelay.core.request import Request, check_ids
 from kvrelay.core.step import BASE_MODEL
 from kvrelay.core.traits import ModelTraits
@@ -26,11 +28,15 @@ class Intake:
         content = Content(request, self._cache.spec.tokens_per_block, traits)
         return Sequence(content, max_tokens, stop_tokens, adapter, traits.max_drafts)
 
+    def name_adapters(self, adapters: Mapping[str, Adapter]) -> None:
+        """For requests to come. Those that are here keep the slot and the digest that they were given."""
+        self._traits = self._traits.with_adapters(adapters)
+
     def _adapter_number(self, name: str | None) -> int:
-        names = list(self._traits.adapters)
-        if name is not None and name not in names:
-            raise RequestError("model", f"there is no adapter {name[:200]!r}; this server has {names or 'none'}")
-        return BASE_MODEL if name is None else names.index(name) + 1
+        slots = self._traits.adapter_slots
+        if name is not None and name not in slots:
+            raise RequestError("model", f"there is no adapter {name[:200]!r}; this server has {list(slots) or 'none'}")
+        return BASE_MODEL if name is None else slots[name]
 
     def _check_images(self, request: Request) -> None:
         if request.images and self._traits.image_token < 0:

@@ -3,10 +3,12 @@
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from operator import attrgetter
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from kvrelay.core.changes import Block, BlockName, CacheChanges
 
@@ -29,7 +31,7 @@ class Batch(NamedTuple):
 
 
 class EventLog:
-    """One thread adds, and any may read. Several attention-DP owners appear as one cache, as they have one address."""
+    """Safe to use from any thread. Several attention-DP owners appear as one cache, as they have one address."""
 
     def __init__(self, max_batches: int) -> None:
         self.on_batch: Callable[[Batch], None] = lambda batch: None
@@ -37,18 +39,33 @@ class EventLog:
         self._batches = deque([Batch(0, time.time(), True, [], [])])  # whatever an earlier server here held is gone
         self._blocks: dict[BlockName, Block] = {}
         self._copies: Counter[BlockName] = Counter()
+        self._adapters: Mapping[str, bytes] = {}
         self._lock = threading.Lock()
+        self._writing = threading.Lock()
+        """Held through `on_batch`, so that batches are published one at a time and in order."""
 
     def add(self, changes: CacheChanges) -> None:
-        with self._lock:
-            removed = list(filter(self._remove, changes.removed))
-            clears = bool(removed) and not self._blocks
-            stored = list(filter(self._store, changes.stored))
-            if not (removed or stored):
-                return
-            batch = Batch(self._batches[-1].number + 1, time.time(), clears, [] if clears else removed, stored)
-            self._keep(batch)
-        self.on_batch(batch)
+        with self._writing:
+            with self._lock:
+                removed = [block.name for block in self._shown(filter(None, map(self._remove, changes.removed)))]
+                clears = bool(removed) and not self._blocks
+                batch = self._append(clears, removed, self._shown(filter(self._store, changes.stored)))
+            if batch:
+                self.on_batch(batch)
+
+    def name_adapters(self, digests: Mapping[str, bytes]) -> None:
+        """Subscribers know an adapter by its name, so they see a block only while some name leads to its weights."""
+        with self._writing:
+            with self._lock:
+                blocks = [block for block in self._blocks.values() if block.adapter_digest]
+                before = {block.name: block.adapter for block in self._shown(blocks)}
+                self._adapters = digests
+                after = {block.name: block for block in self._shown(blocks)}
+                removed = [name for name in before if name not in after or after[name].adapter != before[name]]
+                stored = {name: block for name, block in after.items() if before.get(name) != block.adapter}
+                batch = self._append(False, removed, list(_parents_first(stored)))
+            if batch:
+                self.on_batch(batch)
 
     def since(self, number: int) -> list[Batch] | None:
         """The batches from `number` on. None if they are no longer kept, or the number is an earlier server's."""
@@ -59,20 +76,31 @@ class EventLog:
     def snapshot(self) -> Batch:
         """Stands for all batches so far."""
         with self._lock:
-            number, blocks = self._batches[-1].number, self._blocks.copy()
-        return Batch(number, time.time(), True, [], list(_parents_first(blocks)))
+            number, blocks, adapters = self._batches[-1].number, self._blocks.copy(), self._adapters
+        return Batch(number, time.time(), True, [], _as_named(_parents_first(blocks), adapters))
+
+    def _shown(self, blocks: Iterable[Block]) -> list[Block]:
+        return _as_named(blocks, self._adapters)
+
+    def _append(self, clears: bool, removed: list[BlockName], stored: list[Block]) -> Batch | None:
+        if not (removed or stored):
+            return None
+        batch = Batch(self._batches[-1].number + 1, time.time(), clears, [] if clears else removed, stored)
+        self._keep(batch)
+        return batch
 
     def _store(self, block: Block) -> bool:
         self._copies[block.name] += 1
         self._blocks.setdefault(block.name, block)
         return self._copies[block.name] == 1
 
-    def _remove(self, name: BlockName) -> bool:
+    def _remove(self, name: BlockName) -> Block | None:
+        """The block, if that was its last copy."""
         self._copies[name] -= 1
         if self._copies[name]:
-            return False
-        del self._copies[name], self._blocks[name]
-        return True
+            return None
+        del self._copies[name]
+        return self._blocks.pop(name)
 
     def _keep(self, batch: Batch) -> None:
         batches = self._batches
@@ -108,6 +136,17 @@ def attention_kind(block: Block) -> str:
 def extra_keys(block: Block) -> list[str | tuple[str, int]]:
     """vLLM sends the salt itself. We send its digest, since whoever knows a salt can use and delete its pages."""
     return [key for key in (block.adapter, *block.images, block.tenant if block.parent is None else None) if key]
+
+
+def _as_named(blocks: Iterable[Block], adapters: Mapping[str, bytes]) -> list[Block]:
+    """Each under a name that its adapter's weights have now. Those whose weights have none are left out."""
+    names, named = {digest: name for name, digest in adapters.items()}, []
+    for block in blocks:
+        if block.adapter_digest is None or adapters.get(block.adapter or "") == block.adapter_digest:
+            named.append(block)
+        elif block.adapter_digest in names:
+            named.append(replace(block, adapter=names[block.adapter_digest]))
+    return named
 
 
 def _parents_first(blocks: dict[BlockName, Block]) -> Iterator[Block]:

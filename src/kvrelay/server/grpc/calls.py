@@ -8,6 +8,7 @@ from grpc import StatusCode
 from grpc.aio import ServicerContext
 
 from kvrelay.errors import KvRelayError, OverloadedError, RequestError
+from kvrelay.frontend.adapters import AdapterExists, AdapterMissing, LoadingIsOff
 from kvrelay.web.exchange import Report, exchanging
 from kvrelay.web.responder import WRITE_TIMEOUT_S
 
@@ -59,6 +60,12 @@ def _code_of(error: Exception) -> StatusCode:
     match error:
         case StatusError():
             return error.code
+        case LoadingIsOff():
+            return StatusCode.FAILED_PRECONDITION
+        case AdapterExists():
+            return StatusCode.ALREADY_EXISTS
+        case AdapterMissing():
+            return StatusCode.NOT_FOUND
         case RequestError():
             return StatusCode.INVALID_ARGUMENT
         case OverloadedError():

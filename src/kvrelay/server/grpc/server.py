@@ -46,7 +46,7 @@ class GrpcServer:
         api_key: str | None,
         reports: Sequence[Report],
     ) -> None:
-        frontend.metrics.name_models(model_name, frontend.info.adapters)
+        frontend.adapters.watch(partial(frontend.metrics.name_models, model_name))
         self._add_services = add_services
         self._served_at = partial(Served, frontend, settings, model_name, reports=[log_exchange, *reports])
         self._interceptors = [RequireApiKey(api_key)] if api_key else []

@@ -2,7 +2,6 @@
 
 import uuid
 from collections.abc import Iterable
-from pathlib import Path
 
 import grpc
 from grpc import StatusCode
@@ -12,7 +11,7 @@ from openengine.v1.openengine_pb2_grpc import add_ControlServicer_to_server, add
 
 from kvrelay.errors import EngineError, RequestError
 from kvrelay.server.grpc.calls import StatusError, errors_as_status, write
-from kvrelay.server.grpc.openengine import events, info
+from kvrelay.server.grpc.openengine import adapters, events, info
 from kvrelay.server.grpc.openengine.health import health
 from kvrelay.server.grpc.openengine.inference import Inference
 from kvrelay.server.grpc.openengine.replies import engine_error
@@ -22,7 +21,6 @@ from kvrelay.server.grpc.served import Served
 from kvrelay.server.grpc.subscription import EVENTS_ARE_OFF, subscribe
 from kvrelay.web.drain import STOP_REASON
 
-_FIXED_ADAPTERS = "adapters are given at start-up, with --lora"
 _SESSION_FIELDS = {"disaggregated_params": "kv_session", "kv.session": "kv_session"}
 
 
@@ -62,17 +60,19 @@ class Control:
             was_open = self._abort(request)
         return lifecycle_pb2.AbortResponse(status=f"ABORT_STATUS_{'ABORTED' if was_open else 'ALREADY_FINISHED'}")
 
-    async def LoadLora(self, request: object, context: ServicerContext) -> None:
-        await context.abort(StatusCode.UNIMPLEMENTED, f"LoadLora is not supported: {_FIXED_ADAPTERS}")
+    async def LoadLora(self, request: lora_pb2.LoadLoraRequest, context: ServicerContext) -> lora_pb2.LoadLoraResponse:
+        async with errors_as_status(context, adapters.FIELD_NAMES):
+            return await adapters.load(self._served, request.adapter)
 
-    async def UnloadLora(self, request: object, context: ServicerContext) -> None:
-        await context.abort(StatusCode.UNIMPLEMENTED, f"UnloadLora is not supported: {_FIXED_ADAPTERS}")
+    async def UnloadLora(
+        self, request: lora_pb2.UnloadLoraRequest, context: ServicerContext
+    ) -> lora_pb2.UnloadLoraResponse:
+        async with errors_as_status(context):
+            return await adapters.unload(self._served, request.lora_name)
 
     async def ListLoras(self, request: object, context: ServicerContext) -> lora_pb2.ListLorasResponse:
-        response = lora_pb2.ListLorasResponse()
-        for number, (name, folder) in enumerate(self._served.settings.lora_adapters.items(), 1):
-            response.adapters.add(lora_id=number, lora_name=name, source_path=str(Path(folder).absolute()))
-        return response
+        loaded = self._served.frontend.adapters.current.values()
+        return lora_pb2.ListLorasResponse(adapters=map(adapters.describe, loaded))
 
     async def GetKvEventSources(
         self, request: kv_pb2.GetKvEventSourcesRequest, context: ServicerContext

@@ -41,6 +41,7 @@ def server_info(served: Served, instance_id: str) -> server_pb2.ServerInfo:
             total_kv_blocks=_total_blocks(served),
             max_running_requests=settings.max_batch_size,
             max_batched_tokens=settings.max_num_tokens,
+            max_loras=settings.max_loras if settings.lora_root else None,
         ),
     )
 
@@ -68,7 +69,7 @@ def model_info(served: Served) -> model_pb2.ModelInfo:
             supports_cache_salt=True,
             supports_prefix_cache_bypass=False,
         ),
-        supports_lora=False,  # true would promise LoadLora and UnloadLora too
+        supports_lora=settings.lora_root is not None,  # true promises LoadLora and UnloadLora too
         supports_multimodal=frontend.prompts.reads_images,
         reasoning_parser=settings.reasoning_parser,
         tool_call_parser=settings.tool_call_parser,

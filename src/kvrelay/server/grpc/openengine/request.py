@@ -92,7 +92,7 @@ class RequestReader:
         return self._images.expand(tokens, list(map(_image_source, request.media)), self._frontend.info.max_seq_len)
 
     def _adapter(self, name: str) -> str | None:
-        if name and name not in (adapters := self._frontend.info.adapters):
+        if name and name not in (adapters := self._frontend.adapters.current):
             raise StatusError(StatusCode.NOT_FOUND, f"lora_name: there is no adapter {name!r}, only {list(adapters)}")
         return name or None
 
