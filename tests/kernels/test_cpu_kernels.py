@@ -8,7 +8,7 @@ from kvrelay.checkpoint.architectures import DENSE, MIXTURES_OF_EXPERTS
 from kvrelay.kernels import native
 from kvrelay.kernels.checksum import multipliers, weighted_sums
 from kvrelay.kernels.linear_cpu import linear
-from kvrelay.model.cpu import fuse_norms, replace_half_products
+from kvrelay.model.cpu import fuse_norms, use_cpu_products
 from tests.support.kernel_fixtures import needs_kernels
 from tests.support.models import reference_model
 
@@ -153,5 +153,5 @@ class TestBuilding:
 def test_a_widened_convolution_equals_one_in_float32():
     convolution, pixels = torch.nn.Conv2d(3, 8, 4, stride=4).half(), torch.randn(2, 3, 8, 8).half()
     expected = torch.nn.functional.conv2d(pixels.float(), convolution.weight.float(), convolution.bias.float(), 4)
-    replace_half_products(convolution, torch.float16)
+    use_cpu_products(convolution, torch.float16)
     torch.testing.assert_close(convolution(pixels), expected.half())

@@ -5,6 +5,7 @@ import torch
 
 from kvrelay.checkpoint.eos import eos_tokens
 from kvrelay.kernels import native
+from kvrelay.kernels.latent import from_halves
 from kvrelay.model import experts, hook
 from kvrelay.model.load import load_module
 from kvrelay.model.paged_model import Attachments, PagedModel
@@ -19,6 +20,8 @@ VARIANTS = [
     ("phi3", {"partial_rotary_factor": 0.75}),
     ("qwen3_moe", {"norm_topk_prob": True, "num_experts": 5, "mlp_only_layers": [0]}),
     ("qwen3_moe", {"hidden_act": "relu"}),
+    ("deepseek_v3", {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}),
+    ("deepseek_v3", {"rope_interleave": False, "attention_bias": True, "norm_topk_prob": False, "kv_lora_rank": 40}),
 ]
 
 
@@ -28,10 +31,17 @@ def randomised(module):
     for name, weight in module.named_parameters():
         if weight.ndim == 1 or "bias" in name:
             weight.data += 0.3 * torch.randn_like(weight)
+    for name, bias in module.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            bias += 0.3 * torch.rand_like(bias)
     return module
 
 
 def causal(layer, q, k, v, scoring):
+    if expansion := scoring.expansion:
+        compressed, rotated = from_halves(k, v, expansion.rank)
+        k, v = (torch.einsum("tr,hdr->thd", compressed, each) for each in (expansion.keys, expansion.values))
+        k = torch.cat([k, rotated[:, None].expand(-1, q.shape[1], -1)], dim=2)
     q, k, v = (part.transpose(0, 1) for part in (q, k, v))
     out = torch.nn.functional.scaled_dot_product_attention(
         q, k, v, is_causal=True, scale=scoring.scale, enable_gqa=True

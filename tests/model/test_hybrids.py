@@ -187,7 +187,9 @@ def test_a_gpu_equals_transformers_and_shares_snapshots_with_a_cpu(
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_next", "qwen3_5_moe_text", *ONE_OF_A_KIND])
-def test_a_decode_neither_reads_nor_uploads_a_value_so_a_graph_can_replay_it(model_type, tiny_model, start_engine, monkeypatch):
+def test_a_decode_neither_reads_nor_uploads_a_value_so_a_graph_can_replay_it(
+    model_type, tiny_model, start_engine, monkeypatch
+):
     """Attention and experts have kernels of their own on a GPU, and are left out."""
     executor, called = start_engine(tiny_model(model_type)).engine._executor, set()
     monkeypatch.setattr(Experts, "forward", lambda self, x, *_: x)

@@ -57,7 +57,8 @@ def test_two_halves_give_the_logits_of_the_whole(model_type, tied, tmp_path):
     with ThreadPoolExecutor(2) as threads:
         for logits in threads.map(lambda half: half(ids, use_cache=False).logits, halves):
             torch.testing.assert_close(logits, whole(ids).logits, atol=2e-3, rtol=0)
-    assert halves[0].num_parameters() < 0.52 * whole.num_parameters()
+    on_all_ranks = sum(weight.numel() for name, weight in whole.named_parameters() if "_a_proj" in name)
+    assert halves[0].num_parameters() < 0.52 * (whole.num_parameters() + on_all_ranks)
 
 
 @pytest.mark.parametrize("model_type", MIXTURES_OF_EXPERTS)

@@ -31,6 +31,14 @@ _BASE = {
     "eos_token_id": 2,
 }
 _SLIDING, _FULL = "sliding_attention", "full_attention"
+_LATENT = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 32,
+    "qk_rope_head_dim": 8,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+}
 ARCHITECTURES = {
     "llama": {},
     "qwen2": {},
@@ -70,6 +78,24 @@ ARCHITECTURES = {
         "attention_bias": True,
         "routed_scaling_factor": 2.5,
     },
+    "deepseek_v3": {
+        **_LATENT,
+        "q_lora_rank": 24,
+        "qk_nope_head_dim": 16,
+        "v_head_dim": 16,
+        "first_k_dense_replace": 1,
+        "n_group": 2,
+        "topk_group": 1,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1e4,
+            "factor": 64.0,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+            "original_max_position_embeddings": 64,
+        },
+    },
+    "glm4_moe_lite": {**_LATENT, "q_lora_rank": None, "qk_nope_head_dim": 8, "v_head_dim": 24},
 }
 _DELTA_NET = {
     "head_dim": 16,

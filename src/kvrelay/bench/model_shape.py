@@ -46,30 +46,26 @@ class ModelShape:
 
     @classmethod
     def _of(cls, config: dict[str, Any], dtype: str) -> Self:
-        if config.get("kv_lora_rank"):
-            raise ValueError("latent attention is not supported")
         hidden, heads, layers = (
             int(config[key]) for key in ("hidden_size", "num_attention_heads", "num_hidden_layers")
         )
-        head_dim = int(config.get("head_dim") or hidden // heads)
-        query_width, kv_width = heads * head_dim, 2 * int(config.get("num_key_value_heads") or heads) * head_dim
+        kv_width, projections, per_pair = (_latent if config.get("kv_lora_rank") else _plain)(config, hidden, heads)
         expert_width = int(
             config.get("moe_intermediate_size") or config.get("block_ff_dim") or config["intermediate_size"]
         )
         mlp_width = expert_width * int(config.get("num_experts_per_tok") or 1)
-        if min(hidden, layers, query_width, kv_width, mlp_width) < 1:
+        if min(hidden, layers, per_pair, kv_width, mlp_width) < 1:
             raise ValueError("its sizes must be positive")
         attending = layer_types_of_hybrid(config).count("full_attention") if _family(config).is_hybrid else layers
+        recurrent = layers - attending
         return cls(
             vocab_size=config["vocab_size"],
             dtype=dtype,
             kv_bytes_per_token=attending * kv_width * ITEM_BYTES.get(dtype, 2),
-            products_per_token=layers * hidden * (2 * query_width + kv_width + 3 * mlp_width),
-            products_per_pair=2 * query_width,
-            windows=_windows(config, layers) if attending == layers else (None,) * attending,
-            state_bytes=(layers - attending) * _state_words(config) * ITEM_BYTES[STATE_DTYPE]
-            if attending < layers
-            else 0,
+            products_per_token=layers * (projections + 3 * hidden * mlp_width),
+            products_per_pair=per_pair,
+            windows=(None,) * attending if recurrent else _windows(config, layers),
+            state_bytes=recurrent * _state_words(config) * ITEM_BYTES[STATE_DTYPE] if recurrent else 0,
         )
 
     def pool_bytes(self, tokens: int) -> int:
@@ -80,6 +76,25 @@ class ModelShape:
         """The multiplications in computing a prompt's first `tokens`."""
         pairs = sum(self.windows.count(window) * _pairs(tokens, window) for window in set(self.windows))
         return tokens * self.products_per_token + pairs * self.products_per_pair
+
+
+def _plain(config: dict[str, Any], hidden: int, heads: int) -> tuple[int, int, int]:
+    """Of one layer's attention: the values that a token keeps, and the multiplications for a token and for a pair."""
+    head_dim = int(config.get("head_dim") or hidden // heads)
+    query_width, kv_width = heads * head_dim, 2 * int(config.get("num_key_value_heads") or heads) * head_dim
+    return kv_width, hidden * (2 * query_width + kv_width), 2 * query_width
+
+
+def _latent(config: dict[str, Any], hidden: int, heads: int) -> tuple[int, int, int]:
+    """As `_plain`."""
+    if config.get("index_topk"):
+        raise ValueError("sparse attention is not supported")
+    keys = ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+    rank, plain, rotated, value = (int(config[key]) for key in keys)
+    query_width, query_rank = heads * (plain + rotated), int(config.get("q_lora_rank") or 0)
+    queries = query_rank * (hidden + query_width) or hidden * query_width
+    others = hidden * (rank + rotated + heads * value) + rank * heads * (plain + value)
+    return rank + rotated, queries + others, query_width + heads * value
 
 
 def _family(config: dict[str, Any]) -> Family:

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from kvrelay.checkpoint.families import FAMILIES, WRAPPERS
+from kvrelay.checkpoint.families import ALIASES, FAMILIES, WRAPPERS
+from kvrelay.checkpoint.latent import check_latent
 from kvrelay.errors import ConfigError
 
 HYBRIDS = tuple(name for name, family in FAMILIES.items() if family.is_hybrid)
@@ -15,7 +16,7 @@ _OTHER_TASKS = ("Classification", "Reward", "QuestionAnswering")
 
 def check_architecture(raw_config: dict[str, Any]) -> None:
     """Takes config.json as it is, so that a model that transformers does not know is refused in the same words."""
-    model_type, supported = raw_config.get("model_type"), (*FAMILIES, *WRAPPERS)
+    model_type, supported = raw_config.get("model_type"), (*FAMILIES, *ALIASES, *WRAPPERS)
     name = ", ".join(raw_config.get("architectures") or ["unnamed"])
     if model_type not in supported:
         raise ConfigError(
@@ -29,13 +30,15 @@ def check_architecture(raw_config: dict[str, Any]) -> None:
         _check_wrapped(model_type, decoder)
     check_attention(decoder)
     _check_no_unread_window(decoder)
+    if FAMILIES[decoder["model_type"]].is_latent:
+        check_latent(decoder)
 
 
 def _what_it_needs(raw_config: dict[str, Any]) -> str:
     config = raw_config | (raw_config.get("text_config") or {})
     if any(key.startswith(("mamba_", "linear_conv_", "conv_")) for key in config):
         return ": its layers keep recurrent state of another kind"
-    return ": it has latent attention" if config.get("kv_lora_rank") else ""
+    return ": its attention is sparse" if config.get("index_topk") else ""
 
 
 def _check_wrapped(wrapper: str, decoder: dict[str, Any]) -> None:
@@ -102,6 +105,8 @@ def _kind_of_all_layers(decoder: dict[str, Any]) -> str:
 
 def decoder_section(raw_config: dict[str, Any]) -> dict[str, Any]:
     """The keys that describe the language model."""
+    if family := ALIASES.get(raw_config.get("model_type", "")):
+        return raw_config | {"model_type": family}
     if not (wrapper := WRAPPERS.get(raw_config.get("model_type", ""))):
         return raw_config
     return {"model_type": wrapper.decoders[0], **(raw_config.get("text_config") or {})}
@@ -115,7 +120,3 @@ def takes_images(raw_config: dict[str, Any]) -> bool:
 def is_served_in_part(raw_config: dict[str, Any]) -> bool:
     """Whether it is a multimodal model of which only the language model is loaded."""
     return raw_config.get("model_type") in WRAPPERS and not takes_images(raw_config)
-
-
-def is_like_llama(model: Any) -> bool:
-    return FAMILIES[model.config.model_type].is_like_llama

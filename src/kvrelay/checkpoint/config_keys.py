@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kvrelay.checkpoint.families import FAMILIES
+from kvrelay.checkpoint.families import FAMILIES, Family
 
 # A list of what counts, not of what does not: transformers adds keys from release to release, and servers on
 # different releases must agree. A test fails on any key of a served architecture that nobody has judged.
@@ -61,15 +61,16 @@ _JUDGED = {
 
 def shaping_values(config: Any) -> dict[str, Any]:
     """Of transformers' `config` of a served architecture."""
-    family = FAMILIES.get(config.model_type)
-    keys = (*KV_SHAPING_KEYS, *(family.shaping_keys if family else ()))
+    keys = (*KV_SHAPING_KEYS, *FAMILIES.get(config.model_type, Family()).shaping_keys)
     return {key: value for key in keys if (value := getattr(config, key, None)) is not None}
 
 
 def unjudged_keys(values: dict[str, Any]) -> list[str]:
     """Of a served architecture. Our engine ignores them, but another may not: vLLM's Llama reads `is_causal`."""
     is_set = {key: bool(value) if key in _OFF_WHEN_FALSE else value is not None for key, value in values.items()}
-    return sorted(key for key in values.keys() - _JUDGED if is_set[key])
+    family = FAMILIES.get(values.get("model_type", ""), Family())
+    of_family = (*family.shaping_keys, *(("qk_head_dim", "mlp_layer_types") if family.is_latent else ()))
+    return sorted(key for key in values.keys() - _JUDGED.union(of_family) if is_set[key])
 
 
 def all_that_may_matter(values: dict[str, Any]) -> dict[str, Any]:

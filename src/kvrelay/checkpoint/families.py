@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from kvrelay.checkpoint.latent import LATENT_KEYS
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Family:
@@ -27,8 +29,8 @@ class Family:
     """What `layer_types` calls its layers that keep recurrent state."""
     shaping_keys: tuple[str, ...] = ()
     """The keys of its config that shape its KV or state, beyond those of all families."""
-    is_like_llama: bool = False
-    """Its layers are Llama's, but for biases, a window, and norms of queries and keys."""
+    is_latent: bool = False
+    """Its attention and its routers are DeepSeek-V3's."""
     shares_pages_with_vllm: bool = False
     """A test shows that both engines mean the same by a page."""
 
@@ -53,10 +55,11 @@ _DELTA_NET = Family(
     recurrent_layer_types=("linear_attention",),
     shaping_keys=("linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim"),
 )
+_LATENT = Family(windows="none", has_experts=True, is_latent=True, shaping_keys=LATENT_KEYS)
 FAMILIES = {
-    "llama": Family(windows="none", is_like_llama=True, shares_pages_with_vllm=True),
-    "qwen2": Family(is_like_llama=True, shares_pages_with_vllm=True),
-    "qwen3": Family(is_like_llama=True, shares_pages_with_vllm=True),
+    "llama": Family(windows="none", shares_pages_with_vllm=True),
+    "qwen2": Family(shares_pages_with_vllm=True),
+    "qwen3": Family(shares_pages_with_vllm=True),
     "mistral": Family(shares_pages_with_vllm=True),  # with `layer_types`, transformers loads it as the next
     "ministral": Family(),
     "ministral3": Family(windows="all", rope_keys=("llama_4_scaling_beta", "max_position_embeddings")),
@@ -87,7 +90,11 @@ FAMILIES = {
             *("mamba_n_heads", "mamba_d_state", "time_step_limit"),
         ),
     ),
+    "deepseek_v3": _LATENT,
+    "glm4_moe_lite": _LATENT,
 }
+ALIASES = {"kimi_k2": "deepseek_v3"}
+"""Names that transformers does not know, of checkpoints whose own code is that of a family."""
 WRAPPERS = {
     "idefics3": Wrapper(("llama",), takes_images=True),
     "gemma3": Wrapper(("gemma3_text",)),

@@ -102,8 +102,12 @@ def _join(*sources: Section | None) -> Section:
 
 
 def _check_top_level(decoder: dict[str, Any]) -> None:
-    has_two_sections = FAMILIES[decoder["model_type"]].has_rope_by_layer_type
-    known = (*_TOP_LEVEL_KEYS, "rope_local_base_freq") if has_two_sections else _TOP_LEVEL_KEYS
+    family = FAMILIES[decoder["model_type"]]
+    known = (
+        *_TOP_LEVEL_KEYS,
+        *family.shaping_keys,
+        *(["rope_local_base_freq"] if family.has_rope_by_layer_type else []),
+    )
     for key, value in decoder.items():
         changes_nothing = not value or (value is not True and value in (1, "default", decoder.get("rope_theta")))
         if {"rope", "rotary"} & set(key.split("_")) and key not in known and not changes_nothing:

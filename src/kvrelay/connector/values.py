@@ -41,9 +41,15 @@ class ConnectorContext:
     """Call it from any thread once an offer or a report is ready. Else an idle engine asks within a millisecond."""
 
     @property
+    def num_shards(self) -> int:
+        """The different pages that the ranks have for a block of a layer group. Of a latent, all have the same."""
+        return 1 if self.spec.is_latent else self.tensor_parallel_size
+
+    @property
     def heads(self) -> range:
         """Which of the model's KV heads this rank's pages hold."""
-        return range(self.rank * self.spec.num_kv_heads, (self.rank + 1) * self.spec.num_kv_heads)
+        first = self.rank % self.num_shards * self.spec.num_kv_heads
+        return range(first, first + self.spec.num_kv_heads)
 
 
 @dataclass(frozen=True, slots=True)

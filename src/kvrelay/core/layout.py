@@ -87,6 +87,8 @@ class CacheSpec:
     num_kv_heads: int
     head_dim: int
     dtype: str
+    is_latent: bool = False
+    """Its one KV head is then a latent of twice `head_dim`, of which every tensor-parallel rank has the whole."""
 
     @cached_property
     def item_bytes(self) -> int:

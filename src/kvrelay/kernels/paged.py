@@ -57,11 +57,46 @@ class PagedLayer:
     tokens_per_block: int
 
 
+class Expansion(NamedTuple):
+    """How latent attention makes each head's key and value of a token's latent. See `latent.py`."""
+
+    matrix: Tensor
+    """[heads, key dim + value dim, rank]"""
+    key_dim: int
+    """Without the rotated part."""
+    rotated_dim: int
+
+    @property
+    def keys(self) -> Tensor:
+        return self.matrix[:, : self.key_dim]
+
+    @property
+    def values(self) -> Tensor:
+        return self.matrix[:, self.key_dim :]
+
+    @property
+    def value_dim(self) -> int:
+        return self.matrix.shape[1] - self.key_dim
+
+    @property
+    def rank(self) -> int:
+        return self.matrix.shape[2]
+
+    @property
+    def half_dim(self) -> int:
+        """Of a latent, and so the `head_dim` of its pages."""
+        return (self.rank + self.rotated_dim) // 2
+
+
 class Scoring(NamedTuple):
     scale: float
     softcap: float | None = None
     sinks: Tensor | None = None
     """[heads]: a learned logit that takes a share of the softmax and adds nothing."""
+    expansion: Expansion | None = None
+
+    def value_dim(self, query_dim: int) -> int:
+        return self.expansion.value_dim if self.expansion else query_dim
 
 
 class PagedAttention(Protocol):

@@ -26,6 +26,8 @@ _LIKE_LLAMA = {
         "Mixtral",
         "Qwen3Moe",
         "Glm4Moe",
+        "DeepseekV3",
+        "Glm4MoeLite",
     )
 }
 """Gemma's and gpt-oss's round elsewhere."""
@@ -47,7 +49,7 @@ class WideningConv2d(nn.Conv2d):
         return widened.to(input.dtype)
 
 
-def replace_half_products(layers: nn.Module, dtype: torch.dtype) -> None:
+def use_cpu_products(layers: nn.Module, dtype: torch.dtype) -> None:
     if platform.machine() != "x86_64":
         return
     for module in layers.modules():

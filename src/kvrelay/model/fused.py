@@ -12,11 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kvrelay.kernels import layer_ops, products
+from kvrelay.kernels import latent_layer_ops, layer_ops, products
 from kvrelay.kernels.grouped import Gating, Groups, Weights
+from kvrelay.kernels.latent_layer_ops import Rotation, Routing
 from kvrelay.kernels.layer_ops import Norm
 from kvrelay.model.experts import Experts
 from kvrelay.model.hook import Asked
+from kvrelay.model.latent import LatentAttention
 from kvrelay.model.mixins import mix_in
 from kvrelay.model.quantized.modules import QuantizedLinear, join_quantized
 from kvrelay.model.residual import Residual
@@ -25,8 +27,9 @@ _GEMMAS = ("Gemma2", "Gemma3")
 """Their norms add 1 to the weights, and a layer also norms what it adds to the residual."""
 _WITH_SOFTMAX_ROUTERS = ("Mixtral", "Qwen3Moe", "GptOss")
 _FAMILIES = ("Llama", "Qwen2", "Qwen3", "Mistral", "Ministral", "Phi3", "Glm4Moe", *_GEMMAS, *_WITH_SOFTMAX_ROUTERS)
-_WITH_OTHER_ATTENTION = ("Ministral3",)
-"""It scales queries by their position."""
+_LATENT = ("DeepseekV3", "Glm4MoeLite")
+_WITH_OTHER_ATTENTION = ("Ministral3", *_LATENT)
+"""The first scales queries by their position."""
 _GATINGS = {"SiLU": Gating("silu"), "SiLUActivation": Gating("silu"), "GELUTanh": Gating("gelu_tanh")}
 """By the class of the activation."""
 
@@ -72,16 +75,32 @@ class _Attention(nn.Module):
     o_proj: nn.Module
 
     def forward(self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], **_: Any) -> Any:
-        if isinstance(self.fused_qkv, Weights):
-            qkv = products.multiply(hidden_states[0], self.fused_qkv)
-        elif len(self.fused_qkv) == 1:
-            qkv = _project(self.fused_qkv[0], hidden_states[0])
-        else:
-            qkv = torch.cat([projection(hidden_states) for projection in self.fused_qkv], dim=-1)
+        qkv = _project_all(self.fused_qkv, hidden_states)
         cos, sin = (angles.contiguous() for angles in position_embeddings)
         pairs = cos.shape[2] // 2 if self.repeats_angles else cos.shape[2]
         angles = (cos[0, :, :pairs], sin[0, :, :pairs])
         out = self.kvrelay_attend(*layer_ops.split_and_rotate(qkv, *self.fused_shape, angles, self.fused_norms))
+        return _project(self.o_proj, out.flatten(1)), None
+
+
+class _LatentAttention(nn.Module):
+    kvrelay_attend: Callable[[Tensor, Tensor, Tensor], Tensor]
+    config: Any
+    fused_heads: int
+    fused_norms: tuple[Norm | None, Norm]
+    """Of the compressed query, if there is one, and of the compressed KV."""
+    fused_compression: Weights | list[nn.Module]
+    q_proj: nn.Module
+    q_b_proj: nn.Module
+    o_proj: nn.Module
+
+    def forward(self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], **_: Any) -> Any:
+        cos, sin = (angles[0].contiguous() for angles in position_embeddings)
+        rotation = Rotation(cos, sin, bool(self.config.rope_interleave))
+        compressed = _project_all(self.fused_compression, hidden_states)
+        query, k, v = latent_layer_ops.split_latent(compressed, rotation, *self.fused_norms)
+        q = _project(self.q_b_proj, query) if self.fused_norms[0] else _project(self.q_proj, hidden_states[0])
+        out = self.kvrelay_attend(latent_layer_ops.rotate_queries(q, self.fused_heads, rotation), k, v)
         return _project(self.o_proj, out.flatten(1)), None
 
 
@@ -122,6 +141,18 @@ class _Mixture(nn.Module):
         return self.experts.each_choice(x[0], chosen, scales).transpose(0, 1)
 
 
+class _SigmoidMixture(nn.Module):
+    experts: Experts
+    shared_experts: nn.Module
+    gate: Any
+    fused_routing: Routing
+
+    def forward(self, x: Tensor) -> Tensor:
+        logits = nn.functional.linear(x[0].float(), self.gate.weight.float())
+        scales, chosen = latent_layer_ops.choose_experts(logits, self.gate.e_score_correction_bias, self.fused_routing)
+        return torch.cat([self.experts.each_choice(x[0], chosen, scales).transpose(0, 1), self.shared_experts(x)])
+
+
 def fuse(owners: Iterable[Any], asked: Iterable[Asked]) -> None:
     """Each of `owners` has `layers`, and a `norm` that takes the last one's result. `asked` is for all those layers."""
     asked = iter(asked)
@@ -149,6 +180,8 @@ def _fuse_norms(owner: nn.Module) -> None:
 def _fuse_layer(layer: Any, asked: Asked) -> None:
     if family := _family(layer.self_attn, "Attention"):
         _fuse_attention(layer.self_attn, family, asked)
+    elif isinstance(layer.self_attn, LatentAttention):
+        _fuse_latent_attention(layer.self_attn, asked)
     _fuse_mlp(layer.mlp)
     if family := _family(layer, "DecoderLayer"):
         after = layer.post_attention_layernorm
@@ -166,6 +199,15 @@ def _fuse_attention(attention: Any, family: str, asked: Asked) -> None:
     mix_in(attention, _Attention)
 
 
+def _fuse_latent_attention(attention: Any, asked: Asked) -> None:
+    query_norm, compressing = None, [attention.kv_a_proj_with_mqa]
+    if attention.config.q_lora_rank is not None:
+        query_norm, compressing = attention.q_a_layernorm.fused, [attention.q_a_proj, *compressing]
+    attention.fused_norms = (query_norm, attention.kv_a_layernorm.fused)
+    attention.fused_compression, attention.fused_heads = _joined(compressing), asked.heads
+    mix_in(attention, _LatentAttention)
+
+
 def _fuse_mlp(mlp: Any) -> None:
     if isinstance(experts := getattr(mlp, "experts", None), Experts):
         if (gating := _gating(experts)) and not _present(experts, "gate_up_proj_lora"):
@@ -173,9 +215,19 @@ def _fuse_mlp(mlp: Any) -> None:
             mix_in(experts, _GatedExperts)
         if any(_family(router, "TopKRouter") in _WITH_SOFTMAX_ROUTERS for router in _present(mlp, "router", "gate")):
             mix_in(mlp, _Mixture)
+        elif any(_family(router, "TopkRouter") in _LATENT for router in _present(mlp, "gate")):
+            _fuse_sigmoid_mixture(mlp, mlp.config)
     elif _family(mlp, "MLP") and (gating := _gating(mlp)):
         mlp.fused_gating, mlp.fused_widening = gating, _joined(_widening(mlp))
         mix_in(mlp, _Mlp)
+
+
+def _fuse_sigmoid_mixture(mlp: Any, config: Any) -> None:
+    if config.n_shared_experts:
+        _fuse_mlp(mlp.shared_experts)
+    counts = (config.num_experts_per_tok, config.n_group, config.topk_group)
+    mlp.fused_routing = Routing(*counts, bool(config.norm_topk_prob), float(config.routed_scaling_factor))
+    mix_in(mlp, _SigmoidMixture)
 
 
 def _gating(module: Any) -> Gating | None:
@@ -206,6 +258,13 @@ def _project(projection: Any, x: Tensor) -> Tensor:
         if _is_plain(projection)
         else projection(x[None])
     )
+
+
+def _project_all(joined: Weights | list[nn.Module], x: Tensor) -> Tensor:
+    """In parts. `x` is [1, tokens, width]."""
+    if isinstance(joined, Weights):
+        return products.multiply(x[0], joined)
+    return _project(joined[0], x[0]) if len(joined) == 1 else torch.cat([each(x) for each in joined], dim=-1)
 
 
 def _joined(projections: list[Any]) -> Weights | list[nn.Module]:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
@@ -27,6 +26,12 @@ class Asked(NamedTuple):
     kv_heads: int
     head_dim: int
 
+    @property
+    def products_per_pair(self) -> int:
+        """Of one token attending to one other in a long prefill."""
+        latent = self.scoring.expansion
+        return self.heads * (latent.key_dim + latent.rotated_dim + latent.value_dim if latent else 2 * self.head_dim)
+
 
 class Hooks:
     """Gives each layer's attention module a `kvrelay_attend(q, k, v)`, which works once that layer has been `asked`."""
@@ -44,7 +49,10 @@ class Hooks:
                 vars(attention).update(calls)
 
     def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return self.attend(layer, q, k, v, self.asked[layer].scoring) if self.attend else torch.zeros_like(q)
+        scoring = self.asked[layer].scoring
+        if self.attend is None:
+            return q.new_zeros((*q.shape[:2], scoring.value_dim(q.shape[2])))
+        return self.attend(layer, q, k, v, scoring)
 
 
 def register() -> str:

@@ -12,6 +12,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCa
 
 from kvrelay.checkpoint.architectures import decoder_section, is_served_in_part, takes_images
 from kvrelay.checkpoint.checks import check_checkpoint
+from kvrelay.checkpoint.families import ALIASES
 from kvrelay.checkpoint.json_files import read_json
 from kvrelay.checkpoint.quantization import FP8_AT_LOAD, Scheme, read_scheme
 from kvrelay.checkpoint.rope import correct_rope
@@ -19,7 +20,7 @@ from kvrelay.checkpoint.weights import check_dtype, check_tensors, unstated_dtyp
 from kvrelay.core.layout import ceil_div
 from kvrelay.errors import ConfigError
 from kvrelay.kernels import huge_pages
-from kvrelay.model.cpu import fuse_norms, replace_half_products
+from kvrelay.model.cpu import fuse_norms, use_cpu_products
 from kvrelay.model.quantized.rounded import quantize_layers
 from kvrelay.model.quantized.stored import StoredMatrices
 from kvrelay.model.tensor_files import read_language_model
@@ -42,11 +43,14 @@ def pick_device(name: str) -> torch.device:
 def read_config(folder: Path) -> Any:
     """Code that comes with a checkpoint is never run."""
     check_checkpoint(folder)
+    raw = read_json(folder / "config.json")
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        if raw["model_type"] in ALIASES:
+            config = AutoConfig.for_model(**decoder_section(raw))
+        else:
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # transformers' validators raise many kinds
         raise ConfigError(f"{folder / 'config.json'} is not valid: {error}") from error
-    raw = read_json(folder / "config.json")
     if is_served_in_part(raw):
         config = _language_config(config, raw)
     vars(config).pop("quantization_config", None)  # or transformers would look for the quantizer's own package
@@ -91,7 +95,7 @@ def read_module(
     if scheme and (load_format == "dummy" or not stored):
         quantize_layers(module.model.layers, scheme, device)
     if device.type == "cpu":
-        replace_half_products(module, module.dtype)
+        use_cpu_products(module, module.dtype)
         fuse_norms(module)
     return module.eval().requires_grad_(False)
 

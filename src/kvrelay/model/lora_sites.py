@@ -11,6 +11,7 @@ from torch import nn
 
 from kvrelay.errors import ConfigError
 from kvrelay.model.experts import stacks_experts
+from kvrelay.model.latent import EXPANSION
 from kvrelay.model.lora_files import Update
 from kvrelay.model.lora_layers import Stack
 
@@ -57,6 +58,8 @@ class Sites:
     def _locate(self, target: str, update: Update) -> tuple[Site, Piece]:
         if not (match := _IN_A_LAYER.fullmatch(target)):
             raise ConfigError(f"adapting {target} is not supported: only the language model's decoder layers can be")
+        if target.endswith(f".{EXPANSION}"):
+            raise ConfigError(f"adapting {target} is not supported: latent attention absorbs it into its queries")
         path = ".".join([match[1], *(_MIXTRALS_NAMES.get(name, name) for name in match[2].split("."))])
         if of_expert := _OF_AN_EXPERT.fullmatch(path):
             expert, name = int(of_expert[2]), of_expert[3]
@@ -81,7 +84,7 @@ class Sites:
 def _find(layers: nn.Module) -> Iterator[Site]:
     module: Any
     for path, module in layers.named_modules():
-        if isinstance(module, nn.Linear):
+        if isinstance(module, nn.Linear) and not path.endswith(EXPANSION):
             yield Site(path, module, (module.out_features, module.in_features))
         elif type(module).__name__.endswith("Router"):
             yield Site(path, module, tuple(module.weight.shape))

@@ -17,6 +17,7 @@ from kvrelay.model.cpu_layers import make_layers_native
 from kvrelay.model.drafts.head import DraftHead
 from kvrelay.model.experts import group_experts
 from kvrelay.model.hook import Attend, Hooks
+from kvrelay.model.latent import keep_latents
 from kvrelay.model.lora import Adapters
 from kvrelay.model.mixers import Mixers
 from kvrelay.model.residual import Residual, hidden_states
@@ -59,6 +60,7 @@ class PagedModel:
         self._is_hybrid = FAMILIES[self.config.model_type].is_hybrid
         for layer in self._layers:
             group_experts(layer)
+            keep_latents(layer)
         for index in attached.draft.tapped_layers if attached.draft else ():
             self._layers[index].register_forward_pre_hook(partial(self._tap, index))
         self._take_note_of_layers()
@@ -78,13 +80,14 @@ class PagedModel:
         weights = (weight for layer in self._layers for weight in layer.parameters())
         products: int = sum(weight.numel() if weight.ndim < 3 else experts * weight[0].numel() for weight in weights)
         full = (asked for asked in self._hooks.asked.values() if self._window(asked.window) is None)
-        return sum(2 * asked.heads * asked.head_dim for asked in full) / products
+        return sum(asked.products_per_pair for asked in full) / products
 
     def cache_spec(self, tokens_per_block: int) -> CacheSpec:
         numbers, layers = list(self._hooks.asked), list(self._hooks.asked.values())
         groups = group_layers([LayerSpec(self._window(asked.window)) for asked in layers])
         groups = tuple(replace(group, layers=tuple(numbers[index] for index in group.layers)) for group in groups)
-        spec = CacheSpec(groups, tokens_per_block, layers[-1].kv_heads, layers[-1].head_dim, self.dtype)
+        last, is_latent = layers[-1], layers[-1].scoring.expansion is not None
+        spec = CacheSpec(groups, tokens_per_block, last.kv_heads, last.head_dim, self.dtype, is_latent=is_latent)
         return spec.with_state(self._state_words)
 
     def fuse(self) -> None:

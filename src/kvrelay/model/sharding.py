@@ -9,12 +9,13 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from kvrelay.checkpoint.families import FAMILIES
 from kvrelay.errors import ConfigError
 from kvrelay.kernels.capture import outside_graphs
 from kvrelay.model.quantized.modules import QuantizedExperts, QuantizedLinear
 from kvrelay.model.residual import add_parts
 
-_WIDENING = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
+_WIDENING = ("q_proj", "k_proj", "v_proj", "q_b_proj", "kv_b_proj", "gate_proj", "up_proj")
 _NARROWING = ("o_proj", "down_proj")
 _ROW_ALIGNMENT_BYTES = 16
 """A GPU reads other rows several times more slowly."""
@@ -55,10 +56,12 @@ def share(total: int, rank: int, size: int) -> range:
 
 def check_heads(config: Any, size: int) -> None:
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-    if kv_heads % size:
-        fitting = ", ".join(str(n) for n in range(1, kv_heads + 1) if kv_heads % n == 0)
+    is_latent = FAMILIES[config.model_type].is_latent
+    divided, words = (heads, f"{heads} heads") if is_latent else (kv_heads, f"{kv_heads} KV heads (of {heads} heads)")
+    if divided % size:
+        fitting = ", ".join(str(n) for n in range(1, divided + 1) if divided % n == 0)
         raise ConfigError(
-            f"tensor_parallel_size {size} does not divide the model's {kv_heads} KV heads (of {heads} heads); "
+            f"tensor_parallel_size {size} does not divide the model's {words}; "
             f"use one of {fitting}, or enable_attention_dp"
         )
 

@@ -148,7 +148,7 @@ def _describe_disk(config: PoolConfig, disk: FolderStore | None, context: Connec
 
 def _capacity(size: int, context: ConnectorContext) -> str:
     spec = context.spec
-    blocks = size // slot_bytes(spec.page_bytes) // (len(spec.groups) * context.tensor_parallel_size)
+    blocks = size // slot_bytes(spec.page_bytes) // (len(spec.groups) * context.num_shards)
     return f"{format_size(size)} ({blocks * spec.tokens_per_block:,} tokens)"
 
 
@@ -171,7 +171,7 @@ def _connect_mooncake(config: MooncakeStoreConfig, context: ConnectorContext, de
         metrics = {"metrics_host": manifest.metrics_host, "metrics_port": manifest.metrics_port}
         member.keep_record(config.run_dir, role=config.role, page_bytes=context.spec.page_bytes, **metrics)
     own_bytes = _own_bytes(client, manifest, context)
-    has_groups = len(context.spec.groups) * context.tensor_parallel_size > 1
+    has_groups = len(context.spec.groups) * context.num_shards > 1
     pinner, kept = device.pinner if device else no_pinning, _max_kept_pages(config, own_bytes, context)
     memory = MooncakeStore(member, config, manifest, pinner, has_groups=has_groups, max_kept_pages=kept)
     store: Store = TwoLevelStore(memory, disk) if disk else memory

@@ -29,7 +29,8 @@ class KeySpace:
     ) -> None:
         self._names_tenants = names_tenants
         spec = self._spec = context.spec
-        self.size, self.heads = context.tensor_parallel_size, context.heads
+        self.rank, self.num_ranks = context.rank, context.tensor_parallel_size
+        self.size, self.heads = context.num_shards, context.heads
         self.total_heads = self.size * spec.num_kv_heads
         self._model = digest(
             format=FORMAT_VERSION,
@@ -95,6 +96,7 @@ class KeySpace:
             window=layers.window,
             sink_tokens=layers.sink_tokens,
             heads=f"{heads.start}:{heads.stop}",
+            latent=2 * self._spec.head_dim if self._spec.is_latent else None,
         )
         return _prefix(identity)
 

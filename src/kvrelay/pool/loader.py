@@ -28,7 +28,7 @@ class Loader:
         self._lanes, self._batch_size = lanes, batch_size
         self._first_read = max(1, _FIRST_READ_BYTES // context.spec.page_bytes)
         self._link_to = lru_cache(_MAX_PEERS)(lambda peer: Rate())
-        self._may_expose = context.in_place.num_spare_pages // context.keys.size if context.in_place else 0
+        self._may_expose = context.in_place.num_spare_pages // context.keys.num_ranks if context.in_place else 0
         """KV pages that reads may be aimed at. One whose read fails on any rank is lost to all, and needs a spare."""
         self._num_lost_pages = 0
         self._trials: dict[str, asyncio.Future[None]] = {}

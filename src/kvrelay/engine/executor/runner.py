@@ -11,6 +11,7 @@ from kvrelay.engine.executor.graphs import StepGraphs
 from kvrelay.engine.executor.inputs import NOT_FED, PackedStep, StepInputs, StepOutputs, pack, unpack
 from kvrelay.engine.executor.memory import KvMemory
 from kvrelay.kernels.attention_cpu import CpuAttention
+from kvrelay.kernels.latent import TorchLatentAttention
 from kvrelay.kernels.paged import FlatBatch, PagedAttention, Scoring, upload
 from kvrelay.model.paged_model import Attend
 
@@ -27,7 +28,7 @@ class LayerHooks(Protocol):
 class Runner:
     def __init__(self, forward: Forward, memory: KvMemory, max_draws: int) -> None:
         self._model_forward, self._memory, self._device = forward, memory, memory.pages.device
-        self._attention = _attention_for(self._device)
+        self._attention = _attention_for(self._device, is_latent=memory.spec.is_latent)
         self._hooks: LayerHooks | None = None
         self._graphs: StepGraphs | None = None
         self.drawn = torch.zeros(max_draws, dtype=torch.int64, device=self._device)
@@ -72,9 +73,10 @@ def take_rows(tensor: Tensor, rows: list[int]) -> Tensor:
     return tensor[upload(torch.tensor(rows), tensor.device)]
 
 
-def _attention_for(device: torch.device) -> Callable[[FlatBatch], PagedAttention]:
+def _attention_for(device: torch.device, *, is_latent: bool) -> Callable[[FlatBatch], PagedAttention]:
     if device.type == "cpu":
-        return CpuAttention
+        return TorchLatentAttention if is_latent else CpuAttention
     from kvrelay.kernels.attention_triton import TritonAttention  # CPU builds of torch come without Triton
+    from kvrelay.kernels.latent_triton import TritonLatentAttention
 
-    return TritonAttention
+    return TritonLatentAttention if is_latent else TritonAttention

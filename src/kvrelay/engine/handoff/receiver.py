@@ -58,7 +58,7 @@ class Receiver:
         progress = _Progress(
             context.signer.claim(take.ticket), deque(batches), context.background.loop.time() + seconds
         )
-        if progress.claim.is_stale or context.keys.total_heads % len(progress.claim.senders):
+        if progress.claim.is_stale or not self._holders(progress.claim):
             progress.fault = "the ticket is too old, or is for another model"
         await asyncio.gather(*(self._lane(progress) for _ in range(_LANES)))
         context.counters.add("handoff_pages_received", len(progress.arrived))
@@ -120,9 +120,15 @@ class Receiver:
             else:
                 context.background.start(context.recycle(self._buffers, buffer, len(refs)))
 
+    def _holders(self, claim: Claim) -> dict[int, range]:
+        """The senders that have our heads, and all the heads of each. There are none if it is another model."""
+        keys, size = self._context.keys, len(claim.senders)
+        if self._context.spec.is_latent:
+            return {keys.rank % size: keys.heads}
+        return {} if keys.total_heads % size else overlapping(keys.heads, size, keys.total_heads)
+
     async def _fetch(self, batch: _Batch, claim: Claim) -> None:
-        keys = self._context.keys
-        for rank, heads in overlapping(keys.heads, len(claim.senders), keys.total_heads).items():
+        for rank, heads in self._holders(claim).items():
             async with self._context.transport.stage(claim.senders[rank], claim.id, batch.keys) as staged:
                 await self._read(batch, staged, heads)
 

@@ -42,7 +42,7 @@ class Sender:
             if claim_id not in self._released:
                 await asyncio.wait_for(held.is_released.wait(), context.timeout)
         except TimeoutError:
-            context.counters.add("handoffs_expired", context.keys.heads.start == 0)
+            context.counters.add("handoffs_expired", context.keys.rank == 0)
         self.release(claim_id)
         del self._held[claim_id]
         await asyncio.gather(*held.copies, return_exceptions=True)

@@ -11,12 +11,13 @@ from safetensors import safe_open
 from torch import Tensor
 
 from kvrelay.checkpoint.checks import check_plain_weights
+from kvrelay.checkpoint.families import FAMILIES
 from kvrelay.checkpoint.files import HEAD_PICKLE, resolve_head, resolve_model
 from kvrelay.checkpoint.json_files import read_json
 from kvrelay.checkpoint.weights import INDEX, SINGLE_FILE, read_index
 from kvrelay.config.settings import SpeculativeConfig
 from kvrelay.errors import ConfigError
-from kvrelay.model.cpu import replace_half_products
+from kvrelay.model.cpu import use_cpu_products
 from kvrelay.model.drafts.eagle3 import Eagle3Head, eagle3_tensors, layer_section, read_eagle3_config
 from kvrelay.model.drafts.head import DraftHead
 from kvrelay.model.drafts.mtp import MtpHead, check_mtp_config, mtp_tensors
@@ -28,6 +29,8 @@ _SEPARATE_MODEL = "a separate draft model with its own KV pool is not supported"
 def load_draft(config: SpeculativeConfig, target_folder: Path, target: Any, attention: str, dummy: bool) -> DraftHead:
     """A head for `target`, transformers' module as loaded from `target_folder`, on its device and in its dtype."""
     mode, name = config.decoding_type.replace("_", "").replace("-", ""), config.speculative_model
+    if FAMILIES[target.config.model_type].is_latent:
+        raise ConfigError(f"drafts (decoding_type {config.decoding_type}) are not supported with latent attention")
     if mode == "mtp":
         with _blaming("decoding_type MTP"):
             head = _load_mtp(name, target_folder, target, attention, dummy)
@@ -41,7 +44,7 @@ def load_draft(config: SpeculativeConfig, target_folder: Path, target: Any, atte
     else:
         raise ConfigError(f"decoding_type {config.decoding_type!r} is not supported; use Eagle3 or MTP")
     if target.device.type == "cpu":
-        replace_half_products(head, target.dtype)
+        use_cpu_products(head, target.dtype)
     return head.eval().requires_grad_(False)
 
 

@@ -10,6 +10,7 @@ from kvrelay.core.layout import ceil_div
 from kvrelay.kernels import quantized
 from kvrelay.kernels.quantized import EXPONENT_BIAS, FP8_MAX, MIDDLE, SMALLEST_PEAK, Matrix, Rounding
 from kvrelay.model.experts import stacks_experts
+from kvrelay.model.latent import EXPANSION
 from kvrelay.model.quantized.layouts import four_bit_matrix, fp8_matrix
 from kvrelay.model.quantized.modules import QuantizedExperts, QuantizedLinear
 
@@ -22,7 +23,7 @@ def quantize_layers(parent: nn.Module, scheme: Scheme, device: torch.device) -> 
     """Each matrix visits `device` for the arithmetic, and stays where it was. Routers are no `nn.Linear`."""
     plain: Any
     for name, plain in list(parent.named_children()):
-        if isinstance(plain, nn.Linear) and scheme.layout != "mxfp4":
+        if isinstance(plain, nn.Linear) and scheme.layout != "mxfp4" and name != EXPANSION:
             matrix = round_matrix(plain.weight.data, scheme, device)
             parent.add_module(name, QuantizedLinear(plain, matrix, rounding_of(scheme)))
         elif stacks_experts(plain):

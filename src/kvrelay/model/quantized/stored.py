@@ -13,6 +13,7 @@ from kvrelay.errors import ConfigError
 from kvrelay.kernels import quantized
 from kvrelay.kernels.quantized import Matrix
 from kvrelay.model.experts import stacks_experts
+from kvrelay.model.latent import EXPANSION
 from kvrelay.model.quantized.layouts import Stored, is_quantized, read_matrix, read_mxfp4, read_rounding
 from kvrelay.model.quantized.modules import QuantizedExperts, QuantizedLinear
 
@@ -44,8 +45,13 @@ class StoredMatrices:
 
     def _take_linear(self, name: str, plain: nn.Linear) -> None:
         stored = Stored(self.rest, f"{name}.", plain.out_features, plain.in_features)
-        if is_quantized(stored):
-            matrix, rounding = self._read(stored, plain.bias is not None), read_rounding(stored, self._scheme)
+        if not is_quantized(stored):
+            return
+        matrix, rounding = self._read(stored, plain.bias is not None), read_rounding(stored, self._scheme)
+        if name.endswith(f".{EXPANSION}"):
+            columns = matrix.arrange(torch.eye(plain.in_features))
+            self.rest[f"{name}.weight"] = (matrix.widen(torch.float32) @ columns.T).to(self._dtype)
+        else:
             self._replacements[name] = partial(QuantizedLinear, matrix=matrix, rounding=rounding)
             self._stand_in(f"{name}.weight", plain.weight)
 
