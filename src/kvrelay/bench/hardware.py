@@ -86,7 +86,8 @@ class DecodeFloor:
         """`experts` is how many the step touches in a layer. By default, those of one token."""
         seen = statistics.mean(min(context_tokens, window or context_tokens) for window in self.shape.windows)
         kv_bytes = batch * seen * self.shape.kv_bytes_per_token
-        return self.shared_bytes + (experts or self.experts_a_token) * self.bytes_an_expert + kv_bytes
+        state_bytes = 2 * batch * self.shape.state_bytes  # a step writes all of it again
+        return self.shared_bytes + (experts or self.experts_a_token) * self.bytes_an_expert + kv_bytes + state_bytes
 
     def seconds(self, context_tokens: int, batch: int = 1, experts: float | None = None) -> float:
         return self.step_bytes(context_tokens, batch, experts) / self.memory_bytes_per_s

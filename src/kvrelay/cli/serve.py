@@ -140,7 +140,7 @@ def serve(
         Any,
         Option(metavar="JSON", parser=json.loads, help="Publish the cache's changes, with vLLM's keys."),
     ] = None,
-    enforce_eager: Annotated[bool, Option("--enforce-eager", help="Neither compile nor use CUDA graphs.")] = False,
+    enforce_eager: Annotated[bool, Option("--enforce-eager", help="Use neither fused layers nor CUDA graphs.")] = False,
 ) -> None:
     """Serve a model over an OpenAI-compatible API."""
     _serve(**locals())

@@ -1,4 +1,3 @@
-# mypy: disable-error-code="no-untyped-def, untyped-decorator"
 """`sampling.top_logprobs` on the GPU, in one pass over the logits.
 
 The first kernel finds the peak of each block of a row, and the block's weight relative to that. The second adds those

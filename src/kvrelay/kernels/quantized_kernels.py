@@ -1,4 +1,3 @@
-# mypy: disable-error-code="no-untyped-def, untyped-decorator, no-untyped-call"
 """The Triton kernels for the formats of `quantized.py`. `quantized_products.py` launches them.
 
 As in `product_kernels.py`, a tile is [outputs, tokens]. The weights are then the operand that may stay in registers.

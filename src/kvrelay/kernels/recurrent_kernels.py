@@ -1,4 +1,3 @@
-# mypy: disable-error-code="no-untyped-def, untyped-decorator, no-untyped-call"
 """One token of `recurrent.scan` in Triton, straight on the pages. Each matrix is read once and written once."""
 
 import triton

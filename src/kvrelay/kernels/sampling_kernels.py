@@ -1,4 +1,3 @@
-# mypy: disable-error-code="no-untyped-def, untyped-decorator"
 """`sampling.choose` on the GPU, in two launches and without sorting.
 
 The first kernel makes the scores, a tile of a row for each program, and finds each tile's best token with noise. The

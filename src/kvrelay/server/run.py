@@ -111,7 +111,7 @@ class HttpServer(WebServer):
 
 @contextmanager
 def _loading(model: str) -> Iterator[None]:
-    """Logs the start, the end, and now and then that it goes on: reading and compiling a large model takes minutes."""
+    """Logs the start, the end, and now and then that it goes on: reading a large model takes minutes."""
     began, ended = time.monotonic(), threading.Event()
 
     def remind() -> None:
