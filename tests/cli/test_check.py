@@ -57,7 +57,7 @@ def test_the_bytes_of_a_token_are_the_engines(dtype, check, gemma, start_engine)
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"model_type": "gemma4"}, "gemma4"),
+        ({"model_type": "gemma3n"}, "gemma3n"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "RoPE type dynamic"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quantiz"),
         ({"dtype": "float64"}, "dtype is float64"),

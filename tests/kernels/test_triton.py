@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from kvrelay.core.layout import CacheSpec, LayerGroup, PageRef
+from kvrelay.core.layout import CacheSpec, HeadShape, LayerGroup, PageRef
 from kvrelay.core.step import NO_PAGE, Chunk
 from kvrelay.engine.executor.inputs import pack, unpack
 from kvrelay.engine.executor.memory import KvMemory
@@ -69,6 +69,8 @@ def attention_error(
         ("float16", (9, 3, 64), {"sinks": True}),
         ("bfloat16", (8, 2, 128), {"block": 32}),
         ("bfloat16", (4, 1, 256), {"window": 64, "softcap": 50.0}),
+        ("float16", (16, 2, 512), {"block": 32}),
+        ("float32", (8, 1, 512), {}),
     ],
 )
 def test_attention_matches_its_reference(dtype, shape, options):
@@ -178,3 +180,22 @@ def test_strided_pages_are_copied_alike_on_both_devices(layout, dtype, monkeypat
     if INTERPRETED:
         monkeypatch.setattr(strided._AlikeParts, "copy", by_triton)
     check_copies(layout, dtype, DEVICE)
+
+
+def test_one_step_attends_in_layers_of_different_heads():
+    from kvrelay.kernels.attention_triton import TritonAttention
+
+    shapes = [(40, HeadShape(4, 32)), (None, HeadShape(2, 128)), (40, HeadShape(4, 32))]
+    spec = CacheSpec.of_layers(dict(enumerate(shapes)), 16, "float32")
+    tables = [(array("i", [0, 1, 2, 3]), array("i", [4, 5, 6, 7])), (array("i", [8]), array("i", [9]))]
+    packed = pack([Chunk(0, 0, array("i", [0]) * count, table) for count, table in zip((60, 1), tables, strict=True)])
+    batch = unpack(packed.buffer.to(DEVICE), packed.spans, 2).batch
+    ours, theirs = (KvMemory(spec, 10, DEVICE) for _ in range(2))
+    for memory in (ours, theirs):
+        memory.pages.zero_()
+    attention, reference = TritonAttention(batch), TorchAttention(batch)
+    for layer, (_, (kv_heads, dim)) in enumerate(shapes):
+        inputs = (*(torch.randn(61, heads, dim, device=DEVICE) for heads in (8, kv_heads, kv_heads)), Scoring(0.1))
+        expected = reference(theirs.layers[layer], *inputs)
+        torch.testing.assert_close(attention(ours.layers[layer], *inputs), expected, atol=1e-4, rtol=0)
+    assert torch.equal(ours.pages, theirs.pages)

@@ -49,7 +49,10 @@ def causal(layer, q, k, v, scoring):
     return out.transpose(0, 1).contiguous()
 
 
-@pytest.mark.parametrize(("model_type", "changes"), [*((name, {}) for name in ARCHITECTURES), *VARIANTS], ids=str)
+FUSED = [name for name in ARCHITECTURES if name != "gemma4_text"]
+
+
+@pytest.mark.parametrize(("model_type", "changes"), [*((name, {}) for name in FUSED), *VARIANTS], ids=str)
 def test_fused_layers_equal_transformers(model_type, changes, tmp_path, monkeypatch):
     from kvrelay.kernels.products import TritonGroups
 

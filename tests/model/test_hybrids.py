@@ -4,16 +4,14 @@ from itertools import product
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from kvrelay.bench.model_shape import ModelShape
 from kvrelay.checkpoint import architectures
 from kvrelay.checkpoint.families import WRAPPERS
 from kvrelay.core.request import CachedTokens
 from kvrelay.core.tickets import SECRET_VARIABLE
-from kvrelay.engine.executor.inputs import pack, unpack
 from kvrelay.errors import ConfigError
-from kvrelay.model.experts import Experts
+from tests.support.capture import NOT_IN_A_GRAPH, calls_of_a_decode
 from tests.support.engines import BLOCK, whole_blocks
 from tests.support.models import HYBRIDS, edited_copy, random_prompt, reference_model, reference_tokens
 
@@ -190,19 +188,6 @@ def test_a_gpu_equals_transformers_and_shares_snapshots_with_a_cpu(
 def test_a_decode_neither_reads_nor_uploads_a_value_so_a_graph_can_replay_it(
     model_type, tiny_model, start_engine, monkeypatch
 ):
-    """Attention and experts have kernels of their own on a GPU, and are left out."""
-    executor, called = start_engine(tiny_model(model_type)).engine._executor, set()
-    monkeypatch.setattr(Experts, "forward", lambda self, x, *_: x)
-    step = pack([executor.memory.scratch_chunk(start=5)] * 2)
-    inputs = unpack(step.buffer, step.spans, len(executor.memory.spec.attention_groups))
-
-    class Calls(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, arguments=(), options=None):
-            called.add(function.overloadpacket.__name__)
-            return function(*arguments, **options or {})
-
-    with torch.inference_mode(), Calls():
-        executor._forward(inputs.tokens, inputs, lambda layer, q, *_: q)
-
+    called = calls_of_a_decode(start_engine(tiny_model(model_type)), monkeypatch)
     assert "index_put_" in called
-    assert not called & {"item", "_local_scalar_dense", "is_nonzero", "equal", "nonzero", "lift_fresh", "masked_select"}
+    assert not called & NOT_IN_A_GRAPH

@@ -1,5 +1,6 @@
 """The cuts of every architecture, with threads for ranks."""
 
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +13,8 @@ from kvrelay.errors import ConfigError
 from kvrelay.model import sharding
 from kvrelay.model.experts import group_experts
 from tests.support.models import random_prompt, save_tiny_model
+
+WITH_EXPERTS_IN_MLPS = [name for name in MIXTURES_OF_EXPERTS if name != "gemma4_text"]
 
 
 class ThreadGroup:
@@ -57,11 +60,13 @@ def test_two_halves_give_the_logits_of_the_whole(model_type, tied, tmp_path):
     with ThreadPoolExecutor(2) as threads:
         for logits in threads.map(lambda half: half(ids, use_cache=False).logits, halves):
             torch.testing.assert_close(logits, whole(ids).logits, atol=2e-3, rtol=0)
-    on_all_ranks = sum(weight.numel() for name, weight in whole.named_parameters() if "_a_proj" in name)
+    on_all_ranks = sum(
+        weight.numel() for name, weight in whole.named_parameters() if re.search("_a_proj|per_layer", name)
+    )
     assert halves[0].num_parameters() < 0.52 * (whole.num_parameters() + on_all_ranks)
 
 
-@pytest.mark.parametrize("model_type", MIXTURES_OF_EXPERTS)
+@pytest.mark.parametrize("model_type", WITH_EXPERTS_IN_MLPS)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.2)])
 @pytest.mark.parametrize("size", [3, 5])
 def test_uneven_shares_of_experts_add_up_to_the_whole(model_type, dtype, tolerance, size, tmp_path):
@@ -77,7 +82,7 @@ def test_uneven_shares_of_experts_add_up_to_the_whole(model_type, dtype, toleran
     torch.testing.assert_close(sum(map(output, shares)), output(whole), atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize("model_type", MIXTURES_OF_EXPERTS)
+@pytest.mark.parametrize("model_type", WITH_EXPERTS_IN_MLPS)
 @pytest.mark.parametrize("whole_experts", [False, True])
 def test_grouped_experts_on_three_ranks_add_up_to_transformers_own(model_type, whole_experts, tiny_model):
     whole, *shares = (load_with_random_biases(tiny_model(model_type)).model.layers[-1] for _ in range(4))

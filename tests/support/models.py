@@ -68,6 +68,27 @@ ARCHITECTURES = {
         "num_hidden_layers": 3,
         "layer_types": [_SLIDING, _SLIDING, _FULL],
     },
+    "gemma4_text": {  # with all that any of its sizes has
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 16,
+        "num_global_key_value_heads": 2,
+        "global_head_dim": 64,
+        "attention_k_eq_v": True,
+        "sliding_window": WINDOW,
+        "num_hidden_layers": 7,
+        "layer_types": [_SLIDING, _FULL, _SLIDING, _SLIDING, _FULL, _SLIDING, _FULL],
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "vocab_size_per_layer_input": VOCAB + 1,
+        "hidden_size_per_layer_input": 8,
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 32,
+        "final_logit_softcapping": 30.0,
+        "use_bidirectional_attention": "vision",
+    },
     "gpt_oss": {"head_dim": 16, "sliding_window": WINDOW, "num_local_experts": 4, "num_experts_per_tok": 2},
     "glm4_moe": {
         "head_dim": 16,
@@ -142,6 +163,8 @@ def save_tiny_model(folder, model_type="llama", seed=0, **changes):
     model = _loader(config).from_config(config)
     if config.get_text_config().model_type in HYBRIDS:
         _make_state_matter(model)
+    if config.get_text_config().model_type == "gemma4_text":
+        _make_scales_matter(model)
     model.save_pretrained(folder)
     return folder
 
@@ -157,6 +180,13 @@ def _make_state_matter(model):
             weight.data.normal_(std=0.5)
 
 
+def _make_scales_matter(model):
+    """They are all 1 at first. Gemma 4 leaves it to the queries' norm to scale its scores, so that one is smaller."""
+    for name, scale in model.state_dict().items():
+        if scale.ndim == 1:
+            scale.uniform_(0.7, 1.3).mul_(0.4 if "q_norm" in name else 1)
+
+
 def _config(model_type, changes):
     return AutoConfig.for_model(
         model_type, **deepcopy({**_BASE, **(ARCHITECTURES | HYBRIDS).get(model_type, {}), **changes})
@@ -170,6 +200,9 @@ def _wrapped_config(model_type, changes):
     tower = _TOWER | {"image_size": 32, "patch_size": 2}
     if model_type.startswith("qwen3_5"):
         tower = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+    if model_type == "gemma4":
+        sound = _TOWER | {"output_proj_dims": 16, "subsampling_conv_channels": [4, 4]}
+        tower, shared = _TOWER | {"head_dim": 8, "num_key_value_heads": 2}, shared | {"audio_config": sound}
     return AutoConfig.for_model(model_type, text_config=text, vision_config=tower, image_token_index=VOCAB, **shared)
 
 

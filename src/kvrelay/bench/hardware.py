@@ -70,6 +70,7 @@ class DecodeFloor:
         """It loads no weights, so there is room for it beside a server."""
         from kvrelay.bench.routing import experts_of  # these import transformers' models, which takes seconds
         from kvrelay.model import load
+        from kvrelay.model.experts import experts_per_token
 
         module = load.read_module(resolve_model(model, weights=False), dtype, torch.device("meta"), "dummy", "eager")
         weights = [weight for part in (module.model.layers, module.lm_head) for weight in part.parameters()]
@@ -78,7 +79,7 @@ class DecodeFloor:
             memory_bytes_per_s=_memory_bytes_per_s(load.pick_device(device)),
             shared_bytes=sum(weight.nbytes for weight in weights) - sum(weight.nbytes for weight in stacked),
             bytes_an_expert=sum(weight[0].nbytes for weight in stacked),
-            experts_a_token=getattr(module.config, "num_experts_per_tok", 0),
+            experts_a_token=experts_per_token(module.config),
             shape=ModelShape.read(model, dtype),
         )
 

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
+from kvrelay.checkpoint import gemma4
 from kvrelay.checkpoint.architectures import decoder_section, layer_types_of_hybrid
 from kvrelay.checkpoint.families import FAMILIES, Family
 from kvrelay.checkpoint.files import resolve_config
 from kvrelay.checkpoint.weights import unstated_dtype
-from kvrelay.core.layout import ITEM_BYTES, STATE_DTYPE
+from kvrelay.core.layout import ITEM_BYTES, STATE_DTYPE, CacheSpec, HeadShape
 from kvrelay.errors import ConfigError
 from kvrelay.system.files import read_mapping
 from kvrelay.system.sizes import MIB
@@ -38,6 +39,8 @@ class ModelShape:
             if dtype == "auto":
                 stated = (section.get(key) for section in (config, decoder) for key in ("dtype", "torch_dtype"))
                 dtype = next(filter(None, stated), unstated_dtype(config))
+            if decoder.get("model_type") == gemma4.MODEL_TYPE:
+                return cls._of_gemma4(decoder, dtype)
             return cls._of(_family(decoder).defaults | decoder, dtype)
         except KeyError as missing:
             raise ConfigError(f"the config of {model!r} has no {missing}") from None
@@ -66,6 +69,27 @@ class ModelShape:
             products_per_pair=per_pair,
             windows=(None,) * attending if recurrent else _windows(config, layers),
             state_bytes=recurrent * _state_words(config) * ITEM_BYTES[STATE_DTYPE] if recurrent else 0,
+        )
+
+    @classmethod
+    def _of_gemma4(cls, config: dict[str, Any], dtype: str) -> Self:
+        """Its KV is counted as pages hold it, with their padding."""
+        hidden, heads, layers = int(config["hidden_size"]), config["num_attention_heads"], gemma4.read_layers(config)
+        own = [(each.window, HeadShape(each.kv_heads, each.head_dim)) for each in layers if each.has_own_kv]
+        if min(hidden, heads, *(size for _, shape in own for size in shape)) < 1:
+            raise ValueError("its sizes must be positive")
+        spec = CacheSpec.of_layers(dict(enumerate(own)), 1, dtype if dtype in ITEM_BYTES else "bfloat16")
+        query_widths = [heads * each.head_dim for each in layers]
+        projected = 2 * sum(query_widths) + sum(2 * shape.width for _, shape in own)
+        mlps = len(layers) + (len(layers) - len(own) if config.get("use_double_wide_mlp") else 0)
+        experts = config["top_k_experts"] * config["moe_intermediate_size"] if config.get("enable_moe_block") else 0
+        return cls(
+            vocab_size=config["vocab_size"],
+            dtype=dtype,
+            kv_bytes_per_token=len(spec.groups) * spec.kv_bytes,
+            products_per_token=hidden * (projected + 3 * (mlps * config["intermediate_size"] + len(layers) * experts)),
+            products_per_pair=2 * query_widths[-1],  # of a full layer, where most pairs of a long prompt are
+            windows=tuple(each.window for each in layers),
         )
 
     def pool_bytes(self, tokens: int) -> int:

@@ -18,7 +18,8 @@ _TOKENS_A_SEQUENCE = 512
 
 def experts_of(module: Any) -> list[Any]:
     """The module that holds a layer's experts, for each layer that has some."""
-    return [layer.mlp.experts for layer in module.model.layers if hasattr(layer.mlp, "experts")]
+    owners = (owner for layer in module.model.layers for owner in (layer, layer.mlp))
+    return [owner.experts for owner in owners if hasattr(owner, "experts")]
 
 
 @torch.inference_mode()

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from kvrelay.checkpoint import gemma4
 from kvrelay.checkpoint.families import ALIASES, FAMILIES, WRAPPERS
 from kvrelay.checkpoint.latent import check_latent
 from kvrelay.errors import ConfigError
@@ -32,6 +33,8 @@ def check_architecture(raw_config: dict[str, Any]) -> None:
     _check_no_unread_window(decoder)
     if FAMILIES[decoder["model_type"]].is_latent:
         check_latent(decoder)
+    if decoder["model_type"] == gemma4.MODEL_TYPE:
+        gemma4.check_gemma4(decoder)
 
 
 def _what_it_needs(raw_config: dict[str, Any]) -> str:
@@ -62,7 +65,9 @@ def check_attention(decoder: dict[str, Any]) -> None:
         raise ConfigError(f"these layer_types are not supported: every layer of this {model_type} model has {kind}")
     if ignored := [key for key in family.ignored_keys if decoder.get(key)]:
         raise ConfigError(f"{ignored[0]} is not supported in {model_type}")
-    if decoder.get("use_bidirectional_attention") or decoder.get("is_causal") is False:
+    both_ways = decoder.get("use_bidirectional_attention")
+    is_of_images = both_ways == "vision" and model_type == gemma4.MODEL_TYPE
+    if (both_ways and not is_of_images) or decoder.get("is_causal") is False:
         raise ConfigError("bidirectional attention is not supported")
 
 

@@ -34,10 +34,12 @@ _SHOWN_BY_THE_WEIGHTS = {
     *("num_experts", "num_local_experts", "decoder_sparse_step", "mlp_only_layers"),
     *("attention_bias", "mlp_bias", "tie_word_embeddings"),
     *("n_routed_experts", "n_shared_experts", "first_k_dense_replace", "use_qk_norm"),
+    *("enable_moe_block", "use_double_wide_mlp", "hidden_size_per_layer_input", "vocab_size_per_layer_input"),
 }
 _FOLDED_INTO_OTHER_KEYS = {
     *("use_sliding_window", "max_window_layers", "sliding_window_pattern", "_sliding_window_pattern"),
     *("original_max_position_embeddings", "rope_theta", "rope_scaling", "rope_local_base_freq"),
+    "per_layer_config",
 }
 _NO_EFFECT_IN_ANY_MODEL = {
     *("_name_or_path", "_commit_hash", "_attn_implementation_autoset", "transformers_version"),
@@ -62,7 +64,14 @@ _JUDGED = {
 def shaping_values(config: Any) -> dict[str, Any]:
     """Of transformers' `config` of a served architecture."""
     keys = (*KV_SHAPING_KEYS, *FAMILIES.get(config.model_type, Family()).shaping_keys)
-    return {key: value for key in keys if (value := getattr(config, key, None)) is not None}
+    return {key: value for key in keys if (value := _value_of(config, key)) is not None}
+
+
+def _value_of(config: Any, key: str) -> Any:
+    """A list, if the layers differ in it."""
+    if key in (getattr(config, "per_layer_attributes", None) or ()):
+        return [getattr(layer, key) for layer in config.per_layer_config]
+    return getattr(config, key, None)
 
 
 def unjudged_keys(values: dict[str, Any]) -> list[str]:

@@ -18,7 +18,7 @@ class Family:
     """Where a config lists no layer types, the last of each so many layers has no window."""
     rope_keys: tuple[str, ...] = ()
     """Those that it reads beyond the keys of their RoPE type."""
-    has_long_rope: bool = False
+    rope_types: tuple[str, ...] = ("default", "linear", "llama3", "yarn")
     has_rope_by_layer_type: bool = False
     ignored_keys: tuple[str, ...] = ()
     """It has them in its config, and never applies them."""
@@ -64,7 +64,10 @@ FAMILIES = {
     "ministral": Family(),
     "ministral3": Family(windows="all", rope_keys=("llama_4_scaling_beta", "max_position_embeddings")),
     "phi3": Family(
-        windows="all", rope_keys=("partial_rotary_factor",), has_long_rope=True, shares_pages_with_vllm=True
+        windows="all",
+        rope_keys=("partial_rotary_factor",),
+        rope_types=("default", "linear", "llama3", "longrope"),  # its class takes yarn for the last
+        shares_pages_with_vllm=True,
     ),
     "gemma2": Family(full_layer_period=2, shares_pages_with_vllm=True),
     "gemma3_text": Family(
@@ -72,6 +75,13 @@ FAMILIES = {
         has_rope_by_layer_type=True,
         ignored_keys=("attn_logit_softcapping",),
         defaults={"vocab_size": 262208, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256},
+    ),
+    "gemma4_text": Family(
+        rope_types=("default", "proportional"),
+        has_rope_by_layer_type=True,
+        ignored_keys=("attn_logit_softcapping",),
+        has_experts=True,
+        shaping_keys=("attention_k_eq_v", "num_kv_shared_layers", "top_k_experts"),
     ),
     "mixtral": Family(windows="all", has_experts=True),
     "qwen3_moe": Family(windows="all", window_switch="use_sliding_window", has_experts=True),
@@ -98,6 +108,7 @@ ALIASES = {"kimi_k2": "deepseek_v3"}
 WRAPPERS = {
     "idefics3": Wrapper(("llama",), takes_images=True),
     "gemma3": Wrapper(("gemma3_text",)),
+    "gemma4": Wrapper(("gemma4_text",)),
     "mistral3": Wrapper(("mistral", "ministral3")),
     "qwen3_5": Wrapper(("qwen3_5_text",)),
     "qwen3_5_moe": Wrapper(("qwen3_5_moe_text",)),

@@ -98,6 +98,8 @@ def _check_fits(scheme: Scheme, section: Section, raw_config: Section) -> None:
     model_type = decoder_section(raw_config)["model_type"]
     if takes_images(raw_config) or FAMILIES[model_type].is_hybrid:
         raise ConfigError(f"it is not supported in {raw_config['model_type']}")
+    if decoder_section(raw_config).get("enable_moe_block"):
+        raise ConfigError("it is not supported in Gemma 4's mixture of experts")
     if (scheme.layout == "mxfp4") != (model_type == "gpt_oss"):
         raise ConfigError(f"{scheme} is not supported in {model_type}: gpt_oss takes only MXFP4, and only it does")
     is_reordered = scheme.group and section.get("desc_act") and not section.get("static_groups")

@@ -13,6 +13,7 @@ _ORIGINAL = "original_max_position_embeddings"
 _KEYS_OF_TYPE = {
     "default": (),
     "linear": ("factor",),
+    "proportional": ("factor", "partial_rotary_factor"),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "yarn": (
         *("factor", "beta_fast", "beta_slow", "truncate"),
@@ -121,8 +122,7 @@ def _check_two_sections(parameters: Section) -> None:
 
 def _check_section(section: Section, model_type: str) -> None:
     rope_type, family = section.get("rope_type", "default"), FAMILIES[model_type]
-    misread = "yarn" if family.has_long_rope else "longrope"  # Phi3's class takes the first for the second
-    if rope_type not in _KEYS_OF_TYPE or rope_type == misread:
+    if rope_type not in family.rope_types:
         raise ConfigError(
             f"RoPE type {rope_type} is not supported in {model_type}: "
             "if it rescales with the sequence's length, cached keys go stale"

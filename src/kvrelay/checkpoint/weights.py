@@ -15,7 +15,7 @@ _ROTARY_BUFFER = r"(^|\.)rotary_emb\.\w*(inv_freq|cos_cached|sin_cached)$"
 _OTHER_HEAD = r"^(model\.)?(mtp|mtp_layers|v_head)\."
 """They read the model's output and add nothing to it. `v_head` is left over from reinforcement learning."""
 _MTP_LAYER = re.compile(r"(model\.layers\.\d+\.)eh_proj\.weight")
-_VISION = re.compile(r"(model\.)?(vision_tower|visual|multi_modal_projector)\.")
+_VISION = re.compile(r"(model\.)?(vision_tower|visual|multi_modal_projector|audio_tower|embed_vision|embed_audio)\.")
 _WRAPPED = {"language_model.": "", "model.language_model.": "model."}
 """As published, and as transformers holds them in memory, which is how some tools save them."""
 
@@ -50,7 +50,7 @@ def check_dtype(dtype: str) -> str:
 
 
 def name_in_language_model(tensor_name: str) -> str | None:
-    """None for the tensors with which a multimodal model reads images."""
+    """None for the tensors with which a multimodal model reads images and sound."""
     for prefix, replacement in _WRAPPED.items():
         if tensor_name.startswith(prefix):
             return replacement + tensor_name.removeprefix(prefix)

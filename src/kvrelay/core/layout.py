@@ -7,7 +7,7 @@ request needs them only for the last block of its prefix.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -39,6 +39,17 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+class HeadShape(NamedTuple):
+    """What a layer keeps in one head of a page, in a model whose layers differ in their KV heads."""
+
+    kv_heads: int
+    head_dim: int
+
+    @property
+    def width(self) -> int:
+        return self.kv_heads * self.head_dim
+
+
 @dataclass(frozen=True, slots=True)
 class LayerSpec:
     """What one layer attends to."""
@@ -57,6 +68,8 @@ class LayerGroup:
     """For a group of state: only the number of its page within the state."""
     window: int | None = None
     sink_tokens: int = 0
+    shape: HeadShape | None = None
+    """None if all the model's layers are alike."""
 
 
 def group_layers(layers: Sequence[LayerSpec]) -> tuple[LayerGroup, ...]:
@@ -77,9 +90,24 @@ def group_layers(layers: Sequence[LayerSpec]) -> tuple[LayerGroup, ...]:
     )
 
 
+def _page_width(kinds: Sequence[tuple[int | None, int]], unit: int) -> int:
+    """A multiple of `unit`, given the window and the joint width of each kind of layer.
+
+    Padding costs most in layers with no window, whose pages a request keeps for its whole length.
+    """
+    totals = [total for _, total in kinds]
+    widths = range(ceil_div(max(totals), unit) * unit, 0, -unit)
+    fitting = [width for width in widths if sum(-total % width for total in totals) <= _MAX_PADDING * sum(totals)]
+    return min(fitting, key=lambda width: sum(-total % width for window, total in kinds if not window), default=unit)
+
+
 @dataclass(frozen=True)
 class CacheSpec:
-    """A page is `[KV head][layer][K, V][token][dim]`, then a checksum for each head, in memory and in a store."""
+    """A page is `[KV head][layer][K, V][token][dim]`, then a checksum for each head, in memory and in a store.
+
+    Where groups have a `shape`, each divides the same bytes into its own KV heads and layers. `num_kv_heads` then
+    counts the parts that are checksummed and dealt to ranks, and `head_dim` is a multiple of every shape's width.
+    """
 
     groups: tuple[LayerGroup, ...]
     """Those of state come last."""
@@ -90,13 +118,41 @@ class CacheSpec:
     is_latent: bool = False
     """Its one KV head is then a latent of twice `head_dim`, of which every tensor-parallel rank has the whole."""
 
+    @classmethod
+    def of_layers(
+        cls, layers: Mapping[int, tuple[int | None, HeadShape]], tokens_per_block: int, dtype: str
+    ) -> "CacheSpec":
+        """`layers` are those that keep KV, by number: each one's window, and all its KV heads."""
+        shapes = {shape for _, shape in layers.values()}
+        if len(shapes) == 1:
+            numbers, groups = list(layers), group_layers([LayerSpec(window) for window, _ in layers.values()])
+            groups = tuple(replace(group, layers=tuple(numbers[index] for index in group.layers)) for group in groups)
+            return cls(groups, tokens_per_block, *shapes.pop(), dtype)
+        heads = math.gcd(*(shape.kv_heads for shape in shapes))
+        kinds: dict[tuple[int | None, HeadShape], list[int]] = {}
+        for number, (window, shape) in layers.items():
+            kinds.setdefault((window, HeadShape(shape.kv_heads // heads, shape.head_dim)), []).append(number)
+        unit = math.lcm(*(shape.width for _, shape in kinds))
+        width = _page_width([(window, len(each) * shape.width) for (window, shape), each in kinds.items()], unit)
+        groups = tuple(
+            LayerGroup(tuple(each[start : start + width // shape.width]), window, shape=shape)
+            for (window, shape), each in kinds.items()
+            for start in range(0, len(each), width // shape.width)
+        )
+        return cls(groups, tokens_per_block, heads, unit, dtype)
+
+    def shape_of(self, group: int) -> HeadShape:
+        return self.groups[group].shape or HeadShape(1, self.head_dim)
+
     @cached_property
     def item_bytes(self) -> int:
         return 2 if self.dtype == OPAQUE else ITEM_BYTES[self.dtype]
 
     @cached_property
     def layers_per_page(self) -> int:
-        return max(len(group.layers) for group in self.groups)
+        """Of `head_dim` each."""
+        widths = (len(group.layers) * self.shape_of(index).width for index, group in enumerate(self.groups))
+        return ceil_div(max(widths), self.head_dim)
 
     @cached_property
     def head_bytes(self) -> int:
@@ -141,7 +197,7 @@ class CacheSpec:
 
     def used_head_bytes(self, group: int) -> int:
         """The rest of each head is padding, which is zero. Only a group with fewer layers than the others has any."""
-        if group in self.state_groups:
+        if group in self.state_groups or self.groups[group].shape:  # whose zeros count as values
             return self.head_bytes
         return self.head_bytes // self.layers_per_page * len(self.groups[group].layers)
 

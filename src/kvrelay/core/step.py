@@ -113,6 +113,7 @@ class PageCopy(NamedTuple):
     source: int
     target: int
     num_tokens: int
+    group: int
 
 
 @dataclass(frozen=True, slots=True)

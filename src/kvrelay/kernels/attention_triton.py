@@ -36,6 +36,8 @@ class Tiling(NamedTuple):
 def decode_tiling(q: Tensor, heads_per_kv_head: int, programs: int, *, is_uneven: bool) -> Tiling:
     """Few programs finish soonest with many warps each, and many with one, which waits for no other."""
     rows, wanted = max(16, next_power_of_2(heads_per_kv_head)), max(1024, _UNEVEN_SPLITS * programs * is_uneven)
+    if _is_widest(q):
+        return Tiling(rows, _widest_keys(q), num_warps=8, num_stages=2, programs=wanted, max_splits=32)
     if _is_wide(q):
         return Tiling(rows, 32, num_warps=4, num_stages=2, programs=wanted, max_splits=32)
     if programs <= 32:
@@ -48,7 +50,8 @@ def decode_tiling(q: Tensor, heads_per_kv_head: int, programs: int, *, is_uneven
 def prefill_tiling(q: Tensor, heads_per_kv_head: int) -> Tiling:
     if _is_wide(q):
         rows = max(32, next_power_of_2(heads_per_kv_head))
-        return Tiling(rows, 32, num_warps=4, num_stages=1, programs=896, max_splits=16)
+        keys, num_warps = (_widest_keys(q), 8) if _is_widest(q) else (32, 4)
+        return Tiling(rows, keys, num_warps=num_warps, num_stages=1, programs=896, max_splits=16)
     # A key's address is itself loaded, which takes half of the stages.
     return Tiling(128, 32, num_warps=4, num_stages=5, programs=896, max_splits=16)
 
@@ -56,6 +59,15 @@ def prefill_tiling(q: Tensor, heads_per_kv_head: int) -> Tiling:
 def _is_wide(q: Tensor) -> bool:
     """Large tiles of these would not fit in shared memory."""
     return q.dtype == torch.float32 or q.shape[2] > 128
+
+
+def _is_widest(q: Tensor) -> bool:
+    """A tile's sums would not fit in the registers of four warps."""
+    return q.shape[2] > 256
+
+
+def _widest_keys(q: Tensor) -> int:
+    return 64 // q.itemsize
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,16 +88,16 @@ class TritonAttention:
     def __init__(self, batch: FlatBatch) -> None:
         self._batch = batch
         self._num_decodes = sum(span.num_tokens == 1 for span in batch.spans)
-        self._launches: dict[bool, list[_Launch]] = {}
+        self._launches: dict[tuple[int, ...], list[_Launch]] = {}
 
     def __call__(self, layer: PagedLayer, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
         batch, out = self._batch, torch.empty_like(q)
         geometry = self._geometry(layer, k)
         self._move(layer, k, v, batch.positions, batch.table_starts, to_pages=True)
         may_be_dense = layer.window is None and scoring.softcap is None and attention_cudnn.supports(q)
-        if may_be_dense not in self._launches:
-            self._launches[may_be_dense] = self._plan(q, q.shape[1] // k.shape[1], may_be_dense, scoring)
-        for launch in self._launches[may_be_dense]:
+        if (kind := (may_be_dense, *k.shape[1:])) not in self._launches:
+            self._launches[kind] = self._plan(q, q.shape[1] // k.shape[1], may_be_dense, scoring)
+        for launch in self._launches[kind]:
             if launch.tiles is None or len(launch.tiles):
                 lse = self._attend(launch, layer, q, out[launch.tokens], scoring, geometry)
             for span in launch.dense:
@@ -150,7 +162,7 @@ class TritonAttention:
                 tiling.max_splits,
                 dim,
                 geometry["PADDED_DIM"],
-                num_warps=1,
+                num_warps=4 if _is_widest(q) else 1,
                 **overlap.options(q.device),
             )
         return lse

@@ -120,12 +120,13 @@ def paged_layers(spec: CacheSpec, pages: Tensor) -> dict[int, PagedLayer]:
     """By layer, given `pages` as uint8 [pages, page stride]."""
     item_bytes, size = ITEM_BYTES[spec.dtype], spec.tokens_per_block
     memory = pages.view(-1).view(getattr(torch, spec.dtype))
-    strides = (spec.page_stride_bytes // item_bytes, spec.head_bytes // item_bytes)
-    return {
-        layer: PagedLayer(memory[slot * 2 * size * spec.head_dim :], index, group.window, *strides, size)
-        for index, group in enumerate(spec.groups)
-        for slot, layer in enumerate(group.layers)
-    }
+    layers = {}
+    for index, group in enumerate(spec.groups):
+        kv_heads, head_dim = spec.shape_of(index)
+        strides = (spec.page_stride_bytes // item_bytes, spec.head_bytes // item_bytes // kv_heads)
+        for slot, layer in enumerate(group.layers):
+            layers[layer] = PagedLayer(memory[slot * 2 * size * head_dim :], index, group.window, *strides, size)
+    return layers
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from kvrelay.checkpoint import gemma4
 from kvrelay.checkpoint.eos import eos_tokens
 from kvrelay.checkpoint.families import FAMILIES
 from kvrelay.config.settings import Settings
@@ -35,6 +36,7 @@ def assemble(settings: Settings, device: torch.device, group: Group | None) -> t
     folder, attention = Path(settings.model), hook.register()
     is_named = bool(group or settings.kv_connector_config or settings.cache_transceiver_config)
     is_hybrid = _check_hybrid(folder, settings)
+    _check_gemma4(folder, settings)
     module = read_module(folder, settings.dtype, device, settings.load_format, attention, settings.quantization)
     fix_factors(module.model, settings.max_seq_len)
     if not group:  # else only once it is cut, as the whole may not fit
@@ -69,11 +71,23 @@ def assemble(settings: Settings, device: torch.device, group: Group | None) -> t
 
 def _check_hybrid(folder: Path, settings: Settings) -> bool:
     """Whether the model is of a family with recurrent layers. If so, refuse what does not work with those."""
-    model_type, connector = read_config(folder).get_text_config().model_type, settings.kv_connector_config
+    model_type = read_config(folder).get_text_config().model_type
     if not FAMILIES[model_type].is_hybrid:
         return False
-    names = ("speculative_config", "lora_adapters", "quantization", "enable_attention_dp")
-    refused = [name for name in names if getattr(settings, name)]
-    if refused := refused + (["connector_module"] if connector and connector.connector_module else []):
-        raise ConfigError(f"{refused[0]} is not supported with {model_type}, whose layers keep recurrent state")
+    names = ("speculative_config", "lora_adapters", "quantization", "enable_attention_dp", "connector_module")
+    _refuse(settings, names, f"{model_type}, whose layers keep recurrent state")
     return True
+
+
+def _check_gemma4(folder: Path, settings: Settings) -> None:
+    if (config := read_config(folder)).model_type != gemma4.MODEL_TYPE:
+        return
+    _refuse(settings, ("speculative_config", "connector_module"), "Gemma 4, whose layers differ in their KV")
+    if config.enable_moe_block:
+        _refuse(settings, ("quantization", "enable_attention_dp"), "Gemma 4's mixture of experts")
+
+
+def _refuse(settings: Settings, names: tuple[str, ...], model: str) -> None:
+    for name in names:
+        if getattr(settings.kv_connector_config if name == "connector_module" else settings, name, None):
+            raise ConfigError(f"{name} is not supported with {model}")

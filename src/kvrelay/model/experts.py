@@ -45,6 +45,10 @@ def groups_of(chosen: Tensor, own: range, num_experts: int) -> Groups:
     return TritonGroups(chosen, own, has_all=len(own) == num_experts)
 
 
+def experts_per_token(config: Any) -> int:
+    return getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 0
+
+
 def stacks_experts(module: nn.Module) -> bool:
     """Whether it is transformers' kind, with all experts' plain weights in two tensors."""
     matrix = getattr(module, "gate_up_proj", None)

@@ -40,6 +40,9 @@ class Hooks:
         self.attend: Attend | None = None
         """The running step's. With None, a pass only fills `asked`."""
         self.asked: dict[int, Asked] = {}
+        self.kv_owners: dict[int, int] = {}
+        """For each layer that makes no KV, the one whose keys and values it is given, and whose pages it reads."""
+        last_of_type: dict[str | None, int] = {}
         for index, layer in enumerate(layers):
             calls = {
                 "kvrelay_attend": partial(self._attend, index),
@@ -47,12 +50,16 @@ class Hooks:
             }
             if attention := getattr(layer, "self_attn", None):  # a recurrent layer has none
                 vars(attention).update(calls)
+                if getattr(attention, "is_kv_shared_layer", False):
+                    self.kv_owners[index] = last_of_type[attention.layer_type]
+                else:
+                    last_of_type[getattr(attention, "layer_type", None)] = index
 
     def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         scoring = self.asked[layer].scoring
         if self.attend is None:
             return q.new_zeros((*q.shape[:2], scoring.value_dim(q.shape[2])))
-        return self.attend(layer, q, k, v, scoring)
+        return self.attend(self.kv_owners.get(layer, layer), q, k, v, scoring)  # which writes the same KV again
 
 
 def register() -> str:

@@ -86,7 +86,7 @@ def _find(layers: nn.Module) -> Iterator[Site]:
     for path, module in layers.named_modules():
         if isinstance(module, nn.Linear) and not path.endswith(EXPANSION):
             yield Site(path, module, (module.out_features, module.in_features))
-        elif type(module).__name__.endswith("Router"):
+        elif type(module).__name__.endswith("Router") and hasattr(module, "weight"):  # Gemma 4's has a linear layer
             yield Site(path, module, tuple(module.weight.shape))
         elif stacks_experts(module):
             for name in ("gate_up_proj", "down_proj"):

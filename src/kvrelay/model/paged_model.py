@@ -10,12 +10,12 @@ from torch import Tensor
 
 from kvrelay.checkpoint.families import FAMILIES
 from kvrelay.checkpoint.rope import context_of
-from kvrelay.core.layout import CacheSpec, LayerSpec, group_layers
+from kvrelay.core.layout import CacheSpec, HeadShape
 from kvrelay.kernels.paged_state import StepState
 from kvrelay.model.attention_dp import SharedMlps
 from kvrelay.model.cpu_layers import make_layers_native
 from kvrelay.model.drafts.head import DraftHead
-from kvrelay.model.experts import group_experts
+from kvrelay.model.experts import experts_per_token, group_experts
 from kvrelay.model.hook import Attend, Hooks
 from kvrelay.model.latent import keep_latents
 from kvrelay.model.lora import Adapters
@@ -58,6 +58,7 @@ class PagedModel:
         self._layers = [layer for owner in self._layer_owners for layer in owner.layers]
         self._hooks, self._mixers = Hooks(self._layers), Mixers(self._layers)
         self._is_hybrid = FAMILIES[self.config.model_type].is_hybrid
+        self._embeds_by_layer = hasattr(module.model, "embed_tokens_per_layer")
         for layer in self._layers:
             group_experts(layer)
             keep_latents(layer)
@@ -76,18 +77,20 @@ class PagedModel:
     @property
     def attention_share(self) -> float:
         """See `ModelTraits`. Experts' weights are stacked in three dimensions, and a token meets only some."""
-        experts = getattr(self.config, "num_experts_per_tok", 1)
+        experts = experts_per_token(self.config) or 1
         weights = (weight for layer in self._layers for weight in layer.parameters())
         products: int = sum(weight.numel() if weight.ndim < 3 else experts * weight[0].numel() for weight in weights)
         full = (asked for asked in self._hooks.asked.values() if self._window(asked.window) is None)
         return sum(asked.products_per_pair for asked in full) / products
 
     def cache_spec(self, tokens_per_block: int) -> CacheSpec:
-        numbers, layers = list(self._hooks.asked), list(self._hooks.asked.values())
-        groups = group_layers([LayerSpec(self._window(asked.window)) for asked in layers])
-        groups = tuple(replace(group, layers=tuple(numbers[index] for index in group.layers)) for group in groups)
-        last, is_latent = layers[-1], layers[-1].scoring.expansion is not None
-        spec = CacheSpec(groups, tokens_per_block, last.kv_heads, last.head_dim, self.dtype, is_latent=is_latent)
+        layers = {
+            number: (self._window(asked.window), HeadShape(asked.kv_heads, asked.head_dim))
+            for number, asked in self._hooks.asked.items()
+            if number not in self._hooks.kv_owners
+        }
+        is_latent = FAMILIES[self.config.model_type].is_latent
+        spec = replace(CacheSpec.of_layers(layers, tokens_per_block, self.dtype), is_latent=is_latent)
         return spec.with_state(self._state_words)
 
     def fuse(self) -> None:
@@ -115,6 +118,8 @@ class PagedModel:
         if inserts:
             embeddings[inserts.rows] = inserts.embeddings
         inputs = {"inputs_embeds": embeddings[None], "position_ids": positions.long()[None]}
+        if self._embeds_by_layer:
+            inputs["per_layer_inputs"] = self.module.model.get_per_layer_inputs(tokens[None], None)
         hidden: Tensor = self.module.model(**inputs, use_cache=False).last_hidden_state[0]
         self._hooks.attend = self._mixers.state = None
         if not (draft := self.attached.draft):

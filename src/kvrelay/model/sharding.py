@@ -55,9 +55,11 @@ def share(total: int, rank: int, size: int) -> range:
 
 
 def check_heads(config: Any, size: int) -> None:
-    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    heads, counts = config.num_attention_heads, {layer.num_key_value_heads for layer in config.per_layer_config}
+    kv_heads = " and ".join(map(str, sorted(counts)))
     is_latent = FAMILIES[config.model_type].is_latent
-    divided, words = (heads, f"{heads} heads") if is_latent else (kv_heads, f"{kv_heads} KV heads (of {heads} heads)")
+    divided = heads if is_latent else math.gcd(*counts)
+    words = f"{heads} heads" if is_latent else f"{kv_heads} KV heads (of {heads} heads)"
     if divided % size:
         fitting = ", ".join(str(n) for n in range(1, divided + 1) if divided % n == 0)
         raise ConfigError(
@@ -70,6 +72,8 @@ def shard_layers(layers: Sequence[Any], group: Group, *, whole_experts: bool = F
     cut_mlps(layers, group, whole_experts=whole_experts)
     for layer in layers:
         on_output(layer.mlp, partial(_sum_over, group))
+        for experts in _experts_beside_mlp(layer):
+            on_output(experts, lambda out: _sum_over(group, out[None])[0])
         attention = layer.self_attn
         _cut_projections(attention, group)
         _keep(attention, "sinks", 0, group)
@@ -84,7 +88,7 @@ def shard_layers(layers: Sequence[Any], group: Group, *, whole_experts: bool = F
 def cut_mlps(layers: Iterable[Any], group: Group, *, whole_experts: bool = False) -> None:
     """With a slice of every expert, all ranks have the same work. Whole experts make for larger products."""
     for layer in layers:
-        for module in layer.mlp.modules():
+        for module in (*layer.mlp.modules(), *_experts_beside_mlp(layer)):
             _cut_projections(module, group)
             if isinstance(fused := getattr(module, "gate_up_proj", None), nn.Linear):
                 _cut_outputs(fused, group, (1, 1))
@@ -114,6 +118,11 @@ def on_output(module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
     module.register_forward_hook(
         lambda _, inputs, out: (change(out[0]), *out[1:]) if isinstance(out, tuple) else change(out)
     )
+
+
+def _experts_beside_mlp(layer: Any) -> list[Any]:
+    """Gemma 4's, whose result is normed before it is added to the MLP's."""
+    return [layer.experts] if hasattr(layer, "experts") else []
 
 
 def _sum_over(group: Group, parts: Tensor) -> Tensor:

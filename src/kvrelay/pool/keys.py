@@ -97,6 +97,7 @@ class KeySpace:
             sink_tokens=layers.sink_tokens,
             heads=f"{heads.start}:{heads.stop}",
             latent=2 * self._spec.head_dim if self._spec.is_latent else None,
+            shape=f"{layers.shape.kv_heads}x{layers.shape.head_dim}" if layers.shape else None,
         )
         return _prefix(identity)
 

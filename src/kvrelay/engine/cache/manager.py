@@ -117,7 +117,8 @@ class CacheManager:
         for page in sources:
             self.allocator.hold(page)
         self.grow(table, block * self.spec.tokens_per_block + 1)
-        return gained, [PageCopy(page, pages[block], gained) for page, pages in zip(sources, table.pages, strict=True)]
+        pairs = enumerate(zip(sources, table.pages, strict=True))
+        return gained, [PageCopy(page, pages[block], gained, group) for group, (page, pages) in pairs]
 
     def _is_cached(self, block_hash: bytes) -> bool:
         return all(self.allocator.find((group, block_hash)) is not None for group in self._groups)

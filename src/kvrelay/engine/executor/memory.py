@@ -47,8 +47,8 @@ class KvMemory:
 
     def copy(self, copy: PageCopy) -> None:
         """The source's later slots are another prompt's, so they stay behind."""
-        runs = self.spec.num_kv_heads * self.spec.layers_per_page * 2
-        slots = self.pages[:, : self.spec.kv_bytes].unflatten(1, (runs, self.spec.tokens_per_block, -1))
+        slot_bytes = self.spec.shape_of(copy.group).head_dim * self.spec.item_bytes
+        slots = self.pages[:, : self.spec.kv_bytes].unflatten(1, (-1, self.spec.tokens_per_block, slot_bytes))
         self.pages[copy.target].zero_()
         slots[copy.target, :, : copy.num_tokens] = slots[copy.source, :, : copy.num_tokens]
 

@@ -85,6 +85,8 @@ def _part(part: object, reads_images: bool) -> dict[str, str]:
             if not reads_images:
                 raise RequestError("messages", "this model reads only text, and a message has an image")
             return _ImagePart(source)
+        case {"type": "input_audio" | "audio_url" | "audio" | "video_url" | "video" as kind}:
+            raise RequestError("messages", f"audio and video are not supported, and a message has a part {kind!r}")
     raise RequestError("messages", "only content parts with text or an image are supported")
 
 
