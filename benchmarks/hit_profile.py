@@ -1,6 +1,6 @@
 """Show where the time of a long pool hit goes, before and after its pages are copied.
 
-One engine, in its own loop, stores a prompt in real Mooncake. Then it forgets the prompt and reads it back in place,
+One engine, in its own loop, stores a prompt in a real pool. Then it forgets the prompt and reads it back in place,
 again and again. All stages but the copy and the last step depend on the number of pages, and not on their size.
 """
 
@@ -28,7 +28,7 @@ STAGES = (
     "checking and hashing",
     "looking up",
     "taking pages",
-    "locating the first batch",
+    "starting the first copy",
     "copying",
     "taking the report",
     "the last block's step",
@@ -100,11 +100,18 @@ class Rig:
         raise RuntimeError("the engine gave no token") from self._loop.exception(timeout=0)
 
 
-def measure(options, stack):
-    """Milliseconds, as [stage, hit, clock or processor]."""
+def start_pool(options, stack):
+    if options.store == "folder":
+        folder = stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm"))
+        return {"folder_store": {"path": folder, "max_size": options.segment_size, "wait_for_pool": False}}
     master = Master(Path(stack.enter_context(tempfile.TemporaryDirectory())))
     stack.callback(master.stop)
     store = {"pool": str(master.start().pool), "segment_size": options.segment_size, "wait_for_pool": False}
+    return {"mooncake_store": store}
+
+
+def measure(options, stack):
+    """Milliseconds, as [stage, hit, clock or processor]."""
     wakeup = WakeupSocket()
     local = LocalEngine(
         options.model,
@@ -112,7 +119,7 @@ def measure(options, stack):
         device=options.device,
         wake=wakeup.wake,
         load_format="dummy",
-        kv_connector_config={"mooncake_store": store},
+        kv_connector_config=start_pool(options, stack),
     )
     prompt = Random(0).choices(range(local.ready.vocab_size), k=options.tokens)
     answer = local.submit(prompt, max_tokens=1)
@@ -125,6 +132,7 @@ def measure(options, stack):
 def add_options(parser):
     parser.add_argument("--model", default="examples/tiny-llama-shape")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--store", choices=("folder", "mooncake"), default="mooncake")
     parser.add_argument("--tokens", type=int, default=32768)
     parser.add_argument("--repeats", type=int, default=50)
     parser.add_argument("--segment-size", help="by default 8GiB on a GPU, and 256MiB on the CPU")

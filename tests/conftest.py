@@ -18,6 +18,7 @@ from tests.support.mooncake import Master
 pytest_plugins = [
     "tests.support.image_fixtures",
     "tests.support.kernel_fixtures",
+    "tests.support.mapped",
     "tests.support.server_fixtures",
     "tests.support.small_pools",
     "tests.support.quick",

@@ -1,14 +1,17 @@
 """Memory and a store that deal in fingerprints. The KV of a token is a hash of all that came before it."""
 
 import math
+from itertools import count
 
 from kvrelay.engine.scheduler.images import MAX_IMAGES
-from kvrelay.pool.stores.base import Location, Read, StoreError, Write
+from kvrelay.pool.stores.base import Location, Mapped, Read, StoreError, Write
 from kvrelay.pool.stores.mooncake.master import LEASE_MS
 
 VOCAB = 5
 IMAGE_TOKEN = 4
 GARBAGE = -1
+_FIRST_SLOT = 1 << 50
+"""Above real addresses, and below those of the caches."""
 
 
 class Truth:
@@ -122,6 +125,7 @@ class FakeStore:
         self.objects = {}
         self.reads = 0
         self._leased_until = {}
+        self._slots = count(_FIRST_SLOT, page_bytes)
 
     def delay(self):
         return self._rng.choice((0.05, 1.0, 8.0)) if self._fault(0.2) else self.latency
@@ -135,6 +139,11 @@ class FakeStore:
         self._maybe_break()
         self._lease(keys)
         return [self._locate(key) if key in self.objects else None for key in keys]
+
+    def find_mapped(self, keys, size):
+        self._maybe_break()
+        self._lease(keys)
+        return Mapped([self._map(key) if key in self.objects and not self._fault(0.1) else 0 for key in keys])
 
     def read(self, keys, addresses, size):
         self.reads += len(keys)
@@ -180,6 +189,15 @@ class FakeStore:
 
     def _locate(self, key):
         return Location(self._page_bytes - self._fault(0.2), peer=str(int(key[-1], 16) % 2 if self.fault_rate else 0))
+
+    def _map(self, key):
+        """Its slot may be given to another page at any time."""
+        address = next(self._slots)
+        self._memory[address][:] = self.objects[key]
+        if self._fault():
+            other = list(self._rng.choice(list(self.objects.values())))
+            self._loop.call_later(self._rng.choice((0, 0.001, 0.003)), self._memory.__setitem__, address, other)
+        return address
 
     def _read(self, key, address):
         if key not in self.objects:

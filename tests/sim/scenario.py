@@ -26,7 +26,8 @@ def simulate(seed):
     ranks, max_drafts = rng.choice((1, 2, 3) if races else (1, 1, 1, 2, 3)), rng.choice((0, 0, 0, 1, 3))
     if seed % 5 == 4:  # a hybrid model, which takes no draft head
         spec, max_drafts = spec.with_state(rng.randint(1, 3) * spec.head_bytes // 4), 0
-    with World(spec, seed, rng.choice((20, 1000)) * ranks, ranks, max_drafts, _CONTEXT) as world:
+    is_mapped = seed % 2 and not races
+    with World(spec, seed, rng.choice((20, 1000)) * ranks, ranks, max_drafts, _CONTEXT, is_mapped) as world:
         loses_reports = rng.random() < 0.1
         transceiver = {"kv_transfer_timeout_ms": rng.choice((30, 500, 60000))} if rng.random() < 0.3 else None
         connectors = rng.choice((("pool", "pool"),) * 4 + (("pool", None), ("tiers", None), ("tiers", "tiers")))
@@ -181,6 +182,7 @@ def _judge(meddler, cancelled):
     counts = Counter(preemptions=server.metric("preemptions_total"), quarantined=len(server.quarantined))
     counts.update(rejected=server.metric("pool_pages_rejected_total"), shed=server.metric("pool_pages_shed_total"))
     counts.update(trims=server.trims, loads_on_ranks=bool(server.followers) * server.metric("pool_pages_loaded_total"))
+    counts.update(read_in_place=server.metric("pool_pages_read_directly_total"))
     counts.update(trims_on_ranks=bool(server.followers) * server.trims, images=len(server.executor.encoders[0].begun))
     counts.update(
         open_ended_preemptions=meddler.preempted.count(None), hybrid_preemptions=has_state * len(meddler.preempted)

@@ -41,7 +41,8 @@ def make_spec(block=4, groups=((None, 0),)):
 
 
 class World:
-    def __init__(self, spec, seed=0, store_pages=10**6, ranks=1, max_drafts=0, context=1 << 20):
+    def __init__(self, spec, seed=0, store_pages=10**6, ranks=1, max_drafts=0, context=1 << 20, is_mapped=False):
+        self.is_mapped = is_mapped
         self.spec, self.rng, self.loop = spec, random.Random(seed), VirtualLoop()
         self.contexts = [ConnectorContext(spec, "simulated", {}, rank, ranks) for rank in range(ranks)]
         self.context = self.contexts[0]
@@ -135,7 +136,8 @@ class SimServer(Driver):
         world, context = self.world, self.world.contexts[rank]
         config = PoolConfig(**(config or {}))
         connection = Connection(context, config, world.store, world.background, in_place=in_place)
-        scheduler, worker = PoolScheduler(connection), PoolWorker(connection, self._device(rank))
+        connection.find_mapped = world.store.find_mapped if world.is_mapped and kind == "pool" else None
+        scheduler, worker = PoolScheduler(connection, locates=True), PoolWorker(connection, self._device(rank))
         if kind == "tiers":
             scheduler.save_when = "evicted"
         return scheduler, worker

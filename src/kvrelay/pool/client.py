@@ -12,7 +12,7 @@ from kvrelay.core.eviction import Priority
 from kvrelay.pool.background import MAX_DATA_CALLS, MAX_INDEX_CALLS, Background, IndexCall
 from kvrelay.pool.breaker import Breakers
 from kvrelay.pool.counters import Counters
-from kvrelay.pool.stores.base import Location, PageWrite, Read, Store, StoreError, Unwritable, Write
+from kvrelay.pool.stores.base import FindMapped, Location, Mapped, PageWrite, Read, Store, StoreError, Unwritable, Write
 
 log = logging.getLogger(__name__)
 
@@ -81,6 +81,17 @@ class StoreClient:
 
     async def contains(self, keys: Sequence[str]) -> list[bool]:
         return await self._ask_index(lambda: self._store.contains(keys), self.timeout)
+
+    async def find(self, find_mapped: FindMapped, keys: Sequence[str]) -> tuple[list[bool], Mapped]:
+        """As `contains`, and also where the pages are that can be read in place."""
+
+        def call() -> tuple[list[bool], Mapped]:
+            mapped = find_mapped(keys, self._page_bytes)
+            others = [key for key, address in zip(keys, mapped.addresses, strict=True) if not address]
+            found = iter(self._store.contains(others) if others else ())
+            return [address != 0 or next(found) for address in mapped.addresses], mapped
+
+        return await self._ask_index(call, self.timeout)
 
     async def locate(self, keys: Sequence[str], timeout: float) -> list[Location | None]:
         return await self._ask_index(lambda: self._store.locate(keys), timeout)

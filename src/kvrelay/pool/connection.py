@@ -12,10 +12,10 @@ from kvrelay.pool.client import StoreClient
 from kvrelay.pool.config import FolderStoreConfig, MooncakeStoreConfig, PoolConfig
 from kvrelay.pool.inspection import Deleting
 from kvrelay.pool.keys import KeySpace
-from kvrelay.pool.load_state import LoadState
+from kvrelay.pool.load_state import LoadState, Located
 from kvrelay.pool.memory import Device, no_pinning
 from kvrelay.pool.pins import PINNED_SHARE, Pinning
-from kvrelay.pool.stores.base import KEPT_SHARE, Store
+from kvrelay.pool.stores.base import KEPT_SHARE, FindMapped, Store
 from kvrelay.pool.stores.folder import FolderStore
 from kvrelay.pool.stores.folder.admin import FolderAdmin
 from kvrelay.pool.stores.folder.files import slot_bytes
@@ -63,6 +63,10 @@ class Connection:
         self.slow_index_seconds = math.inf if config.wait_for_pool else _SLOW_INDEX_SECONDS
         self.loads: dict[int, LoadState] = {}
         """Those under way in this process, by reservation. Only they can hand blocks over to the model."""
+        self.find_mapped: FindMapped | None = None
+        """Of a store whose pages this process may be able to read in place."""
+        self.located: dict[int, Located] = {}
+        """By request, from the half that decides to the worker in this process, for a load that is about to begin."""
         self.description = ""
         self.evictions: Callable[[], dict[str, int]] = dict
         """The pages that this process has evicted, by tier. In Mooncake it is the master that evicts."""
@@ -115,6 +119,7 @@ def _connect_folder(config: FolderStoreConfig, context: ConnectorContext, device
     connection = Connection(context, config, TwoLevelStore(store, disk) if disk else store, reshards=True)
     connection.description = f"folder {config.path} of up to {_capacity(store.max_bytes, context)}, role {config.role}"
     connection.description += _describe_disk(config, disk, context)
+    connection.find_mapped = store.find_mapped if store.is_mapped else None
     connection.evictions = lambda: _evictions(pool=store, disk=disk)
     connection.pins = admin = FolderAdmin(config.path, shared=config.shared)
     connection.levels = [admin, *_disk_level(config, shared=config.shared)]
@@ -178,6 +183,7 @@ def _connect_mooncake(config: MooncakeStoreConfig, context: ConnectorContext, de
     # The host puts resharded pages together, and cannot write to the device.
     connection = Connection(context, config, store, in_place=in_place, reshards=not writes_to_gpu)
     connection.host = client.host
+    connection.find_mapped = memory.find_mapped if config.direct_reads else None
     connection.description = (
         f"Mooncake at {client.master_server_address} over {client.protocol}, role {config.role}, "
         f"lending {format_size(client.global_segment_size)}{_describe_disk(config, disk, context)}"

@@ -3,8 +3,10 @@
 import asyncio
 from bisect import bisect_left
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import attrgetter
+from typing import NamedTuple
 
 from kvrelay.connector import LoadReport, PageRef, PrefixLoad
 from kvrelay.core.layout import ceil_div
@@ -20,6 +22,14 @@ class StoredPage:
     location: Location
 
 
+class Located(NamedTuple):
+    """For each page of a load, as its lookup found them. All can be read in place."""
+
+    keys: Sequence[str]
+    addresses: Sequence[int]
+    anchor: object
+
+
 def _batches(pages: tuple[PageRef, ...], size: int) -> list[tuple[PageRef, ...]]:
     """A small one gets a long load going. They double up to twice `size`: copying one outlasts locating the next."""
     batches, start, count = [], 0, ceil_div(size, 2) if len(pages) > 2 * size else size
@@ -30,8 +40,10 @@ def _batches(pages: tuple[PageRef, ...], size: int) -> list[tuple[PageRef, ...]]
 
 
 class LoadState:
-    def __init__(self, load: PrefixLoad, race: Race, batch_size: int, deadline: float) -> None:
-        self.load, self.race, self.deadline = load, race, deadline
+    def __init__(
+        self, load: PrefixLoad, race: Race, batch_size: int, deadline: float, located: Located | None = None
+    ) -> None:
+        self.load, self.race, self.deadline, self.located = load, race, deadline, located
         # From the head, so that a failure leaves a prefix; or from the end, if the model may take the head.
         self._direction = -1 if load.may_trim else 1
         self._batches = deque(_batches(load.pages[:: self._direction], batch_size))

@@ -3,13 +3,16 @@
 import asyncio
 import logging
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
+from itertools import compress, pairwise
 
 from kvrelay.connector import PATIENCE_SECONDS, LoadReport, PageRef, PrefixLoad
+from kvrelay.core.layout import ceil_div
 from kvrelay.core.rate import Rate
 from kvrelay.pool.context import TransferContext
 from kvrelay.pool.keys import checksum_seed
-from kvrelay.pool.load_state import LoadState, StoredPage
+from kvrelay.pool.load_state import LoadState, Located, StoredPage
 from kvrelay.pool.race import Race
 from kvrelay.pool.stores.base import Read, StoreError
 from kvrelay.system.sizes import MIB
@@ -38,18 +41,48 @@ class Loader:
     def num_quarantined(self) -> int:
         return self._num_lost_pages + self._context.staging.num_set_aside
 
-    def prepare(self, load: PrefixLoad) -> LoadState:
+    def prepare(self, load: PrefixLoad, located: Located | None = None) -> LoadState:
+        if located:  # pages that are read in place outrun any model
+            load = replace(load, may_skip=False, may_trim=False)
         race = Race(load, self._context.spec, self._client.now)
         seconds = min(self._client.timeout, PATIENCE_SECONDS / 2) + load.recompute_seconds
-        return LoadState(load, race, self._batch_size, self._client.now() + seconds)
+        return LoadState(load, race, self._batch_size, self._client.now() + seconds, located)
 
     async def load(self, state: LoadState) -> LoadReport:
-        self._context.background.start(self._run_lanes(state))
+        self._context.background.start(self._copy_whole(state) if state.located else self._run_lanes(state))
         await state.has_ended.wait()
         self._context.count("loaded", len(state.arrived))
         if state.rejected or not (state.is_complete or state.is_skipped):
             await self._clean_up(state)
         return state.report()
+
+    async def _copy_whole(self, state: LoadState) -> None:
+        """All of it is queued at once, so the link waits for no thread, and loads end in the order in which they began.
+
+        A small part gets the link going. The lanes share the rest, so one part is checked while the next is copied.
+        """
+        count, first = len(state.load.pages), self._batch_size
+        edges = [0, *range(first, count, max(first, ceil_div(count - first, self._lanes))), count]
+        await asyncio.gather(*(self._copy_part(state, slice(*part)) for part in pairwise(edges)))
+        state.end_lanes()
+
+    async def _copy_part(self, state: LoadState, part: slice) -> None:
+        assert state.located is not None
+        refs, keys, sources = state.load.pages[part], state.located.keys[part], state.located.addresses[part]
+
+        def copy() -> list[bool]:
+            return self._context.mover.load(refs, [*map(checksum_seed, keys)], sources)
+
+        try:
+            with self._client.counters.timing("verify"):
+                passed = await self._context.background.copy(copy)
+        except Exception:  # the load must still be reported, or it would hold its pages for ever
+            log.exception("a load failed")
+            return
+        state.arrived.update(compress(refs, passed))
+        self._client.counters.add("pages_read_directly", sum(passed))
+        for index in (index for index, is_good in enumerate(passed) if not is_good):
+            self._reject(refs[index], keys[index], state)
 
     async def _run_lanes(self, state: LoadState) -> None:
         await asyncio.gather(*(self._lane(state) for _ in range(self._lanes)))
@@ -93,7 +126,7 @@ class Loader:
             if location is None:
                 state.lacks(ref, store_at_fault=False)
             elif location.size != self._context.spec.page_bytes:
-                self._reject(StoredPage(ref, key, location), state)
+                self._reject(ref, key, state)
             else:
                 pages.append(StoredPage(ref, key, location))
         return pages
@@ -175,7 +208,7 @@ class Loader:
         results = dict(zip(targets, codes, strict=True))
         for page, result in results.items():
             if result is Read.WRONG_SIZE:
-                self._reject(page, state)
+                self._reject(page.ref, page.key, state)
             elif result is not Read.DONE:
                 # A read that only ran into the load's own deadline says nothing against the stored page.
                 state.lacks(page.ref, store_at_fault=not self._client.breakers.allows(peer))
@@ -197,14 +230,14 @@ class Loader:
             if is_good:
                 state.add(page)
             else:
-                self._reject(page, state)
+                self._reject(page.ref, page.key, state)
         state.end_if_done()
         return sum(passed)
 
-    def _reject(self, page: StoredPage, state: LoadState) -> None:
+    def _reject(self, ref: PageRef, key: str, state: LoadState) -> None:
         self._client.counters.add("pages_rejected")
-        state.rejected.append(page.key)
-        state.lacks(page.ref, store_at_fault=True)
+        state.rejected.append(key)
+        state.lacks(ref, store_at_fault=True)
 
     async def _clean_up(self, state: LoadState) -> None:
         self._client.counters.add("load_failures")

@@ -2,12 +2,14 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from itertools import compress
 
-from kvrelay.connector import CacheSpec, ConnectorRequest
+from kvrelay.connector import CacheSpec, ConnectorRequest, PageRef
 from kvrelay.pool.connection import Connection
+from kvrelay.pool.load_state import Located
 from kvrelay.pool.stores.base import StoreError
 
 log = logging.getLogger(__name__)
@@ -30,21 +32,25 @@ class _Lookup:
     attempt: int
     start: int
     asked_at: float = 0.0
-    pending: Future[Stored] | None = None
+    pending: Future[tuple[Stored, Located | None]] | None = None
     stored: Stored | None = None
     stored_at: float = 0.0
     """When `stored` was asked for."""
     is_overdue: bool = False
     is_counted: bool = False
     is_hit: bool = False
+    located: Located | None = None
+    """Of all that was asked about, if every stored page can be read in place. Others have the address 0."""
 
 
 class Lookups:
     """Lives on the engine's thread, with one entry for each request."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, *, locates: bool = False) -> None:
         self._client, self._keys, self._background = connection.client, connection.keys, connection.background
         self._wake, self._waits_for_writes = connection.context.wake, connection.config.wait_for_pool
+        is_simple = connection.keys.num_ranks == 1 and not connection.context.spec.state_groups
+        self._find_mapped = connection.find_mapped if locates and is_simple else None
         self._next_warning = -math.inf
         self._lookups: dict[int, _Lookup] = {}
 
@@ -62,7 +68,8 @@ class Lookups:
         elif start < lookup.start:  # its local hit is being evicted while it waits, so ask about all of it
             lookup = self._begin(request, _Lookup(request.attempt, 0, is_counted=True, is_hit=lookup.is_hit))
         if lookup.pending and lookup.pending.done():
-            lookup.stored, lookup.stored_at, lookup.pending = lookup.pending.result(), lookup.asked_at, None
+            lookup.stored, lookup.located = lookup.pending.result()
+            lookup.stored_at, lookup.pending = lookup.asked_at, None
         elif now - lookup.stored_at > FRESH_SECONDS:
             lookup.stored = None
         if lookup.pending is None and now - lookup.asked_at > RENEW_SECONDS:
@@ -75,16 +82,25 @@ class Lookups:
         lookup.is_overdue = client.index_lag >= seconds or client.now() - lookup.asked_at > max(seconds, client.timeout)
         return lookup.is_overdue
 
+    def located(self, request: ConnectorRequest, refs: Sequence[PageRef]) -> Located | None:
+        """Where these stored pages are, if all can be read in place."""
+        lookup = self._lookups.get(request.request_id)
+        if not (lookup and lookup.located and refs):
+            return None
+        first, groups, found = lookup.start // request.spec.tokens_per_block, len(request.spec.groups), lookup.located
+        places = [(ref.block - first) * groups + ref.group for ref in refs]
+        return Located([found.keys[at] for at in places], [found.addresses[at] for at in places], found.anchor)
+
     def forget(self, request: ConnectorRequest) -> None:
         self._lookups.pop(request.request_id, None)
 
     def _begin(self, request: ConnectorRequest, lookup: _Lookup) -> _Lookup:
-        self._lookups[request.request_id] = lookup
+        self._lookups[request.request_id], lookup.located = lookup, None  # addresses are not used once they are old
         lookup.asked_at, lookup.pending = self._client.now(), self._background.start(self._ask(request, lookup))
         lookup.pending.add_done_callback(lambda _: self._wake())
         return lookup
 
-    async def _ask(self, request: ConnectorRequest, lookup: _Lookup) -> Stored:
+    async def _ask(self, request: ConnectorRequest, lookup: _Lookup) -> tuple[Stored, Located | None]:
         """Few blocks have a snapshot, so its first page stands for all until that is found."""
         spec, counters = request.spec, self._client.counters
         groups = [*spec.attention_groups, *spec.state_groups[:1]]
@@ -95,15 +111,15 @@ class Lookups:
         try:
             async with self._client.lookup_turns:
                 if self._lookups.get(request.request_id) is not lookup:  # nobody waits for it any more
-                    return self._skip(lookup)
+                    return self._skip(lookup), None
                 with counters.timing("lookup"):
-                    stored = await self._find(pages, keys)
+                    stored, located = await self._find(pages, keys)
                     if rest := _rest_of_snapshots(spec, blocks, stored):
                         await self._wait_for_writes(keys := self._keys_of(request, rest))
-                        stored |= await self._find(rest, keys)
+                        stored |= (await self._find(rest, keys))[0]
         except StoreError:
             counters.add("lookup_failures")
-            return frozenset()
+            return frozenset(), None
         if not lookup.is_hit:
             is_whole = len(stored) == len(pages) and not spec.state_groups
             end = request.max_tokens if is_whole else _end(spec, request.max_tokens, blocks, stored)
@@ -114,7 +130,7 @@ class Lookups:
                 counters.add("lookups")
                 kv_end = _end(spec.without_state, request.max_tokens, blocks, stored) if spec.state_groups else end
                 counters.add("holes", not is_whole and _has_hole(stored, spec.blocks_for(kv_end)))
-        return stored
+        return stored, located
 
     async def _wait_for_writes(self, keys: list[str]) -> None:
         if self._waits_for_writes:
@@ -123,11 +139,15 @@ class Lookups:
     def _keys_of(self, request: ConnectorRequest, pages: list[tuple[int, int]]) -> list[str]:
         return self._keys.on_all_ranks([(group, request.block_hashes[block]) for group, block in pages], request.tenant)
 
-    async def _find(self, pages: list[tuple[int, int]], keys: list[str]) -> Stored:
+    async def _find(self, pages: list[tuple[int, int]], keys: list[str]) -> tuple[Stored, Located | None]:
+        if self._find_mapped:
+            found, (addresses, anchor) = await self._client.find(self._find_mapped, keys)
+            is_all_mapped = found.count(False) == addresses.count(0)
+            return frozenset(compress(pages, found)), Located(keys, addresses, anchor) if is_all_mapped else None
         found = await self._client.contains(keys)
         if (size := self._keys.size) > 1:
             found = [all(found[first : first + size]) for first in range(0, len(found), size)]
-        return frozenset(compress(pages, found))
+        return frozenset(compress(pages, found)), None
 
     def _skip(self, lookup: _Lookup) -> Stored:
         if lookup.is_overdue:

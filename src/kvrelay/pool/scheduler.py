@@ -22,11 +22,12 @@ _MAX_RENEWALS = 1024
 
 
 class PoolScheduler(KvCacheConnectorScheduler):
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, *, locates: bool = False) -> None:
+        """With `locates`, a lookup also finds where its pages are, for a worker that shares `connection`."""
         super().__init__(connection.context)
         self._connection, self._client, self._config = connection, connection.client, connection.config
         self.save_when = "computed" if self._config.saves else "never"
-        self.lookups = Lookups(connection)
+        self.lookups = Lookups(connection, locates=locates)
         self._renewals: deque[UsedPrefix] = deque(maxlen=_MAX_RENEWALS)
 
     def reserve_prefix(self, request: ConnectorRequest, num_computed_tokens: int, reservation_id: int) -> Offer | None:
@@ -44,6 +45,8 @@ class PoolScheduler(KvCacheConnectorScheduler):
         """A lease cannot be given back. It lapses once it is no longer renewed."""
 
     def update_state_after_alloc(self, request: ConnectorRequest, pages: Sequence[PageRef]) -> None:
+        if located := self.lookups.located(request, pages):
+            self._connection.located[request.request_id] = located
         self.lookups.forget(request)
 
     def trim_prefix_load(self, reservation_id: int, max_tokens: int) -> int:

@@ -139,7 +139,8 @@ class PoolWorker(KvCacheConnectorWorker):
 
     def _start_load(self, load: PrefixLoad, ready: Future[None] | None) -> Future[None]:
         assert self._loader is not None
-        state = self._connection.loads[load.reservation_id] = self._loader.prepare(load)
+        located = self._connection.located.pop(load.request_id, None)
+        state = self._connection.loads[load.reservation_id] = self._loader.prepare(load, located)
         return self._background.start(self._load(self._loader, state, ready))
 
     async def _load(self, loader: Loader, state: LoadState, ready: Future[None] | None) -> None:

@@ -109,6 +109,11 @@ def replace_page(engine, key, data, segments=None):
         assert member.store.batch_put_from([key], [ctypes.addressof(page)], [len(data)], placement) == [0]
 
 
+def locate_only_in_loads(monkeypatch, engine):
+    """As a server of several ranks does."""
+    monkeypatch.setattr(engine.engine._connector.scheduler.lookups, "_find_mapped", None)
+
+
 def once_before(monkeypatch, engine, call, action):
     """Runs `action` just before the engine's next `locate` or `read`, so after its lookup has succeeded."""
     store, actions = store_of(engine), [action]

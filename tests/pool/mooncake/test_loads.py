@@ -13,6 +13,7 @@ from tests.pool.mooncake.helpers import (
     Prompt,
     SharedPool,
     health,
+    locate_only_in_loads,
     member_of,
     once_before,
     read_page,
@@ -108,6 +109,7 @@ def test_a_page_spoiled_after_the_lookup_is_computed_and_stored_again(
     assert prompt.from_pool(writer) == 0
     key = prompt.keys(writer)[block]
     spoiled = DAMAGE[damage](read_page(writer, key))
+    locate_only_in_loads(monkeypatch, reader)
     once_before(monkeypatch, reader, call, lambda: replace_page(writer, key, spoiled))
     grown = Growth(reader)
     assert prompt.from_pool(reader) == block * BLOCK

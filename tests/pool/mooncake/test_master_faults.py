@@ -2,7 +2,15 @@
 
 import pytest
 
-from tests.pool.mooncake.helpers import SHORT_SECONDS, Growth, Prompt, SharedPool, health, segment_of
+from tests.pool.mooncake.helpers import (
+    SHORT_SECONDS,
+    Growth,
+    Prompt,
+    SharedPool,
+    health,
+    locate_only_in_loads,
+    segment_of,
+)
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.mooncake
@@ -36,6 +44,7 @@ def test_requests_are_right_and_hits_resume(shared, engine, llama, monkeypatch, 
         fail()
         return locate(keys, SHORT_SECONDS)
 
+    locate_only_in_loads(monkeypatch, engine)
     fail() if when == "before" else monkeypatch.setattr(client, "locate", fail_then_locate)
     try:
         assert prompt.from_pool(engine) == 0

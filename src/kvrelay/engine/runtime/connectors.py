@@ -66,7 +66,8 @@ def connect(config: KvConnectorConfig, context: ConnectorContext, memory: KvMemo
         return ConnectorSetup(connector, f"connector {config.connector_module}")
     device = pool_device(memory.pages.device)
     pool = connection.connect(config.store, context, device)
-    connector = replace(join(PoolScheduler(pool), PoolWorker(pool, device)), steering=PoolSteering(pool))
+    halves = PoolScheduler(pool, locates=True), PoolWorker(pool, device)
+    connector = replace(join(*halves), steering=PoolSteering(pool))
     return ConnectorSetup(connector, pool.description, pool.keys, pool.host)
 
 

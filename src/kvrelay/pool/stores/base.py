@@ -3,7 +3,7 @@
 import ctypes
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
@@ -31,6 +31,17 @@ class Location(NamedTuple):
     anchor: object = None
     """Keeps `address` valid for as long as it is referred to."""
     source: Source = "pool"
+
+
+class Mapped(NamedTuple):
+    addresses: list[int]
+    """Where each page can be read in place, or 0."""
+    anchor: object = None
+    """Keeps them valid for as long as it is referred to."""
+
+
+FindMapped = Callable[[Sequence[str], int], Mapped]
+"""From keys and the size of a page. It counts as a use, and for each page costs a fraction of what `locate` does."""
 
 
 class PageWrite(NamedTuple):

@@ -91,7 +91,8 @@ class CudaMover:
             try:
                 if sources:
                     queue_copies(self.addresses([ref.page for ref in refs]), sources, self._spec.page_bytes, self._link)
-                table = self._upload(self.check_table(refs, seeds))
+                with torch.cuda.stream(self._link):  # on another stream, it could wait for the next batch too
+                    table = self._upload(self.check_table(refs, seeds))
             finally:
                 stream.wait_stream(self._link)
             passed = self.queue_check(table).to("cpu", non_blocking=True)

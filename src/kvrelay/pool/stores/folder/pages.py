@@ -40,6 +40,13 @@ class Pages:
         rows = self._sql.rows("key, file, start, size", f"pages WHERE {IS_LISTED}", list(keys))
         return {key: Extent(file, start, size) for key, file, start, size in rows}
 
+    def starts(self, keys: Sequence[str], size: int) -> list[list[int]]:
+        """Three columns, for those that have this size: the place in `keys`, the file and the start."""
+        columns = ", ".join(f"json_group_array({column})" for column in ("asked.key", "file", "start"))
+        joined = "json_each(?) asked CROSS JOIN pages ON pages.key = asked.value"
+        [row] = self._sql.run(f"SELECT {columns} FROM {joined} WHERE size = ?", list(keys), size).fetchall()
+        return [json.loads(column) for column in row]
+
     def add(self, pages: dict[NewPage, Extent], now: int) -> None:
         rows = [(page.key, *place, now, page.used_at, page.tenant) for page, place in pages.items()]
         values = ", ".join(f"json_extract(value, '$[{column}]')" for column in range(7))

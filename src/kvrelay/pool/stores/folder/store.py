@@ -20,7 +20,17 @@ from pathlib import Path
 from kvrelay.core.eviction import Priority
 from kvrelay.errors import ConfigError
 from kvrelay.pool.memory import Pinner
-from kvrelay.pool.stores.base import Location, PageWrite, Read, StoreError, Unwritable, Write, is_kept, keep_as_asked
+from kvrelay.pool.stores.base import (
+    Location,
+    Mapped,
+    PageWrite,
+    Read,
+    StoreError,
+    Unwritable,
+    Write,
+    is_kept,
+    keep_as_asked,
+)
 from kvrelay.pool.stores.folder import database
 from kvrelay.pool.stores.folder.access import Private, Shared
 from kvrelay.pool.stores.folder.files import Extent
@@ -86,16 +96,32 @@ class FolderStore:
     def max_bytes(self) -> int:
         return self._limit or self._default_max_bytes
 
+    @property
+    def is_mapped(self) -> bool:
+        return self._pinner is not None
+
     def contains(self, keys: Sequence[str]) -> list[bool]:
         with self._reporting(StoreError):
             if (session := self._open()) is None:
                 return [False] * len(keys)
             with session.database.reading() as sql:
                 found = Pages(sql).has(keys)
-        if used := list(compress(keys, found)):
-            now = time.time_ns()
-            session.note(lambda index: index.pages.touch(used, now))
+        _touch(session, list(compress(keys, found)))
         return found
+
+    def find_mapped(self, keys: Sequence[str], size: int) -> Mapped:
+        addresses = [0] * len(keys)
+        with self._reporting(StoreError):
+            if (session := self._open()) is None:
+                return Mapped(addresses)
+            with session.database.reading() as sql:
+                places, files, starts = Pages(sql).starts(keys, size)
+        mappings = session.files.mapped(set(files))
+        for place, memory, start in zip(places, map(mappings.get, files), starts, strict=True):
+            if memory and 0 <= start <= memory.size - size:
+                addresses[place] = memory.address + start
+        _touch(session, list(compress(keys, addresses)))
+        return Mapped(addresses, mappings)
 
     def locate(self, keys: Sequence[str]) -> list[Location | None]:
         session, places = self._find(keys)
@@ -251,6 +277,12 @@ class FolderStore:
                 with suppress(OSError):
                     (self._root / INDEX).unlink()
             raise kind(f"{self._path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _touch(session: Session, keys: list[str]) -> None:
+    if keys:
+        now = time.time_ns()
+        session.note(lambda index: index.pages.touch(keys, now))
 
 
 def _measure_epoch() -> int:

@@ -10,7 +10,7 @@ from kvrelay.pool.config import MooncakeStoreConfig
 from kvrelay.pool.inspection import Deletion
 from kvrelay.pool.keys import TENANT_MARK, plain_key
 from kvrelay.pool.memory import Pinner
-from kvrelay.pool.stores.base import Location, PageWrite, Read, Write, is_kept, keep_as_asked
+from kvrelay.pool.stores.base import Location, Mapped, PageWrite, Read, Write, is_kept, keep_as_asked
 from kvrelay.pool.stores.mooncake.codes import (
     BAD_PARAMETER,
     EXISTS,
@@ -72,6 +72,17 @@ class MooncakeStore:
         if not all(places) and (plain := _plain_keys(keys, places)):
             _fill(places, plain, self.locate([*plain.values()]))
         return places
+
+    def find_mapped(self, keys: Sequence[str], size: int) -> Mapped:
+        """Each attribute of a replica is a call into the library, so none is read twice."""
+        mappings = self._local_segments.by_endpoint if self._local_segments else {}
+        replicas, addresses = self._store.batch_get_replica_desc(list(keys)) if mappings else {}, [0] * len(keys)
+        for index, key in enumerate(keys):
+            for replica in replicas.get(key, ()):
+                place = replica.get_memory_descriptor().buffer_descriptor if replica.is_memory_replica() else None
+                if place and (mapping := mappings.get(place.transport_endpoint)) and place.size == size:
+                    addresses[index] = mapping.address_of(place.buffer_address, size) or 0
+        return Mapped(addresses, mappings)
 
     def read(self, keys: Sequence[str], addresses: Sequence[int], size: int) -> list[Read]:
         assert len(set(keys)) == len(keys), "Mooncake fills only one buffer for a key that comes twice"
