@@ -55,7 +55,7 @@ class FakeExecutor:
         size, ranks = self._spec.tokens_per_block, range(len(self._addresses))
         for page, rank in product([*plan.new_pages(size), *(copy.target for copy in plan.copies)], ranks):
             self.page(page, rank)[:] = [GARBAGE] * (size + 1)
-        for (source, target, count), rank in product(plan.copies, ranks):
+        for (source, target, count, _), rank in product(plan.copies, ranks):
             self.page(target, rank)[:count] = self.page(source, rank)[:count]
 
     def _compute(self, chunk):
