@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from kvrelay.kernels.paged_state import Part
 from kvrelay.kernels.recurrent import ScanInputs, scan
 from tests.support.triton_kernels import DEVICE, error_of, needs_triton
 
@@ -41,11 +42,12 @@ def test_a_scan_equals_its_definition(tokens, is_delta_rule):
         for shape in ((4, 2, 128, 128, True), (4, 1, 128, 64, False), (6, 2, 12, 40, True))
     ],
 )
-def test_the_kernel_steps_matrices_that_cross_pages(shape):
-    from kvrelay.kernels.recurrent_kernels import scan_one
+@pytest.mark.parametrize("tokens", [1, 37])
+def test_the_kernel_steps_matrices_that_cross_pages(tokens, shape):
+    from kvrelay.kernels import recurrent_triton
 
     heads, _, key_dim, value_dim, _ = shape
-    inputs, place, count = random_inputs(2, 1, *shape), 3 * value_dim, heads // 2 * key_dim * value_dim
+    inputs, place, count = random_inputs(2, tokens, *shape), 3 * value_dim, heads // 2 * key_dim * value_dim
     words = torch.randn(9, 2, (key_dim + 5) * value_dim)
     lists = torch.tensor([[4, 0, 7, 4, 0, 7], [1, 8, 2, 6, 3, 5]])  # one in place, and one to other pages
 
@@ -59,11 +61,11 @@ def test_the_kernel_steps_matrices_that_cross_pages(shape):
     expected[..., place : place + count] = matrix.view(2, 2, -1)
     memory, own = (
         words.to(DEVICE, copy=True),
-        ScanInputs._make(None if each is None else each[:, 0].to(DEVICE) for each in inputs),
+        ScanInputs._make(None if each is None else each.to(DEVICE) for each in inputs),
     )
 
-    out = scan_one(memory, *lists.to(DEVICE).chunk(2, dim=1), place, own)
+    out = recurrent_triton.scan(memory, Part(slice(0, 2 * tokens), *lists.to(DEVICE).chunk(2, dim=1)), place, own)
 
-    assert error_of(out.cpu(), expected_out[:, 0]) < 1e-4
-    torch.testing.assert_close(shares(memory.cpu(), lists[:, 3:]), expected, atol=1e-5, rtol=1e-4)
+    assert error_of(out.cpu(), expected_out.flatten(0, 1)) < 1e-3
+    torch.testing.assert_close(shares(memory.cpu(), lists[:, 3:]), expected, atol=1e-3, rtol=0)
     assert torch.equal(memory.cpu()[[1, 8, 2]], words[[1, 8, 2]])

@@ -1,11 +1,16 @@
 """Fused layers against transformers' own, in float32, where only the order of sums differs."""
 
+from array import array
+
 import pytest
 import torch
 
 from kvrelay.checkpoint.eos import eos_tokens
+from kvrelay.core.step import Chunk, StatePages
+from kvrelay.engine.executor.inputs import pack, unpack
 from kvrelay.kernels import native
 from kvrelay.kernels.latent import from_halves
+from kvrelay.kernels.paged_state import StepState
 from kvrelay.model import experts, hook
 from kvrelay.model.load import load_module
 from kvrelay.model.paged_model import Attachments, PagedModel
@@ -75,3 +80,48 @@ def test_fused_layers_equal_transformers(model_type, changes, tmp_path, monkeypa
         with torch.inference_mode():
             expected = plain.model(tokens[None], position_ids=positions[None], use_cache=False).last_hidden_state[0]
         assert error_of(model.forward(tokens, positions, causal, positions), expected) < 2e-4
+
+
+def hybrid_chunk(spec, start, length, source, target):
+    """`source` and `target` number the places of whole states."""
+    count = len(spec.state_groups)
+    state = StatePages(*(array("i", range(place * count, (place + 1) * count)) for place in (source, target)))
+    tables = (array("i", [0] * spec.blocks_for(start + length)),) * len(spec.attention_groups)
+    return Chunk(0, start, array("i", random_prompt(length, seed=start + source)), tables, state=state)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes"),
+    [
+        ("qwen3_5_text", {"linear_key_head_dim": 12, "linear_value_head_dim": 24, "linear_conv_kernel_dim": 3}),
+        ("qwen3_5_moe_text", {}),
+        ("qwen3_next", {}),
+    ],
+    ids=str,
+)
+def test_fused_delta_nets_equal_the_plain_ones_and_leave_the_same_state(model_type, changes, tmp_path, monkeypatch):
+    from kvrelay.kernels.products import TritonGroups
+
+    folder = save_tiny_model(tmp_path, model_type, **changes)
+    modules = (load_module(folder, "float32", DEVICE, "auto", hook.register()) for _ in range(2))
+    plain, fused = (PagedModel(module, frozenset(), folder, Attachments()) for module in modules)
+    monkeypatch.setattr(experts, "groups_of", lambda chosen, own, _: TritonGroups(chosen, own, has_all=True))
+    fused.fuse()
+    spec = plain.cache_spec(16)
+    pages = torch.zeros(2, 4 * len(spec.state_groups), spec.page_stride_bytes, dtype=torch.uint8, device=DEVICE)
+
+    assert type(fused.module.model.layers[0].linear_attn).__name__.startswith("DeltaNet")
+    for chunks in (
+        [(0, 19, 0, 0), (0, 1, 1, 1), (0, 2, 2, 2)],
+        [(19, 1, 0, 3), (1, 1, 1, 1), (2, 9, 2, 2)],
+        [(20, 2, 3, 0), (2, 1, 1, 1)],
+    ):
+        step = pack([hybrid_chunk(spec, *chunk) for chunk in chunks])
+        inputs = unpack(step.buffer.to(DEVICE), step.spans, len(spec.attention_groups))
+        given = (inputs.tokens, inputs.batch.positions, causal, inputs.adapters)
+        expected, got = (
+            model.forward(*given, state=StepState(spec, own, inputs.batch))
+            for model, own in zip((plain, fused), pages, strict=True)
+        )
+        assert error_of(got, expected) < 2e-4
+        torch.testing.assert_close(*pages.view(torch.float32), atol=1e-3, rtol=0)

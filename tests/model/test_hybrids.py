@@ -169,7 +169,7 @@ def test_what_does_not_work_with_state_is_refused_by_name(qwen, start_engine, tm
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("is_eager", [True, False])
-@pytest.mark.parametrize("model_type", ["qwen3_next", *ONE_OF_A_KIND])
+@pytest.mark.parametrize("model_type", ["qwen3_next", "qwen3_5_moe_text", *ONE_OF_A_KIND])
 def test_a_gpu_equals_transformers_and_shares_snapshots_with_a_cpu(
     model_type, is_eager, tiny_model, start_engine, tmp_path
 ):

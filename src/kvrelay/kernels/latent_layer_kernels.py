@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from kvrelay.kernels.layer_kernels import _normed, _total
+from kvrelay.kernels.layer_kernels import add_parts, normed
 from kvrelay.kernels.overlap import take_turn
 
 
@@ -16,8 +16,8 @@ def _rotated(
     dtype: tl.constexpr = cos.dtype.element_ty
     pairs = tl.arange(0, PADDED_PAIRS)[None, :]
     firsts = starts + (2 * pairs if INTERLEAVED else pairs)
-    first = _total(firsts, real & (pairs < PAIRS), part_stride, PARTS, dtype)
-    second = _total(firsts + (1 if INTERLEAVED else PAIRS), real & (pairs < PAIRS), part_stride, PARTS, dtype)
+    first = add_parts(firsts, real & (pairs < PAIRS), part_stride, PARTS, dtype)
+    second = add_parts(firsts + (1 if INTERLEAVED else PAIRS), real & (pairs < PAIRS), part_stride, PARTS, dtype)
     cosines = tl.load(cos + pairs, mask=pairs < PAIRS).to(tl.float32)
     sines = tl.load(sin + pairs, mask=pairs < PAIRS).to(tl.float32)
     return (first * cosines - second * sines).to(dtype), (second * cosines + first * sines).to(dtype)
@@ -40,13 +40,13 @@ def split_latent(
     if query_weight is not None:
         places = tl.arange(0, PADDED_QUERY_RANK)
         inside = places < QUERY_RANK
-        whole = _total(source + places, inside, part_stride, PARTS, dtype)
-        normed = _normed(whole, tl.load(query_weight + places, mask=inside, other=0.0), query_eps, QUERY_RANK, 0.0)
-        tl.store(query + token * QUERY_RANK + places, normed.to(dtype), mask=inside)
+        whole = add_parts(source + places, inside, part_stride, PARTS, dtype)
+        whole = normed(whole, tl.load(query_weight + places, mask=inside, other=0.0), query_eps, QUERY_RANK, 0.0)
+        tl.store(query + token * QUERY_RANK + places, whole.to(dtype), mask=inside)
 
     dims = tl.arange(0, PADDED_RANK)
-    compressed = _total(source + QUERY_RANK + dims, dims < RANK, part_stride, PARTS, dtype)
-    compressed = _normed(compressed, tl.load(weight + dims, mask=dims < RANK, other=0.0), eps, RANK, 0.0).to(dtype)
+    compressed = add_parts(source + QUERY_RANK + dims, dims < RANK, part_stride, PARTS, dtype)
+    compressed = normed(compressed, tl.load(weight + dims, mask=dims < RANK, other=0.0), eps, RANK, 0.0).to(dtype)
     tl.store(k + row + dims, compressed, mask=dims < half)
     tl.store(v + row - half + dims, compressed, mask=(dims >= half) & (dims < RANK))
 
@@ -73,7 +73,7 @@ def rotate_queries(
     heads = (tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE))[:, None]
     real, rows = heads < HEADS, (token * HEADS + heads) * dim
     dims, pairs = tl.arange(0, PADDED_PLAIN)[None, :], tl.arange(0, PADDED_PAIRS)[None, :]
-    plain = _total(product + rows + dims, real & (dims < PLAIN), part_stride, PARTS, dtype)
+    plain = add_parts(product + rows + dims, real & (dims < PLAIN), part_stride, PARTS, dtype)
     first, second = _rotated(
         product + rows + PLAIN, real, cos + token * 2 * PAIRS, sin + token * 2 * PAIRS, part_stride,
         PARTS, PAIRS, PADDED_PAIRS, INTERLEAVED,

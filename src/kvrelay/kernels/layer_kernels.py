@@ -7,7 +7,7 @@ from kvrelay.kernels.overlap import take_turn
 
 
 @triton.jit
-def _total(pointers, mask, part_stride, PARTS: tl.constexpr, dtype: tl.constexpr):
+def add_parts(pointers, mask, part_stride, PARTS: tl.constexpr, dtype: tl.constexpr):
     """In float32, but rounded as the whole product would be, so that it overflows where that would."""
     total = tl.load(pointers, mask=mask, other=0.0).to(tl.float32)
     for part in tl.static_range(1, PARTS):
@@ -16,7 +16,7 @@ def _total(pointers, mask, part_stride, PARTS: tl.constexpr, dtype: tl.constexpr
 
 
 @triton.jit
-def _normed(x, weights, eps, WIDTH: tl.constexpr, OFFSET: tl.constexpr):
+def normed(x, weights, eps, WIDTH: tl.constexpr, OFFSET: tl.constexpr):
     return x * tl.rsqrt(tl.sum(x * x, 0) / WIDTH + eps) * (weights.to(tl.float32) + OFFSET)
 
 
@@ -33,12 +33,12 @@ def add_and_norm(
     take_turn(OVERLAP)
     values = tl.load(x + offsets, mask=real, other=0.0).to(tl.float32)
     if update is not None:
-        added = _total(update + token * token_stride + columns, real, part_stride, PARTS, dtype)
+        added = add_parts(update + token * token_stride + columns, real, part_stride, PARTS, dtype)
         if update_weight is not None:
-            added = _normed(added, tl.load(update_weight + columns, mask=real, other=0.0), eps, WIDTH, OFFSET)
+            added = normed(added, tl.load(update_weight + columns, mask=real, other=0.0), eps, WIDTH, OFFSET)
         values = (values + added).to(dtype).to(tl.float32)
         tl.store(total + offsets, values.to(dtype), mask=real)
-    tl.store(out + offsets, _normed(values, weights, eps, WIDTH, OFFSET).to(dtype), mask=real)
+    tl.store(out + offsets, normed(values, weights, eps, WIDTH, OFFSET).to(dtype), mask=real)
 
 
 @triton.jit
@@ -72,9 +72,9 @@ def split_and_rotate(
     take_turn(OVERLAP)
 
     source = qkv + token * width + heads * DIM
-    first = _total(source + pairs[None, :], in_pairs, num_tokens * width, PARTS, dtype)
-    second = _total(source + PAIRS + pairs[None, :], in_pairs, num_tokens * width, PARTS, dtype)
-    rest = _total(source + others[None, :], in_rest, num_tokens * width, PARTS, dtype)
+    first = add_parts(source + pairs[None, :], in_pairs, num_tokens * width, PARTS, dtype)
+    second = add_parts(source + PAIRS + pairs[None, :], in_pairs, num_tokens * width, PARTS, dtype)
+    rest = add_parts(source + others[None, :], in_rest, num_tokens * width, PARTS, dtype)
     cosines = tl.load(cos + token * angle_stride + pairs, mask=pairs < PAIRS).to(tl.float32)[None, :]
     sines = tl.load(sin + token * angle_stride + pairs, mask=pairs < PAIRS).to(tl.float32)[None, :]
     if q_weight is not None:
@@ -103,7 +103,7 @@ def choose_experts(
     take_turn(OVERLAP)
     token, experts = tl.program_id(0), tl.arange(0, PADDED)
     real = experts < EXPERTS
-    scores = _total(logits + token * EXPERTS + experts, real, part_stride, PARTS, dtype)
+    scores = add_parts(logits + token * EXPERTS + experts, real, part_stride, PARTS, dtype)
     left, places = (
         tl.where(real, tl.where(scores > -1e38, scores, -1e38), float("-inf")),
         tl.full([PADDED], -1, tl.int32),

@@ -6,7 +6,7 @@ Attention and MLPs give their result in parts, [parts, tokens, width], where tra
 leaves it to the next norm to add them up: see `Residual`.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -17,19 +17,22 @@ from kvrelay.kernels.grouped import Gating, Groups, Weights
 from kvrelay.kernels.latent_layer_ops import Rotation, Routing
 from kvrelay.kernels.layer_ops import Norm
 from kvrelay.model.experts import Experts
+from kvrelay.model.fused_delta_net import fuse_delta_net
 from kvrelay.model.hook import Asked
 from kvrelay.model.latent import LatentAttention
 from kvrelay.model.mixins import mix_in
-from kvrelay.model.quantized.modules import QuantizedLinear, join_quantized
-from kvrelay.model.residual import Residual
+from kvrelay.model.projections import Joined, join, project, project_all
+from kvrelay.model.residual import Residual, add_parts
 
 _GEMMAS = ("Gemma2", "Gemma3")
 """Their norms add 1 to the weights, and a layer also norms what it adds to the residual."""
 _WITH_SOFTMAX_ROUTERS = ("Mixtral", "Qwen3Moe", "GptOss")
 _FAMILIES = ("Llama", "Qwen2", "Qwen3", "Mistral", "Ministral", "Phi3", "Glm4Moe", *_GEMMAS, *_WITH_SOFTMAX_ROUTERS)
 _LATENT = ("DeepseekV3", "Glm4MoeLite")
-_WITH_OTHER_ATTENTION = ("Ministral3", *_LATENT)
-"""The first scales queries by their position."""
+_DELTA_NETS = ("Qwen3_5", "Qwen3_5Moe", "Qwen3Next")
+"""Their norms add 1 to the weights too."""
+_WITH_OTHER_ATTENTION = ("Ministral3", *_LATENT, *_DELTA_NETS)
+"""The first scales queries by their position, and the last gate its result."""
 _GATINGS = {"SiLU": Gating("silu"), "SiLUActivation": Gating("silu"), "GELUTanh": Gating("gelu_tanh")}
 """By the class of the activation."""
 
@@ -59,7 +62,10 @@ class _Layer(nn.Module):
     ) -> Residual:
         after_attention, before_mlp, after_mlp = self.fused_norms
         total, x = self.input_layernorm.after_adding(hidden_states)
-        attended = self.self_attn(hidden_states=x, position_embeddings=position_embeddings, **others)[0]
+        if recurrent := self._modules.get("linear_attn"):
+            attended = recurrent(x)
+        else:
+            attended = self.self_attn(hidden_states=x, position_embeddings=position_embeddings, **others)[0]
         total, x = before_mlp.after_adding(Residual(total, attended, after_attention))
         update = self.mlp(x)
         return Residual(total, update[0] if isinstance(update, tuple) else update, after_mlp)
@@ -70,17 +76,17 @@ class _Attention(nn.Module):
     fused_shape: tuple[int, int]
     """Heads, and their size."""
     fused_norms: tuple[Norm, Norm] | None
-    fused_qkv: Weights | list[nn.Module]
+    fused_qkv: Joined
     repeats_angles: bool
     o_proj: nn.Module
 
     def forward(self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], **_: Any) -> Any:
-        qkv = _project_all(self.fused_qkv, hidden_states)
+        qkv = project_all(self.fused_qkv, hidden_states)
         cos, sin = (angles.contiguous() for angles in position_embeddings)
         pairs = cos.shape[2] // 2 if self.repeats_angles else cos.shape[2]
         angles = (cos[0, :, :pairs], sin[0, :, :pairs])
         out = self.kvrelay_attend(*layer_ops.split_and_rotate(qkv, *self.fused_shape, angles, self.fused_norms))
-        return _project(self.o_proj, out.flatten(1)), None
+        return project(self.o_proj, out.flatten(1)), None
 
 
 class _LatentAttention(nn.Module):
@@ -89,7 +95,7 @@ class _LatentAttention(nn.Module):
     fused_heads: int
     fused_norms: tuple[Norm | None, Norm]
     """Of the compressed query, if there is one, and of the compressed KV."""
-    fused_compression: Weights | list[nn.Module]
+    fused_compression: Joined
     q_proj: nn.Module
     q_b_proj: nn.Module
     o_proj: nn.Module
@@ -97,24 +103,24 @@ class _LatentAttention(nn.Module):
     def forward(self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], **_: Any) -> Any:
         cos, sin = (angles[0].contiguous() for angles in position_embeddings)
         rotation = Rotation(cos, sin, bool(self.config.rope_interleave))
-        compressed = _project_all(self.fused_compression, hidden_states)
+        compressed = project_all(self.fused_compression, hidden_states)
         query, k, v = latent_layer_ops.split_latent(compressed, rotation, *self.fused_norms)
-        q = _project(self.q_b_proj, query) if self.fused_norms[0] else _project(self.q_proj, hidden_states[0])
+        q = project(self.q_b_proj, query) if self.fused_norms[0] else project(self.q_proj, hidden_states[0])
         out = self.kvrelay_attend(latent_layer_ops.rotate_queries(q, self.fused_heads, rotation), k, v)
-        return _project(self.o_proj, out.flatten(1)), None
+        return project(self.o_proj, out.flatten(1)), None
 
 
 class _Mlp(nn.Module):
     fused_gating: Gating
-    fused_widening: Weights | list[nn.Module]
+    fused_widening: Joined
     down_proj: nn.Module
 
     def forward(self, x: Tensor) -> Tensor:
         if isinstance(self.fused_widening, Weights):
-            return _project(self.down_proj, products.multiply_gated(x[0], self.fused_widening, self.fused_gating))
+            return project(self.down_proj, products.multiply_gated(x[0], self.fused_widening, self.fused_gating))
         both = [projection(x)[0] for projection in self.fused_widening]
         gate, up = both if len(both) == 2 else both[0].chunk(2, dim=-1)
-        return _project(self.down_proj, products.gated(gate, up, self.fused_gating))
+        return project(self.down_proj, products.gated(gate, up, self.fused_gating))
 
 
 class _GatedExperts(Experts):
@@ -141,6 +147,15 @@ class _Mixture(nn.Module):
         return self.experts.each_choice(x[0], chosen, scales).transpose(0, 1)
 
 
+class _MixtureWithGatedExpert(_Mixture):
+    shared_expert: nn.Module
+    shared_expert_gate: nn.Module
+
+    def forward(self, x: Tensor) -> Tensor:
+        shared = add_parts(self.shared_expert(x)) * self.shared_expert_gate(x).sigmoid()
+        return torch.cat([super().forward(x), shared.to(x.dtype)])
+
+
 class _SigmoidMixture(nn.Module):
     experts: Experts
     shared_experts: nn.Module
@@ -154,16 +169,16 @@ class _SigmoidMixture(nn.Module):
 
 
 def fuse(owners: Iterable[Any], asked: Iterable[Asked]) -> None:
-    """Each of `owners` has `layers`, and a `norm` that takes the last one's result. `asked` is for all those layers."""
+    """Each of `owners` has `layers`, and a `norm` that takes the last one's result. `asked` is of those that attend."""
     asked = iter(asked)
     for owner in owners:
-        if _family(owner.norm, "RMSNorm"):
+        if _family(getattr(owner, "norm", None), "RMSNorm"):
             _fuse_norms(owner)
             for layer in owner.layers:
-                _fuse_layer(layer, next(asked))
+                _fuse_layer(layer, asked)
 
 
-def _family(module: nn.Module, kind: str) -> str | None:
+def _family(module: nn.Module | None, kind: str) -> str | None:
     name = type(module).__name__.removesuffix(kind)
     return name if name in _FAMILIES or (name in _WITH_OTHER_ATTENTION and kind != "Attention") else None
 
@@ -172,16 +187,16 @@ def _fuse_norms(owner: nn.Module) -> None:
     norm: Any
     for norm in owner.modules():
         if family := _family(norm, "RMSNorm"):
-            is_gemma = family in _GEMMAS
-            norm.fused = Norm(norm.weight, norm.eps if is_gemma else norm.variance_epsilon, float(is_gemma))
+            adds_one = family in (*_GEMMAS, *_DELTA_NETS)
+            norm.fused = Norm(norm.weight, norm.eps if adds_one else norm.variance_epsilon, float(adds_one))
             mix_in(norm, _Norm)
 
 
-def _fuse_layer(layer: Any, asked: Asked) -> None:
-    if family := _family(layer.self_attn, "Attention"):
-        _fuse_attention(layer.self_attn, family, asked)
-    elif isinstance(layer.self_attn, LatentAttention):
-        _fuse_latent_attention(layer.self_attn, asked)
+def _fuse_layer(layer: Any, asked: Iterator[Asked]) -> None:
+    if hasattr(layer, "linear_attn"):
+        fuse_delta_net(layer.linear_attn)
+    else:
+        _fuse_attention(layer.self_attn, next(asked))
     _fuse_mlp(layer.mlp)
     if family := _family(layer, "DecoderLayer"):
         after = layer.post_attention_layernorm
@@ -191,9 +206,16 @@ def _fuse_layer(layer: Any, asked: Asked) -> None:
         mix_in(layer, _Layer)
 
 
-def _fuse_attention(attention: Any, family: str, asked: Asked) -> None:
+def _fuse_attention(attention: Any, asked: Asked) -> None:
+    if family := _family(attention, "Attention"):
+        _fuse_plain_attention(attention, family, asked)
+    elif isinstance(attention, LatentAttention):
+        _fuse_latent_attention(attention, asked)
+
+
+def _fuse_plain_attention(attention: Any, family: str, asked: Asked) -> None:
     projections = _present(attention, "qkv_proj", "q_proj", "k_proj", "v_proj")
-    attention.fused_qkv = _joined(projections)
+    attention.fused_qkv = join(projections)
     attention.fused_norms = tuple(norm.fused for norm in _present(attention, "q_norm", "k_norm")) or None
     attention.fused_shape, attention.repeats_angles = (asked.heads, asked.head_dim), family != "GptOss"
     mix_in(attention, _Attention)
@@ -204,7 +226,7 @@ def _fuse_latent_attention(attention: Any, asked: Asked) -> None:
     if attention.config.q_lora_rank is not None:
         query_norm, compressing = attention.q_a_layernorm.fused, [attention.q_a_proj, *compressing]
     attention.fused_norms = (query_norm, attention.kv_a_layernorm.fused)
-    attention.fused_compression, attention.fused_heads = _joined(compressing), asked.heads
+    attention.fused_compression, attention.fused_heads = join(compressing), asked.heads
     mix_in(attention, _LatentAttention)
 
 
@@ -215,10 +237,13 @@ def _fuse_mlp(mlp: Any) -> None:
             mix_in(experts, _GatedExperts)
         if any(_family(router, "TopKRouter") in _WITH_SOFTMAX_ROUTERS for router in _present(mlp, "router", "gate")):
             mix_in(mlp, _Mixture)
+        elif _family(mlp, "SparseMoeBlock") in _DELTA_NETS:
+            _fuse_mlp(mlp.shared_expert)
+            mix_in(mlp, _MixtureWithGatedExpert)
         elif any(_family(router, "TopkRouter") in _LATENT for router in _present(mlp, "gate")):
             _fuse_sigmoid_mixture(mlp, mlp.config)
     elif _family(mlp, "MLP") and (gating := _gating(mlp)):
-        mlp.fused_gating, mlp.fused_widening = gating, _joined(_widening(mlp))
+        mlp.fused_gating, mlp.fused_widening = gating, join(_widening(mlp))
         mix_in(mlp, _Mlp)
 
 
@@ -242,42 +267,3 @@ def _present(parent: nn.Module, *names: str) -> list[Any]:
 
 def _widening(mlp: nn.Module) -> list[Any]:
     return _present(mlp, "gate_up_proj", "gate_proj", "up_proj")
-
-
-def _is_plain(projection: nn.Module) -> bool:
-    """One with adapters is not, nor one that is quantized."""
-    return type(projection) is nn.Linear
-
-
-def _project(projection: Any, x: Tensor) -> Tensor:
-    """In parts."""
-    if type(projection) is QuantizedLinear:
-        return projection.in_parts(x)
-    return (
-        products.multiply(x, Weights(projection.weight, projection.bias))
-        if _is_plain(projection)
-        else projection(x[None])
-    )
-
-
-def _project_all(joined: Weights | list[nn.Module], x: Tensor) -> Tensor:
-    """In parts. `x` is [1, tokens, width]."""
-    if isinstance(joined, Weights):
-        return products.multiply(x[0], joined)
-    return _project(joined[0], x[0]) if len(joined) == 1 else torch.cat([each(x) for each in joined], dim=-1)
-
-
-def _joined(projections: list[Any]) -> Weights | list[nn.Module]:
-    """Alone, the products for keys and values are too small to use the memory's bandwidth."""
-    if not all(map(_is_plain, projections)):
-        return [joined] if (joined := join_quantized(projections)) else projections
-    has_bias = projections[0].bias is not None
-    return Weights(_join([p.weight for p in projections]), _join([p.bias for p in projections]) if has_bias else None)
-
-
-def _join(parameters: list[Tensor]) -> Tensor:
-    """They become views of the result, so that it takes no more memory."""
-    joined = torch.cat([parameter.detach() for parameter in parameters])
-    for parameter, rows in zip(parameters, joined.split_with_sizes([len(each) for each in parameters]), strict=True):
-        parameter.data = rows
-    return joined

@@ -97,7 +97,7 @@ class PagedModel:
         """For a GPU. From then on steps are captured too."""
         from kvrelay.model.fused import fuse  # CPU builds of torch come without Triton
 
-        fuse([] if self._is_hybrid else self._layer_owners, self._hooks.asked.values())
+        fuse(self._layer_owners, self._hooks.asked.values())
         torch.cuda.empty_cache()  # or the old memory of weights that were joined would be lost to the KV cache
         self.can_be_captured = self.device.type == "cuda"
 
