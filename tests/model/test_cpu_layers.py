@@ -6,6 +6,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from kvrelay.core.request import CachedTokens
+from kvrelay.model.cpu_layers import make_layers_native
+from kvrelay.model.experts import group_experts
+from kvrelay.model.hook import Hooks
 from tests.support.models import random_prompt, reference_tokens, save_tiny_model
 
 SLIDING = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
@@ -60,3 +63,26 @@ def test_half_precision_is_no_further_from_float32_than_in_transformers(either_p
 
     ours = torch.tensor([each.chosen for each in scored])
     assert (ours - exact).abs().mean() < 1.1 * (halved - exact).abs().mean()
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.02), (torch.float16, 3e-3)])
+@pytest.mark.parametrize("own", [range(4), range(1, 3)])
+def test_native_experts_equal_transformers_on_a_ranks_share(kernels, own, dtype, tolerance, tiny_model):
+    model, stock = (AutoModelForCausalLM.from_pretrained(tiny_model("qwen3_moe"), dtype=dtype) for _ in range(2))
+    stock.float().set_experts_implementation("eager")
+    experts, reference = (each.model.layers[0].mlp.experts for each in (model, stock))
+    for stack in experts.parameters():
+        stack.data = stack.data[own.start : own.stop]
+    experts.own = own
+    group_experts(model)
+    Hooks(model.model.layers)
+    make_layers_native(model.model)
+    x = torch.randn(23, model.config.hidden_size).to(dtype)
+    scales, chosen = torch.rand(len(x), 4).topk(2)
+
+    with torch.inference_mode():
+        got = experts(x, chosen, scales)
+        expected = reference(x.float(), chosen, scales * ((chosen >= own.start) & (chosen < own.stop)))
+
+    assert type(experts).__name__.startswith("NativeExperts")
+    assert (got - expected).norm() < tolerance * expected.norm()

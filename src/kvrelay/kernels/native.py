@@ -33,6 +33,7 @@ _BUILD_TIMEOUT_S = 120
 _NO_MEMORY, _NO_SUCH_PAGE = 1, 2
 _POINTER, _NUMBER = ctypes.c_void_p, ctypes.c_int64
 _SIGNATURES = {
+    "add_experts": [_POINTER] * 6 + [_NUMBER] * 8,
     "after_attention": [_POINTER] * 5 + [_NUMBER] * 2,
     "all_finite": [_POINTER, _NUMBER] + [ctypes.c_uint32] * 3,
     "attend": [_POINTER],

@@ -1,4 +1,7 @@
-"""Decoder layers that take two calls of C beside their attention, for the families that are built like Llama."""
+"""Decoder layers that take two calls of C beside their attention, for the families that are built like Llama.
+
+The experts of any family take one more.
+"""
 
 import ctypes
 from collections.abc import Callable
@@ -10,6 +13,7 @@ from torch import Tensor, nn
 from kvrelay.kernels import native
 from kvrelay.kernels.linear_cpu import fits_kernel, is_faster_in_kernel
 from kvrelay.model.cpu import CpuLinear
+from kvrelay.model.experts import Experts
 from kvrelay.model.mixins import mix_in
 
 _LIKE_LLAMA = ("Llama", "Qwen2", "Qwen3", "Mistral", "Ministral", "Mixtral", "Qwen3Moe")
@@ -56,12 +60,31 @@ class _NativeLayer(nn.Module):
         return out if weights.gate_proj.weight else out.add_(self.mlp(normed))
 
 
+class _NativeExperts(Experts):
+    gate_up_proj: Tensor
+    down_proj: Tensor
+
+    def forward(self, x: Tensor, chosen: Tensor, scales: Tensor) -> Tensor:
+        library, (_, width, inner_width) = native.library(), self.down_proj.shape
+        if library is None or not is_faster_in_kernel(chosen.numel() // self.num_experts, x.dtype):
+            return super().forward(x, chosen, scales)
+        total = x.new_zeros(x.shape, dtype=torch.float32)
+        given = (total, x.contiguous(), chosen.long().contiguous(), scales.float().contiguous())
+        pointers = map(Tensor.data_ptr, (*given, self.gate_up_proj, self.down_proj))
+        sizes = (self.own.start, self.own.stop, *chosen.shape, width, inner_width)
+        native.check(library.add_experts(*pointers, *sizes, native.TYPE_CODES[x.dtype], torch.get_num_threads()))
+        return total.to(x.dtype)
+
+
 def make_layers_native(model: Any) -> None:
     """Call it once the weights lie where they will stay. Layers with adapters or on several ranks are left alone."""
     for layer in model.layers if native.library() else ():
+        for experts in filter(_are_plain_experts, layer.modules()):
+            mix_in(experts, _NativeExperts)
+        if type(layer).__name__.removesuffix("DecoderLayer") not in _LIKE_LLAMA:
+            continue
         attention = layer.self_attn
-        is_known = type(layer).__name__.removesuffix("DecoderLayer") in _LIKE_LLAMA
-        if is_known and _is_plain(attention, _OF_ATTENTION) and attention.head_dim % (2 * native.LANES) == 0:
+        if _is_plain(attention, _OF_ATTENTION) and attention.head_dim % (2 * native.LANES) == 0:
             layer.native_weights = _weights_of(layer, model.config.hidden_act)
             layer.native_heads = tuple(
                 getattr(attention, name).out_features // attention.head_dim for name in _OF_ATTENTION[:3]
@@ -78,6 +101,16 @@ def _is_plain(module: nn.Module, names: tuple[str, ...]) -> bool:
         isinstance(each, nn.Linear) and type(each) in (nn.Linear, CpuLinear) and fits_kernel(each.weight, each.bias)
         for each in projections
     )
+
+
+def _are_plain_experts(experts: Any) -> bool:
+    """Whether they are two stacks of matrices with SiLU between, and no biases or adapters."""
+    if not isinstance(experts, Experts) or experts.is_transposed or not experts.is_concatenated:
+        return False
+    children, stacks = [type(child).__name__ for child in experts.children()], list(experts.parameters())
+    if children not in (["SiLU"], ["SiLUActivation"]) or len(stacks) != 2:
+        return False
+    return all(stack.is_contiguous() and stack.numel() and fits_kernel(stack[0], None) for stack in stacks)
 
 
 def _weights_of(layer: Any, activation: str) -> _Weights:

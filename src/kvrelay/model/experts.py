@@ -14,6 +14,7 @@ class Experts(nn.Module):
     own: range
     """The experts that this rank has."""
     is_transposed: bool
+    is_concatenated: bool
     _apply_gate: Any
 
     def forward(self, x: Tensor, chosen: Tensor, scales: Tensor) -> Tensor:

@@ -125,7 +125,6 @@ class _Mlp(nn.Module):
 
 class _GatedExperts(Experts):
     fused_gating: Gating
-    is_concatenated: bool
 
     def widen(self, x: Tensor, groups: Groups) -> Tensor:
         assert isinstance(groups, products.TritonGroups)

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kvrelay.checkpoint.families import FAMILIES
 from kvrelay.checkpoint.rope import context_of
 from kvrelay.core.layout import CacheSpec, HeadShape
 from kvrelay.kernels.paged_state import StepState
@@ -57,7 +56,6 @@ class PagedModel:
         self._layer_owners = [module.model, *([attached.draft] if attached.draft else [])]
         self._layers = [layer for owner in self._layer_owners for layer in owner.layers]
         self._hooks, self._mixers = Hooks(self._layers), Mixers(self._layers)
-        self._is_hybrid = FAMILIES[self.config.model_type].is_hybrid
         self._embeds_by_layer = hasattr(module.model, "embed_tokens_per_layer")
         for layer in self._layers:
             group_experts(layer)
@@ -66,7 +64,7 @@ class PagedModel:
             self._layers[index].register_forward_pre_hook(partial(self._tap, index))
         self._take_note_of_layers()
         self._state_words = self._mixers.lay_out(next(iter(self._hooks.asked.values())).kv_heads)
-        if self.device.type == "cpu" and not self._is_hybrid:
+        if self.device.type == "cpu":
             make_layers_native(module.model)
 
     @property

@@ -40,10 +40,9 @@ static void add_to(Pass p, char *total, const char *x, int64_t width) {
     for (int64_t i = 0; i < p.tokens * width; i += LANES) store(total, i, load(total, i, type) + load(x, i, type), type);
 }
 
-static void gate_by_silu(Pass p, char *gates, const char *ups, int64_t width) {
-    int64_t type = p.layer->type;
-#pragma omp parallel for num_threads(p.threads) if (p.tokens * width > WORTH_THREADS)
-    for (int64_t i = 0; i < p.tokens * width; i += LANES) {
+void gate_by_silu(char *gates, const char *ups, int64_t count, int64_t type, int64_t threads) {
+#pragma omp parallel for num_threads(threads) if (count > WORTH_THREADS)
+    for (int64_t i = 0; i < count; i += LANES) {
         vec x = load(gates, i, type), small = exponential(-larger(x, -x));
         vec silu = x * choose(x < 0, small, splat(1)) / (1 + small);
         store(gates, i, rounded(silu, type) * load(ups, i, type), type);
@@ -72,7 +71,7 @@ static int add_mlp(Pass p, char *total, char *normed) {
     int64_t bytes = p.tokens * l->gate.rows * item_bytes(l->type);
     char *gates = allocate(2 * bytes);
     int failed = !gates || project(p, gates, normed, l->gate) || project(p, gates + bytes, normed, l->up);
-    if (!failed) gate_by_silu(p, gates, gates + bytes, l->gate.rows);
+    if (!failed) gate_by_silu(gates, gates + bytes, p.tokens * l->gate.rows, l->type, p.threads);
     failed = failed || project(p, normed, gates, l->down);
     if (!failed) add_to(p, total, normed, l->down.rows);
     free(gates);
