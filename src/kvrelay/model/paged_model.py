@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from kvrelay.checkpoint.families import FAMILIES
 from kvrelay.checkpoint.rope import context_of
 from kvrelay.core.layout import CacheSpec, HeadShape
 from kvrelay.kernels.paged_state import StepState
