@@ -206,7 +206,7 @@ def test_adapters_apply_to_every_projection_but_the_absorbed_one(deepseek, start
 
 @pytest.mark.parametrize("config", [{"decoding_type": "MTP"}, {"decoding_type": "Eagle3", "speculative_model": "."}])
 def test_drafts_are_refused(config, deepseek, start_engine):
-    with pytest.raises(ConfigError, match=f"{config['decoding_type']}.* not supported with latent attention"):
+    with pytest.raises(ConfigError, match=f"{config['decoding_type'].lower()}.* not supported with latent attention"):
         start_engine(deepseek, speculative_config=config)
 
 
