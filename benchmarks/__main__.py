@@ -28,6 +28,7 @@ MODULES = (
     "refusal_cost",
     "scheduler_cost",
     "token_cost",
+    "fp8_perplexity",
     "router_trace",
     "router_cost",
     "router_simulation",

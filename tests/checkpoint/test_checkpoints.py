@@ -39,7 +39,6 @@ def test_an_adapter_given_as_the_model_gets_the_same_advice(llama, tmp_path):
     ("name", "values"),
     [
         ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4", "kv_cache_quant_algo": None}}),
-        ("hf_quant_config.json", {"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}),
         ("quantize_config.json", {"bits": 8}),
         ("quant_config.json", {"w_bit": 3}),
         ("quantization_config.json", {"quant_method": "auto-round"}),

@@ -46,10 +46,12 @@ def test_a_refusal_exits_with_its_reason(tmp_path):
     assert "it has latent attention" in result.stderr.splitlines()[-1]
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bf16"])
-def test_the_bytes_of_a_token_are_the_engines(dtype, check, gemma, start_engine):
-    status, answer = check(json.loads((gemma / "config.json").read_text()), "--dtype", dtype)
-    ready = start_engine(gemma, dtype=dtype).ready
+@pytest.mark.parametrize(("dtype", "of_kv"), [("float32", "auto"), ("bf16", "auto"), ("bf16", "fp8")])
+def test_the_bytes_of_a_token_are_the_engines(dtype, of_kv, check, gemma, start_engine):
+    flags = ("--dtype", dtype, "--kv-cache-dtype", of_kv)
+    status, answer = check(json.loads((gemma / "config.json").read_text()), *flags)
+    ready = start_engine(gemma, dtype=dtype, kv_cache_dtype=of_kv).ready
+    assert answer["kv_cache_dtype"] == ready.kv_cache_dtype
     assert (status, answer["can_be_served"], answer["takes_images"]) == (0, True, False)
     assert (answer["dtype"], answer["kv_bytes_per_token"]) == (ready.dtype, ready.kv_bytes_per_token)
 

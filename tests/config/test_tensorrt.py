@@ -72,24 +72,24 @@ def test_every_feature_that_we_lack_is_named_at_once(read):
     content = """
     max_beam_width: 4
     sparse_attention_config: {algorithm: rocket}
-    kv_cache_config: {use_kv_cache_manager_v2: false, dtype: fp8}
+    kv_cache_config: {use_kv_cache_manager_v2: false}
     """
     with pytest.raises(ConfigError) as refusal:
         read(content)
     assert str(refusal.value).splitlines() == [
         "max_beam_width: beam search is not supported",
         "sparse_attention_config: sparse attention is not supported",
-        "kv_cache_config.dtype: a cache in another dtype than the model's is not supported; "
-        "give auto, or the same as dtype",
         "kv_cache_config.use_kv_cache_manager_v2: cache manager V1 is not supported",
     ]
 
 
-@pytest.mark.parametrize("cache", ["kv_cache_config: {dtype: BFloat16}", "kv_cache_dtype: bfloat16"])
-def test_the_cache_may_name_the_models_own_dtype(cache, read):
-    assert read(f"dtype: bfloat16\n{cache}") == read(cache, dtype="bfloat16") == read("dtype: bfloat16")
-    with pytest.raises(ConfigError, match="another dtype"):
-        read(f"dtype: bfloat16\n{cache}", dtype="float32")
+@pytest.mark.parametrize("cache", ["kv_cache_config: {dtype: NAME}", "kv_cache_dtype: NAME"])
+def test_the_caches_dtype_has_two_names_and_vllms_spellings(cache, read):
+    names = ("BFloat16", "FP8", "fp8_e4m3", "auto")
+    found = [read(cache.replace("NAME", name)).kv_cache_config.dtype for name in names]
+    assert found == ["bfloat16", "fp8", "fp8", "auto"]
+    with pytest.raises(ConfigError, match=r"kv_cache_config\.dtype: .* not 'fp8_e5m2'"):
+        read(cache.replace("NAME", "fp8_e5m2"))
 
 
 def test_two_names_for_one_setting_may_not_differ(read):

@@ -3,12 +3,13 @@
 import os
 import random
 from array import array
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
-from kvrelay.core.layout import CacheSpec, HeadShape, LayerGroup, PageRef
+from kvrelay.core.layout import FP8, CacheSpec, HeadShape, KvScales, LayerGroup, PageRef, Rounding
 from kvrelay.core.step import NO_PAGE, Chunk
 from kvrelay.engine.executor.inputs import pack, unpack
 from kvrelay.engine.executor.memory import KvMemory
@@ -25,14 +26,40 @@ MIXED = [(70, 1), (0, 45), (0, 1), (37, 90), (300, 1), (200, 3)]
 """(tokens behind, new tokens) for each request."""
 
 
+SCALES = KvScales(0.006, 0.37)
+"""The first clips a few keys."""
+
+
+@pytest.fixture(autouse=True)
+def fp8_as_on_a_gpu(monkeypatch):
+    """Triton's interpreter rounds to FP8 wrongly."""
+    if not INTERPRETED:
+        return
+    from triton.runtime import interpreter
+
+    def convert(data, source, target, rounding, others=interpreter._convert_float):
+        if target.is_fp8e4nv():
+            return torch.tensor(data).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+        if source.is_fp8e4nv():
+            return torch.tensor(data).view(torch.float8_e4m3fn).float().numpy()
+        return others(data, source, target, rounding)
+
+    monkeypatch.setattr(interpreter, "_convert_float", convert)
+
+
+def in_fp8(spec, scales):
+    return replace(spec, dtype=FP8, rounding=Rounding(spec.dtype, (scales,) * 4)) if scales else spec
+
+
 def attention_error(
-    dtype, heads, kv_heads, dim, requests, *, block=16, window=None, softcap=None, sinks=False, first=0
+    dtype, heads, kv_heads, dim, requests, *, block=16, window=None, softcap=None, sinks=False, first=0, scales=None
 ):
     """Both implementations get the same random pages. Every slot that no request has written is NaN."""
     from kvrelay.kernels.attention_triton import TritonAttention
 
     torch.manual_seed(0)
     spec = CacheSpec((LayerGroup((0, 1), window), LayerGroup((2, 3), window)), block, kv_heads, dim, dtype)
+    spec = in_fp8(spec, scales)
     needed = sum(spec.blocks_for(behind + new) for behind, new in requests)
     free = iter(random.Random(0).sample(range(first, first + 2 * needed), 2 * needed))
     tables = [[array("i", [next(free) for _ in range(spec.blocks_for(sum(r)))]) for _ in range(2)] for r in requests]
@@ -71,6 +98,11 @@ def attention_error(
         ("bfloat16", (4, 1, 256), {"window": 64, "softcap": 50.0}),
         ("float16", (16, 2, 512), {"block": 32}),
         ("float32", (8, 1, 512), {}),
+        ("float16", (16, 2, 512), {"block": 32, "scales": SCALES}),
+        ("float32", (6, 2, 24), {"block": 5, "window": 40, "softcap": 2.0, "sinks": True, "scales": SCALES}),
+        ("float16", (9, 3, 64), {"scales": SCALES}),
+        ("bfloat16", (8, 2, 128), {"block": 32, "scales": SCALES}),
+        ("bfloat16", (4, 1, 256), {"window": 64, "softcap": 50.0, "scales": SCALES}),
     ],
 )
 def test_attention_matches_its_reference(dtype, shape, options):
@@ -99,6 +131,32 @@ def test_the_opening_of_a_long_prompt_matches(requests):
     assert attention_error("bfloat16", 8, 2, 128, requests, block=32) < 2e-2
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "requests",
+    [[(300, 1), (0, 7500), (9000, 40)], [(14500, 2048 + 1500), (20000, 1)], [(900, 1)] * 20, [(90, 1)] * 520],
+)
+def test_fp8_matches_through_cudnn_and_in_each_tiling_of_decodes(requests):
+    """Keys and values that were not rounded would be off by more than this."""
+    assert attention_error("bfloat16", 8, 2, 128, requests, block=32, scales=SCALES) < 2e-2
+
+
+def test_fp8_saturates_and_rounds_ties_to_even():
+    from kvrelay.kernels.attention_triton import TritonAttention
+
+    given = [448, 464, 465, 3e38, -3e38, 17, 19, 15.5, 2**-9, 2**-10, 1.5 * 2**-9, 0, 1, 1, 1, 1]
+    meant = [448, 448, 448, 448, -448, 16, 20, 16, 2**-9, 0, 2**-8, 0, 1, 1, 1, 1]
+    memory = KvMemory(in_fp8(CacheSpec((LayerGroup((0,)),), 1, 1, 16, "float32"), KvScales(1, 0.5)), 1, DEVICE)
+    packed = pack([Chunk(0, 0, array("i", [0]), (array("i", [0]),))])
+    batch, k = unpack(packed.buffer.to(DEVICE), packed.spans, 1).batch, torch.tensor([[given]], device=DEVICE)
+
+    out = TritonAttention(batch)(memory.layers[0], torch.zeros_like(k), k, k / 2, Scoring(1.0))
+
+    assert memory.layers[0].memory[:32].float().tolist() == meant * 2
+    assert (2 * out).flatten().tolist() == pytest.approx(meant)
+    assert not batch.overflowed.any()
+
+
 @pytest.mark.parametrize("behind", [1, 500, 1100])
 def test_splits_that_have_no_keys_are_left_out(behind, monkeypatch):
     def poisoned(like, *shape, **options):
@@ -120,12 +178,12 @@ def test_pages_beyond_32_bit_offsets_are_addressed_rightly():
     assert attention_error("bfloat16", 8, 2, 128, MIXED, block=32, first=pages_in_10_gib) < 2e-2
 
 
-@pytest.mark.parametrize("part", [1, 2])
-def test_a_token_that_is_not_finite_is_flagged_and_spoils_no_earlier_one(part):
+@pytest.mark.parametrize(("part", "scales"), [(1, None), (2, None), (1, SCALES), (2, SCALES)])
+def test_a_token_that_is_not_finite_is_flagged_and_spoils_no_earlier_one(part, scales):
     from kvrelay.kernels.attention_triton import TritonAttention
 
     spec = CacheSpec((LayerGroup((0,)),), 16, 2, 24, "float16")
-    memory = KvMemory(spec, 3, DEVICE)
+    memory = KvMemory(in_fp8(spec, scales), 3, DEVICE)
     packed = pack([Chunk(0, 0, array("i", [0]) * 40, (array("i", [2, 0, 1]),))])
     qkv = [torch.randn((40, count, 24), device=DEVICE).half() for count in (4, 2, 2)]
 
@@ -142,12 +200,13 @@ def test_a_token_that_is_not_finite_is_flagged_and_spoils_no_earlier_one(part):
     assert qkv[part].isfinite().all()  # cuDNN reads an opening's keys and values from there
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", FP8])
 def test_loaded_pages_are_vetted_alike_on_both_devices(dtype):
     spec = CacheSpec((LayerGroup((0, 1, 2)), LayerGroup((3, 4))), 32, 2, 72, dtype)
     kv = torch.randn((6, 2, 3, 2 * 32 * 72)).to(getattr(torch, dtype))
     kv[0, 0, 0, :2] = torch.tensor([torch.finfo(kv.dtype).max, torch.finfo(kv.dtype).min])
-    kv[1, 1, 2, -1], kv[2, 0, 0, 0], kv[3, 1, 1, -1], kv[4, 0, 2, 0] = torch.inf, torch.nan, -torch.inf, torch.nan
+    worst = torch.nan if dtype == FP8 else torch.inf
+    kv[1, 1, 2, -1], kv[2, 0, 0, 0], kv[3, 1, 1, -1], kv[4, 0, 2, 0] = worst, torch.nan, -worst, torch.nan
     on_host, groups = kv.flatten(1).view(torch.uint8), [0, 0, 0, 1, 1, 1]
     on_device = on_host.to(DEVICE, copy=True)
     table = finite.vetting_table(spec, [PageRef(group, 0, b"", page) for page, group in enumerate(groups)])
@@ -156,7 +215,7 @@ def test_loaded_pages_are_vetted_alike_on_both_devices(dtype):
     expected = [finite.vet_page(spec, page.numpy(), group) for page, group in zip(on_host, groups, strict=True)]
 
     assert got == expected == [True, False, False, False, True, True]
-    assert torch.equal(on_device.cpu(), on_host) and not kv[3:, :, 2].any() and kv[0, :, 2].any()
+    assert torch.equal(on_device.cpu(), on_host) and not kv[3:, :, 2].float().any() and kv[0, :, 2].float().any()
 
 
 @pytest.mark.parametrize("head_words", [100, 4096, 10000])

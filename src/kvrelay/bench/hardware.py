@@ -66,7 +66,7 @@ class DecodeFloor:
     shape: ModelShape
 
     @classmethod
-    def measure(cls, model: str, dtype: str, device: str) -> Self:
+    def measure(cls, model: str, dtype: str, device: str, kv_cache_dtype: str = "auto") -> Self:
         """It loads no weights, so there is room for it beside a server."""
         from kvrelay.bench.routing import experts_of  # these import transformers' models, which takes seconds
         from kvrelay.model import load
@@ -80,7 +80,7 @@ class DecodeFloor:
             shared_bytes=sum(weight.nbytes for weight in weights) - sum(weight.nbytes for weight in stacked),
             bytes_an_expert=sum(weight[0].nbytes for weight in stacked),
             experts_a_token=experts_per_token(module.config),
-            shape=ModelShape.read(model, dtype),
+            shape=ModelShape.read(model, dtype, kv_cache_dtype),
         )
 
     def step_bytes(self, context_tokens: int, batch: int = 1, experts: float | None = None) -> float:
@@ -102,7 +102,9 @@ class ComputeFloors:
 
 
 @torch.inference_mode()
-def compute_floors(model: str, dtype: str, device: str, load_format: str, lengths: Sequence[int]) -> ComputeFloors:
+def compute_floors(
+    model: str, dtype: str, device: str, load_format: str, lengths: Sequence[int], kv_cache_dtype: str
+) -> ComputeFloors:
     from kvrelay.model.quantized.modules import describe
 
     module = load_module(model, dtype, device, load_format, "sdpa")
@@ -110,7 +112,7 @@ def compute_floors(model: str, dtype: str, device: str, load_format: str, length
     for layer in module.model.layers if is_compiled else ():
         layer.forward = torch.compile(layer.forward, dynamic=False)
     prefill_s = {length: _median_seconds(partial(_prefill, module, length), module.device) for length in lengths}
-    return ComputeFloors(prefill_s, DecodeFloor.measure(model, dtype, device))
+    return ComputeFloors(prefill_s, DecodeFloor.measure(model, dtype, device, kv_cache_dtype))
 
 
 def load_module(model: str, dtype: str, device: str, load_format: str, attention: str) -> Any:

@@ -1,12 +1,13 @@
 """What can be known of a model from its config, before any server runs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from kvrelay.checkpoint import gemma4
 from kvrelay.checkpoint.architectures import decoder_section, layer_types_of_hybrid
 from kvrelay.checkpoint.families import FAMILIES, Family
 from kvrelay.checkpoint.files import resolve_config
+from kvrelay.checkpoint.kv_cache import keeps_fp8
 from kvrelay.checkpoint.weights import unstated_dtype
 from kvrelay.core.layout import ITEM_BYTES, STATE_DTYPE, CacheSpec, HeadShape
 from kvrelay.errors import ConfigError
@@ -30,22 +31,28 @@ class ModelShape:
     """Of each attention layer."""
     state_bytes: int = 0
     """Of one snapshot of a hybrid model's recurrent state."""
+    keeps_fp8: bool = False
 
     @classmethod
-    def read(cls, model: str, dtype: str) -> Self:
-        config = read_mapping(resolve_config(model) / "config.json")
+    def read(cls, model: str, dtype: str, kv_cache_dtype: str = "auto") -> Self:
+        folder = resolve_config(model)
+        config = read_mapping(folder / "config.json")
         try:
             decoder = config | decoder_section(config) | (config.get("text_config") or {})
             if dtype == "auto":
                 stated = (section.get(key) for section in (config, decoder) for key in ("dtype", "torch_dtype"))
                 dtype = next(filter(None, stated), unstated_dtype(config))
             if decoder.get("model_type") == gemma4.MODEL_TYPE:
-                return cls._of_gemma4(decoder, dtype)
-            return cls._of(_family(decoder).defaults | decoder, dtype)
+                shape = cls._of_gemma4(decoder, dtype)
+            else:
+                shape = cls._of(_family(decoder).defaults | decoder, dtype)
         except KeyError as missing:
             raise ConfigError(f"the config of {model!r} has no {missing}") from None
         except (TypeError, ValueError, ZeroDivisionError) as error:
             raise ConfigError(f"the config of {model!r} does not describe a decoder's shape: {error}") from None
+        if not keeps_fp8(kv_cache_dtype, folder, config, dtype):
+            return shape
+        return replace(shape, keeps_fp8=True, kv_bytes_per_token=shape.kv_bytes_per_token // ITEM_BYTES.get(dtype, 2))
 
     @classmethod
     def _of(cls, config: dict[str, Any], dtype: str) -> Self:

@@ -165,7 +165,7 @@ def run_plan(path: Path, excerpt: Excerpt, settings: Settings, deployment: Deplo
     """With no `sizes`, they double up to the first that holds the whole trace."""
     block_tokens = settings.kv_cache_config.tokens_per_block
     requests = list(requests_of(read_trace(path, excerpt.limit), excerpt, block_tokens))
-    shape = ModelShape.read(settings.model, settings.dtype)
+    shape = ModelShape.read(settings.model, settings.dtype, settings.kv_cache_config.dtype)
     planner = _Planner(_with_snapshots(requests, shape, block_tokens), shape, deployment, block_tokens)
     all_sizes, rows = [*sorted({0, *(sizes or planner.default_sizes())}), None], []
     with progress(1) as steps:

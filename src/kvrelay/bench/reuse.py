@@ -212,7 +212,9 @@ def _report(
 ) -> Report:
     conditions, lengths = Conditions.of(target, card), list(by_length)
     stated = card.get("engine", {}).get("kv_bytes_per_token")
-    token_bytes = stated or ModelShape.read(target.options.model, conditions.dtype).kv_bytes_per_token
+    token_bytes = (
+        stated or ModelShape.read(target.options.model, conditions.dtype, conditions.kv_cache_dtype).kv_bytes_per_token
+    )
     copied = {*lengths, *(turn.concurrency * turn.pooled_tokens for turn in by_turn)}
     copy_s = {n: hardware.copy_floor_s(n * token_bytes, hardware.pick_device(conditions.device)) for n in copied}
     decode_s = {length: median(trial.decode_s for trial in trials) for length, trials in by_length.items()}

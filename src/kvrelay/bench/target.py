@@ -108,7 +108,8 @@ class Target:
 
     def _size_pool(self, tokens: int) -> int:
         if self.options.segment_size is None:
-            wanted = ModelShape.read(self.options.model, self.settings.dtype).pool_bytes(tokens)
+            shape = ModelShape.read(self.options.model, self.settings.dtype, self.settings.kv_cache_config.dtype)
+            wanted = shape.pool_bytes(tokens)
             return min(wanted, int(available_memory() * MAX_POOL_SHARE) // MIB * MIB)
         try:
             return parse_size(self.options.segment_size)
@@ -135,6 +136,7 @@ class Conditions:
 
     model: str
     dtype: str
+    kv_cache_dtype: str = "auto"
     device: str
     hardware: str
     """Of the machine that ran the benchmark and measured the floors."""
@@ -149,6 +151,7 @@ class Conditions:
         return cls(
             model=server_card["id"],
             dtype=engine.get("dtype", target.settings.dtype),
+            kv_cache_dtype=engine.get("kv_cache_dtype", target.settings.kv_cache_config.dtype),
             device=str(device),
             hardware=hardware.describe(device),
             pool=target.pool_description if pooled else "no pool",
@@ -156,10 +159,12 @@ class Conditions:
 
     @property
     def in_words(self) -> str:
-        return f"{self.model} in {self.dtype}, {self.pool}\n{self.hardware}"
+        kv = " with KV in FP8" if self.kv_cache_dtype == "fp8" else ""
+        return f"{self.model} in {self.dtype}{kv}, {self.pool}\n{self.hardware}"
 
     def measure_floors(self, target: Target, lengths: list[int]) -> "ComputeFloors":
         """Call it once the servers have left the device."""
         from kvrelay.bench.hardware import compute_floors
 
-        return compute_floors(target.options.model, self.dtype, self.device, target.settings.load_format, lengths)
+        model, load_format = target.options.model, target.settings.load_format
+        return compute_floors(model, self.dtype, self.device, load_format, lengths, self.kv_cache_dtype)

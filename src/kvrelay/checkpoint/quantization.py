@@ -64,6 +64,8 @@ def read_scheme(folder: Path, raw_config: Section) -> Scheme | None:
         return None
     origin, section = next(iter(declared.items()))
     method = str(section.get("quant_method") or _METHOD_OF_FILE.get(origin) or _method_by_keys(section)).lower()
+    if _is_of_kv_alone(method, section):
+        return None
     try:
         if method not in _READERS:
             raise ConfigError(f"method {method} is not supported, only {', '.join(_READERS)}")
@@ -79,6 +81,17 @@ def declarations(folder: Path, *sections: Section) -> dict[str, Section]:
     in_config = {key: section[key] for key in _KEYS for section in reversed(sections) if section.get(key)}
     in_files = {name: _read_file(folder / name) for name in QUANTIZATION_FILES if (folder / name).is_file()}
     return in_config | {name: values for name, values in in_files.items() if values}
+
+
+def kv_scheme(section: Section) -> object:
+    """What a declaration says of KV, if anything: a name, or a section like that of the weights."""
+    return section.get("kv_cache_scheme") or section.get("kv_cache_quant_algo")
+
+
+def _is_of_kv_alone(method: str, section: Section) -> bool:
+    is_sparse = (section.get("sparsity_config") or {}).get("format", "dense") != "dense"
+    changes_weights = is_sparse or any(section.get(key) for key in ("quant_algo", "config_groups", "transform_config"))
+    return method in ("modelopt", "compressed-tensors") and bool(kv_scheme(section)) and not changes_weights
 
 
 def _read_file(path: Path) -> Section:

@@ -14,6 +14,7 @@ SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _ROTARY_BUFFER = r"(^|\.)rotary_emb\.\w*(inv_freq|cos_cached|sin_cached)$"
 _OTHER_HEAD = r"^(model\.)?(mtp|mtp_layers|v_head)\."
 """They read the model's output and add nothing to it. `v_head` is left over from reinforcement learning."""
+_KV_SCALE = re.compile(r"(^|\.)self_attn\.(\w+\.)?(q|k|v|kv|prob)_(scale|zero_point)$")
 _MTP_LAYER = re.compile(r"(model\.layers\.\d+\.)eh_proj\.weight")
 _VISION = re.compile(r"(model\.)?(vision_tower|visual|multi_modal_projector|audio_tower|embed_vision|embed_audio)\.")
 _WRAPPED = {"language_model.": "", "model.language_model.": "model."}
@@ -61,12 +62,19 @@ def is_never_used(tensor_name: str) -> bool:
     return re.search(f"{_ROTARY_BUFFER}|{_OTHER_HEAD}", tensor_name) is not None
 
 
+def is_kv_scale(tensor_name: str) -> bool:
+    """These are no weights, and only attention over FP8 KV has a use for them."""
+    return _KV_SCALE.search(tensor_name) is not None
+
+
 def check_tensors(folder: Path, missing: Collection[str], unused: Collection[str]) -> None:
     """An unused bias, norm or scale means that the makers compute something else than the model's class does."""
     if missing:
         raise ConfigError(f"the checkpoint in {folder} lacks {len(missing)} tensors, such as {min(missing)}")
     mtp_layers = tuple(match[1] for name in unused if (match := _MTP_LAYER.fullmatch(name)))
-    if others := [name for name in unused if not (name.startswith(mtp_layers) or is_never_used(name))]:
+    if others := [
+        name for name in unused if not (name.startswith(mtp_layers) or is_never_used(name) or is_kv_scale(name))
+    ]:
         raise ConfigError(
             f"the checkpoint in {folder} has {len(others)} tensors that the model in its config.json does not use, "
             f"such as {min(others)}; it would answer wrongly without them"

@@ -43,6 +43,7 @@ class Bench:
 
     model: options.Model = SMALL_MODEL
     dtype: options.Dtype = None
+    kv_cache_dtype: options.KvCacheDtype = None
     device: options.Device = None
     load_format: options.LoadFormat = None
     config: options.Config = None
@@ -70,7 +71,12 @@ class Bench:
         return TargetOptions(
             model=self.model,
             config=self.config,
-            overrides={"dtype": self.dtype, "device": self.device, "load_format": self.load_format},
+            overrides={
+                "dtype": self.dtype,
+                "kv_cache_dtype": self.kv_cache_dtype,
+                "device": self.device,
+                "load_format": self.load_format,
+            },
             urls=list(self.server or ()),
             store=self.store.value,
             segment_size=self.segment_size,

@@ -14,11 +14,12 @@ def check(
     model: Annotated[str, Argument(help="A name on the Hugging Face hub, or a folder.")],
     revision: Annotated[str | None, Option(help="A branch, tag or commit of MODEL on the hub.")] = None,
     dtype: options.Dtype = None,
+    kv_cache_dtype: options.KvCacheDtype = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Say from its config alone whether a model can be served. Exits with 1 and the reason if not."""
     try:
-        facts = _describe(model, revision, dtype)
+        facts = _describe(model, revision, dtype, kv_cache_dtype)
     except ConfigError as error:
         if not as_json:
             raise
@@ -27,7 +28,7 @@ def check(
     echo(json.dumps({"model": model, "can_be_served": True, **facts}) if as_json else _in_words(model, facts))
 
 
-def _describe(model: str, revision: str | None, dtype: str | None) -> dict[str, Any]:
+def _describe(model: str, revision: str | None, dtype: str | None, kv_cache_dtype: str | None) -> dict[str, Any]:
     from kvrelay.bench.model_shape import ModelShape
     from kvrelay.checkpoint.architectures import takes_images
     from kvrelay.checkpoint.checks import check_checkpoint
@@ -37,16 +38,18 @@ def _describe(model: str, revision: str | None, dtype: str | None) -> dict[str, 
     from kvrelay.checkpoint.weights import check_dtype
     from kvrelay.config.load import load_settings
 
-    settings = load_settings(model, None, dtype=dtype, revision=revision)
+    settings = load_settings(model, None, dtype=dtype, kv_cache_dtype=kv_cache_dtype, revision=revision)
     folder = resolve_config(model, settings.revision)
     check_checkpoint(folder)
-    config, shape = read_json(folder / "config.json"), ModelShape.read(str(folder), settings.dtype)
+    config = read_json(folder / "config.json")
+    shape = ModelShape.read(str(folder), settings.dtype, settings.kv_cache_config.dtype)
     scheme = read_scheme(folder, config)
     return {
         "model_type": config["model_type"],
         "dtype": check_dtype(shape.dtype),
         "quantization": str(scheme) if scheme else None,
         "takes_images": takes_images(config),
+        "kv_cache_dtype": "fp8" if shape.keeps_fp8 else shape.dtype,
         "kv_bytes_per_token": shape.kv_bytes_per_token,
         **({"snapshot_bytes": shape.state_bytes} if shape.state_bytes else {}),
     }
@@ -58,6 +61,7 @@ def _in_words(model: str, facts: dict[str, Any]) -> str:
         "dtype": facts["dtype"],
         "quantization": facts["quantization"] or "none",
         "input": "text and images" if facts["takes_images"] else "text",
+        "KV dtype": facts["kv_cache_dtype"],
         "KV a token": format_size(facts["kv_bytes_per_token"]),
         **({"a snapshot": format_size(facts["snapshot_bytes"])} if "snapshot_bytes" in facts else {}),
     }

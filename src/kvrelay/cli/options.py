@@ -67,6 +67,9 @@ Model = Annotated[str, Option(help="A name on the Hugging Face hub, or a folder.
 Store = Annotated[StoreKind, Option(case_sensitive=False, help="The kind of pool to start.")]
 Config = Annotated[Path | None, Option(metavar="FILE", help=CONFIG_HELP)]
 Dtype = Annotated[str | None, Option(help="auto (the default), float32, bfloat16 or float16.")]
+KvCacheDtype = Annotated[
+    str | None, Option(help="auto (the default) for what the checkpoint declares, fp8, or the model's dtype.")
+]
 Device = Annotated[str | None, Option(help="auto (the default), cpu, cuda or cuda:N.")]
 LoadFormat = Annotated[str | None, Option(help="auto (the default), or dummy for seeded random weights.")]
 NumServers = Annotated[int | None, Option(min=1, max=64, help=f"How many take turns. By default, {DEFAULT_SERVERS}.")]

@@ -23,6 +23,7 @@ def plan(
     ] = None,
     store: Annotated[StoreKind, Option(case_sensitive=False, help="The kind of pool.")] = StoreKind.FOLDER,
     dtype: options.Dtype = None,
+    kv_cache_dtype: options.KvCacheDtype = None,
     config: options.Config = None,
     limit: options.Limit = None,
     tokens_per_id: options.TokensPerId = 512,
@@ -37,7 +38,7 @@ def plan(
     from kvrelay.config.load import load_settings
 
     pool_sizes = [] if sizes is None else _parse_sizes(sizes)
-    settings = load_settings(model, config, dtype=dtype)
+    settings = load_settings(model, config, dtype=dtype, kv_cache_dtype=kv_cache_dtype)
     if cache_tokens is None:
         cache_tokens = settings.kv_cache_config.max_tokens or DEFAULT_CACHE_TOKENS
     deployment = Deployment(servers=servers or options.DEFAULT_SERVERS, cache_tokens=cache_tokens, store=store.value)

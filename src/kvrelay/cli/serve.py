@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
-from kvrelay.cli.options import CONFIG_HELP, ApiKey, Device, Dtype, Host, LoadFormat, Port
+from kvrelay.cli.options import CONFIG_HELP, ApiKey, Device, Dtype, Host, KvCacheDtype, LoadFormat, Port
 from kvrelay.system.signals import interrupt_on_signals
 from kvrelay.system.torchrun import launch_of_this_process
 
@@ -59,6 +59,7 @@ def serve(
     role: Annotated[str | None, Option(help="both (the default), producer, consumer or capacity.")] = None,
     segment_size: Annotated[str | None, Option(metavar="SIZE", help="Memory to lend to a Mooncake pool.")] = None,
     dtype: Dtype = None,
+    kv_cache_dtype: KvCacheDtype = None,
     device: Device = None,
     load_format: LoadFormat = None,
     quantization: Annotated[

@@ -46,8 +46,7 @@ def load_settings(
     """Merge the file `config` with the arguments, which win. An argument of None counts as not given."""
     data = read_mapping(Path(config)) if config else {}
     given = {key: value for key, value in overrides.items() if value is not None}
-    dtype = (data | given).get("dtype")
-    data, given = translate(data, dtype), translate(given, dtype)
+    data, given = translate(data), translate(given)
     data = _merge(data, {**given, "model": os.fspath(model)})
     if enable_expert_parallel:
         data["moe_expert_parallel_size"] = given.get("moe_expert_parallel_size", data.get("tensor_parallel_size", 1))

@@ -34,6 +34,10 @@ def _in_full(dtype: object) -> object:
     return _DTYPE_NAMES.get(dtype, dtype) if isinstance(dtype, str) else dtype
 
 
+def _as_kv_dtype(dtype: object) -> object:
+    return "fp8" if dtype == "fp8_e4m3" else _in_full(dtype)
+
+
 def _a_device(name: str) -> str:
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
         raise ValueError(f"it must be auto, cpu, cuda or cuda:N, not {name!r}")
@@ -62,6 +66,9 @@ class BlockReuseConfig(Section):
 
 
 class KvCacheConfig(Section):
+    dtype: Annotated[
+        Literal["auto", "fp8", "float32", "bfloat16", "float16"], BeforeValidator(_as_kv_dtype), AnyCase
+    ] = "auto"
     enable_block_reuse: bool = True
     tokens_per_block: Annotated[int, Field(ge=1, le=4096)] = 32
     max_tokens: PositiveInt | None = None

@@ -29,14 +29,12 @@ class Lacking:
 
 RENAMED = {
     "free_gpu_memory_fraction": "kv_cache_config.free_gpu_memory_fraction",
+    "kv_cache_dtype": "kv_cache_config.dtype",
     "kv_cache_free_gpu_memory_fraction": "kv_cache_config.free_gpu_memory_fraction",
     "speculative_config.speculative_model_dir": "speculative_config.speculative_model",
     "speculative_config.num_nextn_predict_layers": "speculative_config.max_draft_len",
 }
 
-_QUANTIZED_CACHE = Lacking(
-    "a cache in another dtype than the model's", off=("auto",), instead="give auto, or the same as dtype"
-)
 _DRAFT_TREE = Lacking("drafting a tree")
 _KV_EVENTS = Lacking("this way to ask for cache events", instead="use kv_events_config, at the top level")
 
@@ -50,7 +48,6 @@ LACKING = {
     "env_overrides": Lacking("setting the environment from a file"),
     "force_dynamic_quantization": Lacking("this way to ask for quantization", instead="use quantization: fp8"),
     "gather_generation_logits": Lacking("returning logits", instead="ask for logprobs"),
-    "kv_cache_dtype": _QUANTIZED_CACHE,
     "lora_config": Lacking("loading adapters by request", instead="name them in lora_adapters, or set lora_root"),
     "max_beam_width": Lacking("beam search", off=(1,)),
     "mm_encoder_only": Lacking("serving a vision encoder alone"),
@@ -64,7 +61,6 @@ LACKING = {
     "tokenizer": Lacking("a tokenizer other than the model's"),
     "tokenizer_revision": Lacking("a tokenizer other than the model's", off=("main",), instead="use revision"),
     "kv_cache_config.cross_kv_cache_fraction": Lacking("cross-attention"),
-    "kv_cache_config.dtype": _QUANTIZED_CACHE,
     "kv_cache_config.event_buffer_max_size": _KV_EVENTS,
     "kv_cache_config.kv_events_config": _KV_EVENTS,
     "kv_cache_config.max_attention_window": Lacking("a window other than the model's"),
@@ -82,8 +78,6 @@ LACKING = {
         "accepting drafts that the model would not choose"
     ),
 }
-
-CACHE_DTYPES = [name for name, lacking in LACKING.items() if lacking is _QUANTIZED_CACHE]
 
 # These tune TensorRT-LLM's own machinery, or switch on what is always on here.
 _IGNORED_BY_SECTION = {
@@ -118,11 +112,8 @@ _IGNORED_BY_SECTION = {
 IGNORED = [section + key for section, keys in _IGNORED_BY_SECTION.items() for key in keys.split()]
 
 
-def translate(data: Mapping[str, Any], dtype: object) -> dict[str, Any]:
-    """A copy with TensorRT-LLM's own keys renamed or taken out. Any other key is left for the settings to judge.
-
-    `dtype` is the model's, wherever that was set.
-    """
+def translate(data: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy with TensorRT-LLM's own keys renamed or taken out. Any other key is left for the settings to judge."""
     top = {key: dict(value) if isinstance(value, Mapping) else value for key, value in data.items()}
     ignored, refusals = [], []
     for name in (*IGNORED, *LACKING, *RENAMED):
@@ -133,8 +124,6 @@ def translate(data: Mapping[str, Any], dtype: object) -> dict[str, Any]:
         value = section.pop(key)
         if name in RENAMED:
             _set(top, name, value)
-        elif name in CACHE_DTYPES and str(value).strip().lower() == str(dtype).strip().lower():
-            ignored.append(name)
         elif name in LACKING and LACKING[name].is_asked_for(value):
             refusals.append(f"{name}: {LACKING[name].refusal}")
         else:

@@ -13,6 +13,9 @@ from functools import cached_property
 from typing import NamedTuple, Self
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+FP8 = "float8_e4m3fn"
+"""A dtype that only KV has. It has no infinity."""
+FP8_MAX = 448.0
 OPAQUE = "int16"
 """The dtype of pages that do not hold plain floats, such as another engine's quantized KV."""
 CHECKSUM_BYTES = 8
@@ -72,6 +75,21 @@ class LayerGroup:
     """None if all the model's layers are alike."""
 
 
+class KvScales(NamedTuple):
+    """Of one layer. A key or value is its FP8 number times its scale."""
+
+    key: float
+    value: float
+
+
+class Rounding(NamedTuple):
+    """How a model's KV becomes FP8."""
+
+    model_dtype: str
+    scales: tuple[KvScales, ...]
+    """By layer."""
+
+
 def group_layers(layers: Sequence[LayerSpec]) -> tuple[LayerGroup, ...]:
     """Split into groups of one size, the largest that pads little, so that one free list serves them all."""
     kinds: dict[LayerSpec, list[int]] = {}
@@ -117,6 +135,8 @@ class CacheSpec:
     dtype: str
     is_latent: bool = False
     """Its one KV head is then a latent of twice `head_dim`, of which every tensor-parallel rank has the whole."""
+    rounding: Rounding | None = None
+    """With the dtype FP8. The model's fingerprint covers it."""
 
     @classmethod
     def of_layers(
@@ -146,7 +166,11 @@ class CacheSpec:
 
     @cached_property
     def item_bytes(self) -> int:
-        return 2 if self.dtype == OPAQUE else ITEM_BYTES[self.dtype]
+        return {**ITEM_BYTES, OPAQUE: 2, FP8: 1}[self.dtype]
+
+    @property
+    def model_dtype(self) -> str:
+        return self.rounding.model_dtype if self.rounding else self.dtype
 
     @cached_property
     def layers_per_page(self) -> int:

@@ -101,6 +101,8 @@ class Ready(Message, frozen=True):
     """Those that it started with."""
     features: tuple[str, ...] = ()
     """What else is switched on, each in a few words."""
+    kv_cache_dtype: str = "auto"
+    """As the setting spells it: fp8, or the model's dtype."""
 
 
 class Update(Message, frozen=True):

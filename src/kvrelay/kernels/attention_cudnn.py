@@ -39,10 +39,10 @@ def is_opening(span: Span) -> bool:
     return span.position == 0 and OPENING_TOKENS - SLAB_TOKENS // 2 < span.num_tokens <= OPENING_TOKENS
 
 
-def attend_opening(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+def attend_opening(q: Tensor, k: Tensor, v: Tensor, scale: float, value_scale: float | None) -> Tensor:
     """All are [tokens, heads, dim]."""
     padded = (_padded(part, OPENING_TOKENS) for part in (q, k, v))
-    return _attend(*padded, scale=scale, is_causal=True)[0][0].transpose(0, 1)[: len(q)]
+    return _attend(*padded, scale=scale, value_scale=value_scale, is_causal=True)[0][0].transpose(0, 1)[: len(q)]
 
 
 def slabs(span: Span) -> list[Slab]:
@@ -59,13 +59,22 @@ def num_keys(span: Span) -> int:
     return max(slab.num_keys for slab in slabs(span))
 
 
-def add(out: Tensor, lse: Tensor, q: Tensor, keys: Tensor, values: Tensor, span: Span, scale: float) -> None:
+def add(
+    out: Tensor,
+    lse: Tensor,
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    span: Span,
+    scale: float,
+    value_scale: float | None,
+) -> None:
     """Fold each slab's leading keys into `out` and `lse`, which cover the rest. All are [tokens, heads, ...]."""
     _, heads, dim = q.shape
     for start, end, slab_keys in slabs(span):
         queries = _padded(q[start:end], SLAB_TOKENS) if slab_keys else q
         for piece in _pieces(slab_keys):
-            more, more_lse = _attend(queries, keys[piece], values[piece], scale=scale)
+            more, more_lse = _attend(queries, keys[piece], values[piece], scale=scale, value_scale=value_scale)
             strides = (more.stride(2), more.stride(1), more_lse.stride(1))
             fold[(end - start,)](out[start:], lse[start:], more, more_lse, *strides, heads, next_power_of_2(heads), dim)
 
@@ -74,11 +83,13 @@ def _padded(tensor: Tensor, tokens: int) -> Tensor:
     return tensor if len(tensor) == tokens else functional.pad(tensor, (0, 0, 0, 0, 0, tokens - len(tensor)))
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, *, scale: float, is_causal: bool = False) -> tuple[Tensor, Tensor]:
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, *, scale: float, value_scale: float | None, is_causal: bool = False
+) -> tuple[Tensor, Tensor]:
     """Gives [1, heads, tokens, dim] and its log-sum-exp. The public function does not return the latter."""
     q, k, v = (tensor[None].transpose(1, 2) for tensor in (q, k, v))
     out, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, is_causal, scale=scale)
-    return out, lse
+    return out if value_scale in (None, 1) else out.mul_(value_scale), lse
 
 
 def _pieces(keys: int) -> Iterator[slice]:

@@ -3,9 +3,11 @@
 import triton
 import triton.language as tl
 
+from kvrelay.core.layout import FP8_MAX
 from kvrelay.kernels.overlap import start_next, take_turn, wait_for_previous
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
+_FP8_MAX = tl.constexpr(FP8_MAX)
 _FAR_BELOW = tl.constexpr(-1e30)
 """A finite start for the running maximum, so that a row with no visible key gives 0 and not NaN."""
 
@@ -23,22 +25,36 @@ def _key_offsets(
 
 
 @triton.jit
-def _write_finite(paged, dense, values, mask, overflowed):
+def _widened(stored, dtype: tl.constexpr):
+    """Every FP8 number is exact in each of the models' dtypes."""
+    if stored.dtype != dtype:
+        stored = stored.to(tl.float32).to(dtype)
+    return stored
+
+
+@triton.jit
+def _write_finite(paged, dense, values, mask, overflowed, inverse_scale):
     """What is not finite becomes 0 in both places, and its token is noted."""
     is_finite = tl.abs(values.to(tl.float32)) < float("inf")
-    tl.store(paged, tl.where(is_finite, values, tl.zeros_like(values)), mask=mask)
+    kept = tl.where(is_finite, values, tl.zeros_like(values))
+    if inverse_scale is not None:
+        kept = tl.clamp(kept.to(tl.float32) * inverse_scale, -_FP8_MAX, _FP8_MAX).to(tl.float8e4nv)
+    tl.store(paged, kept, mask=mask)
     tl.store(dense, tl.zeros_like(values), mask=mask & ~is_finite)
     tl.store(overflowed, 1, mask=tl.max((mask & ~is_finite).to(tl.int32), 1) > 0)
 
 
 @triton.jit(do_not_specialize=["num_tokens"], do_not_specialize_on_alignment=[*_UNALIGNED[:3], "overflowed"])
 def move_kv(
-    k, v, memory, positions, table_starts, tables, overflowed, num_tokens,
+    k, v, memory, positions, table_starts, tables, overflowed, num_tokens, inverse_key_scale, inverse_value_scale,
     TO_PAGES: tl.constexpr, TOKENS: tl.constexpr,
     GROUPS: tl.constexpr, PAGE_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, BLOCK: tl.constexpr,
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """Between dense [tokens, KV heads, dim] and the pages. Grid: (tokens / TOKENS, KV heads)."""
+    """Between dense [tokens, KV heads, dim] and the pages. Grid: (tokens / TOKENS, KV heads).
+
+    The scales are for writing FP8, and otherwise None. FP8 is read out as it is, with no scale applied.
+    """
     start_next(OVERLAP)
     if not TO_PAGES:  # the positions are then not the step's inputs
         wait_for_previous(OVERLAP)
@@ -54,11 +70,11 @@ def move_kv(
     if TO_PAGES:
         wait_for_previous(OVERLAP)
         keys, values = tl.load(k + dense, mask=mask), tl.load(v + dense, mask=mask)
-        _write_finite(paged, k + dense, keys, mask, overflowed + tokens)
-        _write_finite(paged + BLOCK * DIM, v + dense, values, mask, overflowed + tokens)
+        _write_finite(paged, k + dense, keys, mask, overflowed + tokens, inverse_key_scale)
+        _write_finite(paged + BLOCK * DIM, v + dense, values, mask, overflowed + tokens, inverse_value_scale)
     else:
-        tl.store(k + dense, tl.load(paged, mask=mask), mask=mask)
-        tl.store(v + dense, tl.load(paged + BLOCK * DIM, mask=mask), mask=mask)
+        tl.store(k + dense, _widened(tl.load(paged, mask=mask), k.dtype.element_ty), mask=mask)
+        tl.store(v + dense, _widened(tl.load(paged + BLOCK * DIM, mask=mask), v.dtype.element_ty), mask=mask)
 
 
 @triton.jit
@@ -83,7 +99,7 @@ def _scan(
         else:
             k = tl.load(pointers)
             v = tl.load(pointers + BLOCK * DIM)
-        scores = tl.dot(queries, tl.trans(k), input_precision="ieee")
+        scores = tl.dot(queries, tl.trans(_widened(k, queries.dtype)), input_precision="ieee")
         if SOFTCAP > 0:
             scores = (2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1) * (SOFTCAP * _LOG2_E)
         else:
@@ -96,6 +112,7 @@ def _scan(
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
         total = total * decay + tl.sum(weights, 1)
+        v = _widened(v, queries.dtype)
         acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None], input_precision="ieee")
         top = new_top
     return acc, top, total
@@ -103,7 +120,7 @@ def _scan(
 
 @triton.jit(do_not_specialize=["out_first_token"], do_not_specialize_on_alignment=_UNALIGNED)
 def attend(
-    q, memory, positions, table_starts, tables, tiles, sinks, out, lse, out_first_token, scale,
+    q, memory, positions, table_starts, tables, tiles, sinks, out, lse, out_first_token, scale, value_scale,
     ROWS: tl.constexpr, KEYS: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, HEADS: tl.constexpr,
     GROUPS: tl.constexpr, PAGE_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, BLOCK: tl.constexpr,
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr, OVERLAP: tl.constexpr,
@@ -112,6 +129,7 @@ def attend(
 
     Without `tiles`, each token is one. A tile's rows are its tokens times the heads that share the KV head,
     so each key is read once for all of them. `out` is [tokens, heads, splits, dim], and `lse` the same less dim.
+    With FP8 pages `scale` includes that of the keys. Without them `value_scale` is None.
     """
     kv_head, split, num_splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     if tiles is None:
@@ -157,6 +175,8 @@ def attend(
 
     start_next(OVERLAP)
     total = tl.maximum(total, 1e-30)
+    if value_scale is not None:
+        acc *= value_scale
     out_rows = (q_rows - out_first_token.to(tl.int64) * HEADS) * num_splits + split
     tl.store(out + out_rows[:, None] * DIM + dims[None, :], (acc / total[:, None]).to(out.dtype.element_ty), mask=mask)
     tl.store(lse + out_rows, (top + tl.log2(total)) / _LOG2_E, mask=real)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from kvrelay.core.layout import FP8_MAX, KvScales
 from kvrelay.kernels.paged import FlatBatch, PagedLayer, Scoring, Span
 
 _TILE_TOKENS = 512
@@ -51,13 +52,15 @@ class TorchAttention:
         if layer.group not in self._by_group:
             self._by_group[layer.group] = self._index(layer, kv_heads, dim)
         new_rows, bundles = self._by_group[layer.group]
-        keys = layer.memory.view(-1, dim)
+        keys, k, v = layer.memory.view(-1, dim), self._finite(k), self._finite(v)
+        if scales := layer.scales:
+            keys, k, v = keys.view(torch.uint8), _to_fp8(k, scales.key), _to_fp8(v, scales.value)
         values = keys[layer.tokens_per_block :]
-        keys[new_rows], values[new_rows] = self._finite(k), self._finite(v)
+        keys[new_rows], values[new_rows] = k, v
         out = torch.empty_like(q)
         for bundle in bundles:
             shape = (len(bundle.tokens), kv_heads, -1, dim)
-            gathered = self._gather(keys, values, bundle.rows)
+            gathered = self._gather(keys, values, bundle.rows, scales)
             _attend_bundle(out, q, gathered[0].view(shape), gathered[1].view(shape), bundle, layer.window, scoring)
         return out
 
@@ -67,7 +70,7 @@ class TorchAttention:
         self._batch.overflowed[~new.isfinite().flatten(1).all(1)] = 1
         return new.nan_to_num(0, 0, 0)
 
-    def _gather(self, keys: Tensor, values: Tensor, rows: Tensor) -> Tensor:
+    def _gather(self, keys: Tensor, values: Tensor, rows: Tensor, scales: KvScales | None) -> Tensor:
         """In float32 whatever the model's type: torch's CPU attention is several times faster in it.
 
         All layers use the same memory, since touching new memory costs more than the copy does.
@@ -75,8 +78,12 @@ class TorchAttention:
         size = len(rows) * keys.shape[1]
         if self._room.shape[1] < size:
             self._room = self._room.new_empty(2, size)
-        for source, target in zip((keys, values), self._room, strict=True):
-            target[:size].copy_(source.index_select(0, rows).view(-1))
+        for source, target, scale in zip((keys, values), self._room, scales or (None, None), strict=True):
+            found = source.index_select(0, rows).view(-1)
+            if scale:
+                _from_fp8(found, scale, target[:size])
+            else:
+                target[:size].copy_(found)
         return self._room[:, :size]
 
     def _index(self, layer: PagedLayer, kv_heads: int, dim: int) -> tuple[Tensor, list[_Bundle]]:
@@ -98,6 +105,17 @@ class TorchAttention:
             rows = (rows[:, None, :] + heads[:, None]).flatten()
             bundles.append(_Bundle(first_token + queries, position + queries, key_positions, rows))
         return rows_of(batch.table_starts, batch.positions)[:, None] + heads, bundles
+
+
+def _to_fp8(x: Tensor, scale: float) -> Tensor:
+    """As bytes, which torch can index on any device. Its cast makes NaN of what is too large."""
+    return (x.float() * (1 / scale)).clamp_(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
+
+
+def _from_fp8(data: Tensor, scale: float, out: Tensor) -> None:
+    """By a table, which on a CPU is faster than torch's cast."""
+    numbers = torch.arange(256, dtype=torch.uint8, device=data.device).view(torch.float8_e4m3fn).float()
+    torch.index_select(numbers * scale, 0, data.int(), out=out)
 
 
 def _num_keys(span: Span, window: int | None) -> int:

@@ -94,6 +94,7 @@ class TritonAttention:
         batch, out = self._batch, torch.empty_like(q)
         geometry = self._geometry(layer, k)
         self._move(layer, k, v, batch.positions, batch.table_starts, to_pages=True)
+        scales = _scales(layer, scoring)
         may_be_dense = layer.window is None and scoring.softcap is None and attention_cudnn.supports(q)
         if (kind := (may_be_dense, *k.shape[1:])) not in self._launches:
             self._launches[kind] = self._plan(q, q.shape[1] // k.shape[1], may_be_dense, scoring)
@@ -101,11 +102,15 @@ class TritonAttention:
             if launch.tiles is None or len(launch.tiles):
                 lse = self._attend(launch, layer, q, out[launch.tokens], scoring, geometry)
             for span in launch.dense:
-                keys, values = self._gather(layer, span, k)
+                keys, values = self._gather(layer, span, attention_cudnn.num_keys(span), k)
                 span_lse = lse[span.first_token - launch.tokens.start :]
-                attention_cudnn.add(out[span.tokens], span_lse, q[span.tokens], keys, values, span, scoring.scale)
-            for tokens in (span.tokens for span in launch.openings):
-                out[tokens] = attention_cudnn.attend_opening(q[tokens], k[tokens], v[tokens], scoring.scale)
+                attention_cudnn.add(out[span.tokens], span_lse, q[span.tokens], keys, values, span, *scales)
+            for span in launch.openings:
+                # FP8 is read back from the pages, so that the opening sees what a later chunk or a hit will.
+                own = (
+                    self._gather(layer, span, span.num_tokens, k) if layer.scales else (k[span.tokens], v[span.tokens])
+                )
+                out[span.tokens] = attention_cudnn.attend_opening(q[span.tokens], *own, *scales)
         return out
 
     def _plan(self, q: Tensor, heads_per_kv_head: int, may_be_dense: bool, scoring: Scoring) -> list[_Launch]:
@@ -149,7 +154,7 @@ class TritonAttention:
         parts = out if splits == 1 else lse.new_empty((tokens, heads, splits, dim))
         kernels.attend[geometry["KV_HEADS"], splits, tiles](
             q, layer.memory, batch.positions, batch.table_starts, batch.tables[:, layer.group], launch.tiles,
-            scoring.sinks, parts, lse, launch.tokens.start, scoring.scale,
+            scoring.sinks, parts, lse, launch.tokens.start, *_scales(layer, scoring),
             ROWS=tiling.rows, KEYS=tiling.keys, WINDOW=layer.window or 0, SOFTCAP=scoring.softcap or 0, HEADS=heads,
             num_warps=tiling.num_warps, num_stages=tiling.num_stages, **geometry,
         )  # fmt: skip
@@ -167,8 +172,8 @@ class TritonAttention:
             )
         return lse
 
-    def _gather(self, layer: PagedLayer, span: Span, like: Tensor) -> tuple[Tensor, Tensor]:
-        positions = torch.arange(attention_cudnn.num_keys(span), dtype=torch.int32, device=like.device)
+    def _gather(self, layer: PagedLayer, span: Span, num_keys: int, like: Tensor) -> tuple[Tensor, Tensor]:
+        positions = torch.arange(num_keys, dtype=torch.int32, device=like.device)
         keys, values = like.new_empty((2, len(positions), *like.shape[1:]))
         self._move(layer, keys, values, positions, torch.full_like(positions, span.table_start), to_pages=False)
         return keys, values
@@ -176,9 +181,10 @@ class TritonAttention:
     def _move(
         self, layer: PagedLayer, k: Tensor, v: Tensor, positions: Tensor, table_starts: Tensor, *, to_pages: bool
     ) -> None:
+        inverses = [1 / scale for scale in layer.scales] if layer.scales and to_pages else [None, None]
         kernels.move_kv[ceil_div(len(k), _MOVED_TOKENS), k.shape[1]](
             k, v, layer.memory, positions, table_starts, self._batch.tables[:, layer.group], self._batch.overflowed,
-            len(k), TO_PAGES=to_pages, TOKENS=_MOVED_TOKENS, **self._geometry(layer, k),
+            len(k), *inverses, TO_PAGES=to_pages, TOKENS=_MOVED_TOKENS, **self._geometry(layer, k),
         )  # fmt: skip
 
     def _geometry(self, layer: PagedLayer, k: Tensor) -> dict[str, Any]:
@@ -192,6 +198,11 @@ class TritonAttention:
             "PADDED_DIM": max(16, next_power_of_2(k.shape[2])),
             **overlap.options(k.device),
         }
+
+
+def _scales(layer: PagedLayer, scoring: Scoring) -> tuple[float, float | None]:
+    """Of the scores and of the result. Applied there, FP8's scales cost nothing for each key, and round nothing."""
+    return (scoring.scale * layer.scales.key, layer.scales.value) if layer.scales else (scoring.scale, None)
 
 
 def _cut(span: Span, tile_tokens: int, is_dense: bool) -> list[tuple[int, int, int]]:

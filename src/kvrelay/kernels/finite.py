@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvrelay.core.layout import OPAQUE, STATE_DTYPE, CacheSpec, PageRef
+from kvrelay.core.layout import FP8, OPAQUE, STATE_DTYPE, CacheSpec, PageRef
 from kvrelay.kernels import native
 from kvrelay.kernels.paged import upload
 
@@ -29,6 +29,7 @@ BITS = {
     "float32": Bits(0x7F80_0000, 0x0080_0000, 0x8000_0000),
     "bfloat16": Bits(0x7F80_7F80, 0x0080_0080, 0x8000_8000),
     "float16": Bits(0x7C00_7C00, 0x0400_0400, 0x8000_8000),
+    FP8: Bits(0x7F7F_7F7F, 0x0101_0101, 0x8080_8080),  # its NaN has the fraction's bits set too
     OPAQUE: Bits(0, 0, 0),  # only the checksum can judge these
 }
 

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from kvrelay.core.layout import ITEM_BYTES, CacheSpec
+from kvrelay.core.layout import CacheSpec, KvScales
 
 _SHORT_CONTEXT = 2048
 _CONTEXTS_AT_ONCE = 32
@@ -55,6 +55,8 @@ class PagedLayer:
     page_stride: int
     head_stride: int
     tokens_per_block: int
+    scales: KvScales | None = None
+    """If `memory` is FP8."""
 
 
 class Expansion(NamedTuple):
@@ -107,6 +109,9 @@ class PagedAttention(Protocol):
 
         What is not finite is written as 0, and noted in `FlatBatch.overflowed`. A mask would not hide it from earlier
         tokens, since infinity times a weight of 0 is NaN.
+
+        For FP8, a key or value is multiplied in float32 by the inverse of its scale, held within FP8's range, and
+        rounded to the nearest. Even new tokens attend to the rounded ones, so that a hit changes nothing.
         """
         ...
 
@@ -118,14 +123,15 @@ def are_uneven(contexts: Sequence[int]) -> bool:
 
 def paged_layers(spec: CacheSpec, pages: Tensor) -> dict[int, PagedLayer]:
     """By layer, given `pages` as uint8 [pages, page stride]."""
-    item_bytes, size = ITEM_BYTES[spec.dtype], spec.tokens_per_block
+    item_bytes, size = spec.item_bytes, spec.tokens_per_block
     memory = pages.view(-1).view(getattr(torch, spec.dtype))
-    layers = {}
+    layers, scales = {}, dict(enumerate(spec.rounding.scales if spec.rounding else ()))
     for index, group in enumerate(spec.groups):
         kv_heads, head_dim = spec.shape_of(index)
         strides = (spec.page_stride_bytes // item_bytes, spec.head_bytes // item_bytes // kv_heads)
         for slot, layer in enumerate(group.layers):
-            layers[layer] = PagedLayer(memory[slot * 2 * size * head_dim :], index, group.window, *strides, size)
+            own = memory[slot * 2 * size * head_dim :]
+            layers[layer] = PagedLayer(own, index, group.window, *strides, size, scales.get(layer))
     return layers
 
 

@@ -13,8 +13,9 @@ from kvrelay.errors import ConfigError
 from kvrelay.model import hook, sharding
 from kvrelay.model.attention_dp import SharedMlps
 from kvrelay.model.drafts.load import load_draft
-from kvrelay.model.fingerprint import fingerprint, with_draft
+from kvrelay.model.fingerprint import fingerprint, with_draft, with_fp8_kv
 from kvrelay.model.hybrid_sharding import shard_hybrid_layers
+from kvrelay.model.kv_scales import UNCALIBRATED, pick_scales
 from kvrelay.model.load import move_module, read_config, read_module
 from kvrelay.model.long_rope import fix_factors
 from kvrelay.model.lora import attach_adapters
@@ -39,6 +40,7 @@ def assemble(settings: Settings, device: torch.device, group: Group | None) -> t
     _check_gemma4(folder, settings)
     module = read_module(folder, settings.dtype, device, settings.load_format, attention, settings.quantization)
     fix_factors(module.model, settings.max_seq_len)
+    kv_scales = pick_scales(settings, module, device)
     if not group:  # else only once it is cut, as the whole may not fit
         move_module(module, device)
     name = fingerprint(module, group.size if group else 1) if is_named else ""
@@ -61,11 +63,14 @@ def assemble(settings: Settings, device: torch.device, group: Group | None) -> t
         name = with_draft(name, draft) if is_named else ""
         if tensor_group:  # its KV shares the model's pages. An attention-DP owner drafts alone.
             sharding.shard_layers(list(draft.layers), tensor_group, whole_experts=whole_experts)
+    if kv_scales:
+        kv_scales += [UNCALIBRATED] * (len(draft.layers) if draft else 0)
+        name = with_fp8_kv(name, kv_scales) if is_named else ""
     max_drafts = config.max_draft_len if config else 0
     if group:  # before the first pass, whose collectives would not match, nor wait so long
         shared = settings.model_dump_json(include=_SAME_ON_ALL_RANKS)
         group.check_alike(f"{name} {adapters and adapters.digests} {max_drafts} {shared}")
-    attached = Attachments(vision_of(module), adapters, draft, max_drafts, tensor_group, shared_mlps)
+    attached = Attachments(vision_of(module), adapters, draft, max_drafts, tensor_group, shared_mlps, tuple(kv_scales))
     return PagedModel(module, eos_tokens(folder, module.config), folder, attached), name
 
 

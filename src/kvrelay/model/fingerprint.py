@@ -1,5 +1,7 @@
 """The fingerprint of a loaded model. `file_fingerprint` takes the same one from a model's files."""
 
+import struct
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
 from typing import Any
@@ -9,6 +11,7 @@ from torch import Tensor
 
 from kvrelay.checkpoint.config_keys import shaping_values
 from kvrelay.core.hashing import digest
+from kvrelay.core.layout import FP8, KvScales
 from kvrelay.model.file_fingerprint import model_digest
 from kvrelay.model.file_hashes import tensor_digest
 from kvrelay.model.quantized.modules import depends_on_ranks, describe
@@ -33,6 +36,11 @@ def fingerprint(module: Any, num_ranks: int = 1) -> str:
 def with_draft(target: str, head: Any) -> str:
     """The fingerprint of pages that also hold the KV of a draft head."""
     return digest(target=target, draft=head.identity, weights=b"".join(_hash_weights(head))).hex()
+
+
+def with_fp8_kv(model: str, scales: Sequence[KvScales]) -> str:
+    """The fingerprint of pages in FP8. A connector that keys its pages by nothing else still keeps them apart."""
+    return digest(model=model, kv_dtype=FP8, scales=b"".join(struct.pack("<2f", *each) for each in scales)).hex()
 
 
 def _hash_weights(module: Any) -> list[bytes]:

@@ -80,7 +80,9 @@ def test_modelopts_own_file_and_its_scales_for_kv(start_engine, tmp_path):
     files = {"hf_quant_config.json": {"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}}
     scales = {f"{KEYS}.k_scale": torch.tensor(0.1), "model.layers.0.self_attn.v_proj.v_scale": torch.tensor(0.1)}
     folder = edited_copy(model.folder, tmp_path / "old", scales, files, quantization_config=None)
-    assert start_engine(folder).generate(PROMPT).tokens == model.tokens(PROMPT)
+    assert start_engine(folder, kv_cache_dtype="float32").generate(PROMPT).tokens == model.tokens(PROMPT)
+    rounding = start_engine(folder).engine._executor.memory.spec.rounding
+    assert [scale for pair in rounding.scales for scale in pair] == pytest.approx([0.1, 0.1, 4, 1])
 
 
 def test_gpt_oss_as_published_names_no_dtype_and_equals_transformers_own_reading(start_engine, tmp_path):

@@ -164,6 +164,7 @@ def _describe(
     features = {
         f"{size} {'attention-DP owners' if settings.enable_attention_dp else 'tensor-parallel ranks'}": size > 1,
         f"up to {traits.max_drafts} draft tokens": speculation,
+        "KV in FP8": spec.rounding,
         "images": model.vision,
         f"room for {settings.max_loras} adapters of rank {settings.max_lora_rank}": settings.lora_root,
         "hand-offs": settings.cache_transceiver_config,
@@ -181,6 +182,7 @@ def _describe(
         pool=pool.description if pool else None,
         adapters=_adapters(model),
         features=tuple(words for words, is_on in features.items() if is_on),
+        kv_cache_dtype="fp8" if spec.rounding else model.dtype,
     )
 
 

@@ -65,7 +65,7 @@ class Settling:
             self._cache.slide(table, seq.num_settled)
 
     def _overflow(self, seq: Sequence, position: int) -> Failure:
-        dtype = self._cache.spec.dtype
+        dtype = self._cache.spec.model_dtype
         advice = "; serve the model with dtype bfloat16 or float32" if dtype == "float16" else ""
         message = f"the model's values overflowed {dtype} at token {position} of this request{advice}"
         return Failure(seq.id, "invalid", message, "prompt")

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kvrelay.checkpoint.weights import is_kv_scale
 from kvrelay.errors import ConfigError
 from kvrelay.model.drafts.head import DraftHead
 
@@ -68,7 +69,7 @@ def mtp_tensors(stored: dict[str, Tensor]) -> dict[str, Tensor]:
     return {
         _OUTSIDE_THE_LAYER.get(name, f"layers.0.{name}"): tensor
         for name, tensor in _stack_experts(stored).items()
-        if name not in _COPIES_OF_THE_TARGETS
+        if name not in _COPIES_OF_THE_TARGETS and not is_kv_scale(name)
     }
 
 

@@ -1,6 +1,5 @@
 """Takes the quantized matrices out of a checkpoint's tensors, and leaves the rest for transformers to load."""
 
-import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from kvrelay.checkpoint.quantization import Scheme
+from kvrelay.checkpoint.weights import is_kv_scale
 from kvrelay.errors import ConfigError
 from kvrelay.kernels import quantized
 from kvrelay.kernels.quantized import Matrix
@@ -17,8 +17,6 @@ from kvrelay.model.latent import EXPANSION
 from kvrelay.model.quantized.layouts import Stored, is_quantized, read_matrix, read_mxfp4, read_rounding
 from kvrelay.model.quantized.modules import QuantizedExperts, QuantizedLinear
 
-_KV_SCALE = re.compile(r"\.self_attn\.(\w+\.)?(q|k|v|kv|prob)_(scale|zero_point)$")
-"""For an engine that keeps its KV in FP8. Ours keeps it in the model's dtype."""
 _MIXTRAL_NAMES = {".w1.": ".gate_proj.", ".w3.": ".up_proj.", ".w2.": ".down_proj.", ".block_sparse_moe.": ".mlp."}
 
 Replace = Callable[[Any], nn.Module]
@@ -29,7 +27,7 @@ class StoredMatrices:
     def __init__(self, skeleton: Any, tensors: dict[str, Tensor], scheme: Scheme) -> None:
         """`skeleton` is the model on the meta device."""
         self._scheme, self._dtype = scheme, skeleton.dtype
-        self.rest = {_as_in_the_model(name): tensor for name, tensor in tensors.items() if not _KV_SCALE.search(name)}
+        self.rest = {_as_in_the_model(name): tensor for name, tensor in tensors.items() if not is_kv_scale(name)}
         """With a stand-in that takes no memory for each matrix that was taken."""
         self._replacements: dict[str, Replace] = {}
         for name, plain in skeleton.model.layers.named_modules(prefix="model.layers"):
