@@ -50,7 +50,6 @@ def test_their_file_reads_as_ours_with_one_note(read, caplog):
         "backend",
         "cache_transceiver_config.max_tokens_in_buffer",
         "cuda_graph_config",
-        "kv_cache_config.dtype",
         "kv_cache_config.event_buffer_max_size",
         "kv_cache_config.use_kv_cache_manager_v2",
         "max_beam_width",

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated"
 
 TIE = 0.05
 FP8 = {"kv_cache_dtype": "fp8"}
-UNCALIBRATED = ((4.0, 1.0),) * 4
+UNCALIBRATED = ((4.0, 1.0),) * 8
 CALIBRATED = ((0.0078125, 0.0234375), (0.046875, 0.005859375))
 """For keys and values, by layer. The smallest clip, so a scale that is misapplied or left out changes the answer."""
 PROMPT = random_prompt(3 * BLOCK + 2)
@@ -78,7 +78,7 @@ def calibrated(source, folder, scales=CALIBRATED, names=("k_scale", "v_scale"), 
     return edited_copy(source, folder, tensors, **declared)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "qwen2", "mistral", "gpt_oss"])
+@pytest.mark.parametrize("model_type", ["llama", "qwen2", "gpt_oss", "gemma4_text"])
 def test_it_equals_transformers_cold_from_the_pool_and_preempted(model_type, tiny_model, start_engine, tmp_path):
     model = tiny_model(model_type)
     writer = start_engine(model, pool=tmp_path, max_num_tokens=37, **FP8)
@@ -199,16 +199,22 @@ def test_a_scale_that_cannot_be_right_is_refused(name, value, words, llama, star
         start_engine(model)
 
 
-def test_keys_beyond_448_are_kept_and_their_bias_is_warned_of(tiny_model, start_engine, tmp_path, caplog):
-    start_engine(tiny_model("qwen2"), **FP8)
-    assert "biases" not in caplog.text
-    bias = {"model.layers.1.self_attn.k_proj.bias": torch.zeros(32).index_fill(0, torch.tensor([7, 14]), 900)}
-    model = edited_copy(tiny_model("qwen2"), tmp_path, bias)
-
+def test_keys_beyond_448_are_not_clipped(llama, start_engine, tmp_path):
+    attention = reference_model(llama).model.layers[0].self_attn
+    weights = {"q_proj": attention.q_proj.weight / 256, "k_proj": attention.k_proj.weight * 256}
+    model = edited_copy(llama, tmp_path, {f"model.layers.0.self_attn.{n}.weight": w for n, w in weights.items()})
     tokens = start_engine(model, **FP8).generate(PROMPT).tokens
-
     assert Rounded(model, PROMPT) == tokens != Rounded(model, PROMPT, scales=((1, 1),) * 2)
-    assert "biases of up to 900" in caplog.text
+
+
+def test_a_large_bias_of_keys_is_warned_of(tiny_model, start_engine, tmp_path, caplog):
+    bias = {"model.layers.1.self_attn.k_proj.bias": torch.linspace(-200, 1, 32)}
+    model = edited_copy(tiny_model("qwen2"), tmp_path, bias)
+    start_engine(tiny_model("qwen2"), **FP8)
+    start_engine(model)
+    assert "biases" not in caplog.text
+    start_engine(model, **FP8)
+    assert "biases of up to 200" in caplog.text
 
 
 def test_a_third_dtype_is_refused(llama, start_engine):

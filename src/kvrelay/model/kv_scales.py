@@ -57,7 +57,7 @@ def _warn_of_large_biases(layers: nn.Module) -> None:
 
 def _stored_scales(tensors: Mapping[str, Tensor]) -> dict[tuple[int, str], float]:
     """By layer, and "k" or "v". Of a scale for each head the largest serves all, and clips none."""
-    scales = {}
+    scales: dict[tuple[int, str], float] = {}
     for name, tensor in tensors.items():
         if not (match := _SCALE.fullmatch(name)):
             continue
