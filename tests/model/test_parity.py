@@ -14,7 +14,7 @@ from tests.support.engines import whole_blocks
 from tests.support.models import WINDOW, edited_copy, random_prompt, reference_model, reference_tokens, save_tiny_model
 from tests.support.parity import check_preempted
 
-SERVED = [*FAMILIES, *(name for name, wrapper in WRAPPERS.items() if not wrapper.takes_images)]
+SERVED = [*FAMILIES, *(name for name in WRAPPERS if name != "idefics3")]
 ATTENTION_ONLY = [
     name for name in SERVED if not FAMILIES[decoder_section({"model_type": name})["model_type"]].is_hybrid
 ]

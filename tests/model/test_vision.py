@@ -13,8 +13,9 @@ from kvrelay.checkpoint.image_processor import Tiling
 from kvrelay.errors import ConfigError, RequestError
 from kvrelay.frontend.images.prompter import load_image_prompter
 from kvrelay.frontend.images.sources import MAX_SIDE
-from kvrelay.model.fingerprint import VISION_SHAPING_KEYS, fingerprint
+from kvrelay.model.fingerprint import fingerprint
 from kvrelay.model.load import load_module
+from kvrelay.model.vision import Vision
 from tests.support.adapters import edit_json
 from tests.support.images import (
     IMAGE_TOKEN,
@@ -121,6 +122,11 @@ def test_settings_are_read_alike_from_the_files_of_a_processor_saved_today(vlm, 
     assert Tiling.read(tmp_path).digest() == Tiling.read(vlm).digest()
 
 
+def test_the_digest_of_smolvlms_settings_is_the_one_in_stored_keys(tmp_path):
+    digest = Tiling.read(copy_processor(tmp_path)).digest()
+    assert digest.hex() == "73d79ce9859e9cbe18ded9f0282486c7aeb561f6822259120e93fc8946abed84"
+
+
 def test_the_fingerprint_covers_the_encoder(vlm):
     module = load(vlm)
     seen = [fingerprint(module)]
@@ -135,7 +141,7 @@ def test_the_fingerprint_covers_the_encoder(vlm):
 
 def test_every_key_of_the_encoders_config_is_in_the_fingerprint_or_known_not_to_matter():
     shown_by_weights = {"hidden_size", "intermediate_size", "num_hidden_layers", "num_channels", "image_size"}
-    judged = {*VISION_SHAPING_KEYS, *shown_by_weights, "patch_size", "attention_dropout", "initializer_range"}
+    judged = {*Vision.shaping_keys, *shown_by_weights, "patch_size", "attention_dropout", "initializer_range"}
     common = set(Idefics3VisionConfig.__mro__[1]().to_dict())
     assert set(Idefics3VisionConfig().to_dict()) - common - judged == set()
 

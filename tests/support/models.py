@@ -165,6 +165,8 @@ def save_tiny_model(folder, model_type="llama", seed=0, **changes):
         _make_state_matter(model)
     if config.get_text_config().model_type == "gemma4_text":
         _make_scales_matter(model)
+    if model_type == "gemma3":  # it is all zeros at first
+        model.model.multi_modal_projector.mm_input_projection_weight.data.normal_(std=0.5)
     model.save_pretrained(folder)
     return folder
 
@@ -194,16 +196,18 @@ def _config(model_type, changes):
 
 
 def _wrapped_config(model_type, changes):
-    """`changes` are the language model's, whose family is their `decoder`."""
+    """`changes` are the language model's, whose family is their `decoder`, but for those under `whole`."""
+    whole = {"image_token_index": VOCAB} | changes.pop("whole", {})
     text = _config(changes.pop("decoder", WRAPPERS[model_type].decoders[0]), changes)
     shared = {key: getattr(text, key) for key in ("tie_word_embeddings", "initializer_range")}
     tower = _TOWER | {"image_size": 32, "patch_size": 2}
     if model_type.startswith("qwen3_5"):
         tower = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+        tower |= {"patch_size": 4, "num_position_embeddings": 25, "initializer_range": 0.2}
     if model_type == "gemma4":
         sound = _TOWER | {"output_proj_dims": 16, "subsampling_conv_channels": [4, 4]}
         tower, shared = _TOWER | {"head_dim": 8, "num_key_value_heads": 2}, shared | {"audio_config": sound}
-    return AutoConfig.for_model(model_type, text_config=text, vision_config=tower, image_token_index=VOCAB, **shared)
+    return AutoConfig.for_model(model_type, text_config=text, vision_config=tower, **whole, **shared)
 
 
 def _loader(config):

@@ -117,11 +117,11 @@ def decoder_section(raw_config: dict[str, Any]) -> dict[str, Any]:
     return {"model_type": wrapper.decoders[0], **(raw_config.get("text_config") or {})}
 
 
-def takes_images(raw_config: dict[str, Any]) -> bool:
-    wrapper = WRAPPERS.get(raw_config.get("model_type", ""))
-    return wrapper is not None and wrapper.takes_images
+def is_loaded_whole(raw_config: dict[str, Any]) -> bool:
+    """Whether it is a multimodal model that transformers loads in one piece."""
+    return raw_config.get("model_type") == "idefics3"
 
 
-def is_served_in_part(raw_config: dict[str, Any]) -> bool:
-    """Whether it is a multimodal model of which only the language model is loaded."""
-    return raw_config.get("model_type") in WRAPPERS and not takes_images(raw_config)
+def is_loaded_in_parts(raw_config: dict[str, Any]) -> bool:
+    """Whether it is a multimodal model whose language model is loaded by itself."""
+    return raw_config.get("model_type") in WRAPPERS and not is_loaded_whole(raw_config)

@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from kvrelay.checkpoint.architectures import check_architecture, decoder_section
+from kvrelay.checkpoint.architectures import check_architecture, decoder_section, is_loaded_whole
+from kvrelay.checkpoint.families import WRAPPERS
 from kvrelay.checkpoint.json_files import read_json
 from kvrelay.checkpoint.quantization import QUANTIZATION_FILES, declarations, read_scheme
 from kvrelay.checkpoint.rope import read_rope
@@ -11,8 +12,9 @@ from kvrelay.checkpoint.weights import main_file
 from kvrelay.errors import ConfigError
 
 _ADAPTER_FILE = "adapter_config.json"
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 
-CHECKED_FILES = ("config.json", _ADAPTER_FILE, *QUANTIZATION_FILES)
+CHECKED_FILES = ("config.json", _ADAPTER_FILE, *QUANTIZATION_FILES, *_PROCESSOR_FILES)
 
 
 def check_checkpoint(folder: Path) -> None:
@@ -25,6 +27,16 @@ def check_checkpoint(folder: Path) -> None:
         main_file(raw)
     except (ArithmeticError, AttributeError, KeyError, TypeError) as error:
         raise ConfigError(f"{folder / 'config.json'} is malformed: {error!r}") from error
+
+
+def image_family(folder: Path) -> str | None:
+    """That of a checkpoint that is served with images. One that is quantized, or has no processor, reads only text."""
+    raw = read_json(folder / "config.json")
+    wrapper = WRAPPERS.get(raw.get("model_type", ""))
+    has_processor = any((folder / name).is_file() for name in _PROCESSOR_FILES)
+    if wrapper and (is_loaded_whole(raw) or (has_processor and not read_scheme(folder, raw))):
+        return wrapper.images
+    return None
 
 
 def check_plain_weights(folder: Path, *sections: dict[str, Any]) -> None:

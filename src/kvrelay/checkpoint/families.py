@@ -45,8 +45,8 @@ class Wrapper:
 
     decoders: tuple[str, ...]
     """The families that this may be. The first is meant if the config names none."""
-    takes_images: bool = False
-    """If not, only the language model is loaded."""
+    images: Literal["idefics3", "gemma3", "qwen3_5"] | None = None
+    """The family whose processor and encoder it has. With None, only the language model is loaded."""
 
 
 _DELTA_NET = Family(
@@ -106,10 +106,10 @@ FAMILIES = {
 ALIASES = {"kimi_k2": "deepseek_v3"}
 """Names that transformers does not know, of checkpoints whose own code is that of a family."""
 WRAPPERS = {
-    "idefics3": Wrapper(("llama",), takes_images=True),
-    "gemma3": Wrapper(("gemma3_text",)),
+    "idefics3": Wrapper(("llama",), images="idefics3"),
+    "gemma3": Wrapper(("gemma3_text",), images="gemma3"),
     "gemma4": Wrapper(("gemma4_text",)),
     "mistral3": Wrapper(("mistral", "ministral3")),
-    "qwen3_5": Wrapper(("qwen3_5_text",)),
-    "qwen3_5_moe": Wrapper(("qwen3_5_moe_text",)),
+    "qwen3_5": Wrapper(("qwen3_5_text",), images="qwen3_5"),
+    "qwen3_5_moe": Wrapper(("qwen3_5_moe_text",), images="qwen3_5"),
 }

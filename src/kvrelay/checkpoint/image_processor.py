@@ -1,16 +1,17 @@
-"""Image files to pixels, and pixels to Idefics3's square tiles.
+"""Image files to pixels, and pixels to the sizes that each family's encoder takes.
 
 The front end checks an image and counts its tokens with the same code that the engine later reads it with.
 """
 
+import math
 from io import BytesIO
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
-from pydantic import AliasPath, BaseModel, Field, FiniteFloat, PositiveInt
+from pydantic import AliasChoices, AliasPath, BaseModel, Field, FiniteFloat, PositiveInt, model_validator
 
 from kvrelay.checkpoint.json_files import parse, read_json
 from kvrelay.core.hashing import digest
@@ -46,15 +47,10 @@ def as_seen(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-class Tiling(BaseModel, frozen=True):
+class Processor(BaseModel, frozen=True):
     """The settings of a checkpoint's image processor. The defaults are transformers'."""
 
-    longest_edge: Annotated[int, Field(ge=1, le=4096, validation_alias=AliasPath("size", "longest_edge"))]
-    tile_edge: Annotated[PositiveInt, Field(validation_alias=AliasPath("max_image_size", "longest_edge"))]
-    tokens_per_tile: Annotated[PositiveInt, Field(validation_alias="image_seq_len")] = 169
-    do_resize: Literal[True] = True
-    do_image_splitting: bool = True
-    resample: Image.Resampling = Image.Resampling.LANCZOS
+    resample: Image.Resampling
     do_rescale: bool = True
     rescale_factor: FiniteFloat = 1 / 255
     do_normalize: bool = True
@@ -70,7 +66,75 @@ class Tiling(BaseModel, frozen=True):
         return parse(cls, {**images, **processor}, f"the image processor in {folder}")
 
     def digest(self) -> bytes:
-        return digest(**{name: repr(value) for name, value in self.model_dump(mode="json").items()})
+        """A family's own settings come first. Their order is part of the stored keys."""
+        values = sorted(self.model_dump(mode="json").items(), key=lambda pair: pair[0] in Processor.model_fields)
+        return digest(**{name: repr(value) for name, value in values})
+
+
+class FixedSize(Processor, frozen=True):
+    """Gemma 3's, which stretches every image to one size."""
+
+    height: Annotated[PositiveInt, Field(validation_alias=AliasPath("size", "height"))] = 224
+    width: Annotated[PositiveInt, Field(validation_alias=AliasPath("size", "width"))] = 224
+    image_seq_length: PositiveInt = 256
+    do_resize: Literal[True] = True
+    do_pan_and_scan: Annotated[Literal[False] | None, Field(exclude=True)] = None
+    resample: Image.Resampling = Image.Resampling.BILINEAR
+
+    def resize(self, image: Image.Image) -> NDArray[np.uint8]:
+        return np.array(image.resize((self.width, self.height), self.resample))
+
+
+class Patching(Processor, frozen=True):
+    """Qwen3.5's, which keeps an image's shape. A token stands for a square of `merge_size` patches a side."""
+
+    min_pixels: Annotated[
+        PositiveInt, Field(validation_alias=AliasChoices("min_pixels", AliasPath("size", "shortest_edge")))
+    ] = 56 * 56
+    max_pixels: Annotated[
+        PositiveInt, Field(le=1 << 24, validation_alias=AliasChoices("max_pixels", AliasPath("size", "longest_edge")))
+    ] = 28 * 28 * 1280
+    patch_size: PositiveInt = 14
+    merge_size: PositiveInt = 2
+    temporal_patch_size: PositiveInt = 2
+    do_resize: Literal[True] = True
+    resample: Image.Resampling = Image.Resampling.BICUBIC
+    image_mean: _ForEachChannel = (0.48145466, 0.4578275, 0.40821073)
+    image_std: _ForEachChannel = (0.26862954, 0.26130258, 0.27577711)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in values.items() if value is not None or not key.endswith("_pixels")}
+
+    @property
+    def token_edge(self) -> int:
+        return self.patch_size * self.merge_size
+
+    def grid(self, size: _Size) -> _Size:
+        """The columns and rows of an image's tokens. Each step rounds as in transformers."""
+        edge, pixels = self.token_edge, size[0] * size[1]
+        columns, rows = (round(side / edge) for side in size)
+        if columns * rows * edge**2 > self.max_pixels:
+            columns, rows = (max(1, math.floor(side / math.sqrt(pixels / self.max_pixels) / edge)) for side in size)
+        elif columns * rows * edge**2 < self.min_pixels:
+            columns, rows = (math.ceil(side * math.sqrt(self.min_pixels / pixels) / edge) for side in size)
+        return columns, rows
+
+    def resize(self, image: Image.Image) -> NDArray[np.uint8]:
+        columns, rows = self.grid(image.size)
+        return np.array(image.resize((columns * self.token_edge, rows * self.token_edge), self.resample))
+
+
+class Tiling(Processor, frozen=True):
+    """Idefics3's, which cuts an image into square tiles."""
+
+    longest_edge: Annotated[int, Field(ge=1, le=4096, validation_alias=AliasPath("size", "longest_edge"))]
+    tile_edge: Annotated[PositiveInt, Field(validation_alias=AliasPath("max_image_size", "longest_edge"))]
+    tokens_per_tile: Annotated[PositiveInt, Field(validation_alias="image_seq_len")] = 169
+    do_resize: Literal[True] = True
+    do_image_splitting: bool = True
+    resample: Image.Resampling = Image.Resampling.LANCZOS
 
     def grid(self, size: _Size) -> _Size:
         """The columns and rows of tiles that come before the overview. (0, 0) if the overview is the only tile."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
-from kvrelay.checkpoint.architectures import decoder_section, takes_images
+from kvrelay.checkpoint.architectures import decoder_section, is_loaded_whole
 from kvrelay.checkpoint.families import FAMILIES
 from kvrelay.checkpoint.json_files import read_json
 from kvrelay.errors import ConfigError
@@ -109,7 +109,7 @@ def _method_by_keys(section: Section) -> str:
 
 def _check_fits(scheme: Scheme, section: Section, raw_config: Section) -> None:
     model_type = decoder_section(raw_config)["model_type"]
-    if takes_images(raw_config) or FAMILIES[model_type].is_hybrid:
+    if is_loaded_whole(raw_config) or FAMILIES[model_type].is_hybrid:
         raise ConfigError(f"it is not supported in {raw_config['model_type']}")
     if decoder_section(raw_config).get("enable_moe_block"):
         raise ConfigError("it is not supported in Gemma 4's mixture of experts")

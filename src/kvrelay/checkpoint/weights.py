@@ -58,6 +58,12 @@ def name_in_language_model(tensor_name: str) -> str | None:
     return None if _VISION.match(tensor_name) else tensor_name
 
 
+def name_in_part(part: str, tensor_name: str) -> str | None:
+    """The same for the tensors of another part of a multimodal model, such as its `vision_tower`."""
+    head, _, rest = tensor_name.removeprefix("model.").partition(".")
+    return rest if head == part else None
+
+
 def is_never_used(tensor_name: str) -> bool:
     return re.search(f"{_ROTARY_BUFFER}|{_OTHER_HEAD}", tensor_name) is not None
 

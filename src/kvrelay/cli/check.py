@@ -30,8 +30,7 @@ def check(
 
 def _describe(model: str, revision: str | None, dtype: str | None, kv_cache_dtype: str | None) -> dict[str, Any]:
     from kvrelay.bench.model_shape import ModelShape
-    from kvrelay.checkpoint.architectures import takes_images
-    from kvrelay.checkpoint.checks import check_checkpoint
+    from kvrelay.checkpoint.checks import check_checkpoint, image_family
     from kvrelay.checkpoint.files import resolve_config
     from kvrelay.checkpoint.json_files import read_json
     from kvrelay.checkpoint.quantization import read_scheme
@@ -48,8 +47,8 @@ def _describe(model: str, revision: str | None, dtype: str | None, kv_cache_dtyp
         "model_type": config["model_type"],
         "dtype": check_dtype(shape.dtype),
         "quantization": str(scheme) if scheme else None,
-        "takes_images": takes_images(config),
         "kv_cache_dtype": "fp8" if shape.keeps_fp8 else shape.dtype,
+        "takes_images": image_family(folder) is not None,
         "kv_bytes_per_token": shape.kv_bytes_per_token,
         **({"snapshot_bytes": shape.state_bytes} if shape.state_bytes else {}),
     }

@@ -38,6 +38,16 @@ class Image:
     """Of its content and of the processor's settings. With None, nothing from `start` on is reused or stored."""
     data: bytes
     """What the model's vision encoder takes."""
+    attends_both_ways: bool = False
+    """Each of its tokens sees all the others, so no chunk may end inside it. One may begin there."""
+    columns: int = 0
+    """If not 0, its tokens are a grid this wide. RoPE turns them by row and column, and text goes on from the last."""
+
+    @property
+    def positions_saved(self) -> int:
+        """By how much it leaves RoPE's positions behind the indices of the tokens that follow."""
+        length = self.end - self.start
+        return length - max(self.columns, length // self.columns) if self.columns else 0
 
 
 @dataclass(frozen=True, slots=True)

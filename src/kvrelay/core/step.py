@@ -70,6 +70,8 @@ class Chunk(NamedTuple):
     scores: int | None = None
     """If set, report the logprob of each next token that is known, and this many of the likeliest."""
     state: StatePages | None = None
+    positions_saved: int = 0
+    """By the images that end before it. See `Image`."""
 
     @property
     def end(self) -> int:

@@ -17,7 +17,6 @@ from kvrelay.model.file_hashes import tensor_digest
 from kvrelay.model.quantized.modules import depends_on_ranks, describe
 from kvrelay.model.vision import vision_of
 
-VISION_SHAPING_KEYS = ("hidden_act", "layer_norm_eps", "num_attention_heads")
 _PIECE_BYTES = 64 << 20
 
 
@@ -25,7 +24,7 @@ def fingerprint(module: Any, num_ranks: int = 1) -> str:
     """Taken from the tensors as loaded, so no path, file name or sharding has a say."""
     config = shaping_values(module.config)
     if vision := vision_of(module):
-        config["vision"] = {key: getattr(vision.config, key) for key in VISION_SHAPING_KEYS}
+        config["vision"] = {key: getattr(vision.config, key) for key in vision.shaping_keys}
     if quantization := describe(module):
         config["quantization"] = quantization
     if depends_on_ranks(module):

@@ -8,23 +8,30 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedModel,
+)
 
-from kvrelay.checkpoint.architectures import decoder_section, is_served_in_part, takes_images
-from kvrelay.checkpoint.checks import check_checkpoint
+from kvrelay.checkpoint.architectures import decoder_section, is_loaded_in_parts, is_loaded_whole
+from kvrelay.checkpoint.checks import check_checkpoint, image_family
 from kvrelay.checkpoint.families import ALIASES
 from kvrelay.checkpoint.json_files import read_json
 from kvrelay.checkpoint.quantization import FP8_AT_LOAD, Scheme, read_scheme
 from kvrelay.checkpoint.rope import correct_rope
-from kvrelay.checkpoint.weights import check_dtype, check_tensors, unstated_dtype
+from kvrelay.checkpoint.weights import check_dtype, check_tensors, name_in_part, unstated_dtype
 from kvrelay.core.layout import ceil_div
 from kvrelay.errors import ConfigError
 from kvrelay.kernels import huge_pages
 from kvrelay.model.cpu import fuse_norms, use_cpu_products
 from kvrelay.model.quantized.rounded import quantize_layers
 from kvrelay.model.quantized.stored import StoredMatrices
-from kvrelay.model.tensor_files import read_language_model
-from kvrelay.model.vision import as_language_model
+from kvrelay.model.tensor_files import read_language_model, read_tensors
+from kvrelay.model.vision_families import BESIDE_A_LANGUAGE_MODEL, as_language_model
 
 _DUMMY_SEED = 0
 _UPLOAD_THREADS, _UPLOAD_ITEMS = 8, 1 << 24
@@ -51,7 +58,7 @@ def read_config(folder: Path) -> Any:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # transformers' validators raise many kinds
         raise ConfigError(f"{folder / 'config.json'} is not valid: {error}") from error
-    if is_served_in_part(raw):
+    if is_loaded_in_parts(raw):
         config = _language_config(config, raw)
     vars(config).pop("quantization_config", None)  # or transformers would look for the quantizer's own package
     correct_rope(config.get_text_config(), decoder_section(raw))
@@ -75,10 +82,10 @@ def read_module(
 ) -> Any:
     """transformers' own class, set up for `device`. Until `move_module` its weights may be mapped from their files."""
     config, raw = read_config(folder), read_json(folder / "config.json")
-    stored, has_vision = read_scheme(folder, raw), takes_images(raw)
+    stored, is_whole = read_scheme(folder, raw), is_loaded_whole(raw)
     scheme = _pick_scheme(quantization, stored, device)
-    loader = AutoModelForImageTextToText if has_vision else AutoModelForCausalLM
-    attentions = {"text_config": attention, "vision_config": "sdpa"} if has_vision else attention
+    loader = AutoModelForImageTextToText if is_whole else AutoModelForCausalLM
+    attentions = {"text_config": attention, "vision_config": "sdpa"} if is_whole else attention
     options = {
         "dtype": getattr(torch, _pick_dtype(dtype, config.dtype or unstated_dtype(raw))),
         "attn_implementation": attentions,
@@ -88,10 +95,14 @@ def read_module(
         with device:
             module = loader.from_config(config, **options)
     else:
-        read = partial(_from_tensors, stored) if stored or is_served_in_part(raw) else loader.from_pretrained
+        read = partial(_from_tensors, stored) if stored or is_loaded_in_parts(raw) else loader.from_pretrained
         module = _read_weights(read, folder, config, options)
-    if has_vision:
+    if is_whole:
         module = as_language_model(module, folder)
+    elif family := image_family(folder):
+        load = partial(_random_part, device) if load_format == "dummy" else partial(_read_part, folder)
+        whole = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        module.vision = BESIDE_A_LANGUAGE_MODEL[family](whole, folder, partial(load, module.dtype))
     if scheme and (load_format == "dummy" or not stored):
         quantize_layers(module.model.layers, scheme, device)
     if device.type == "cpu":
@@ -152,6 +163,24 @@ def _from_tensors(scheme: Scheme | None, folder: Path, config: Any, dtype: torch
     if matrices:
         matrices.put_into(module)
     return module, report
+
+
+def _read_part(folder: Path, dtype: torch.dtype, name: str, kind: Any, config: Any) -> Any:
+    def read(folder: Path, **options: Any) -> Any:
+        tensors = read_tensors(folder, partial(name_in_part, name))
+        if issubclass(kind, PreTrainedModel):
+            return kind.from_pretrained(None, state_dict=tensors, dtype=dtype, attn_implementation="sdpa", **options)
+        part = kind(config).to(dtype)
+        return part, part.load_state_dict(tensors, strict=False)._asdict()
+
+    return _read_weights(read, folder, config, {})
+
+
+def _random_part(device: torch.device, dtype: torch.dtype, name: str, kind: Any, config: Any) -> Any:
+    with device:
+        if issubclass(kind, PreTrainedModel):
+            return AutoModel.from_config(config, dtype=dtype, attn_implementation="sdpa")
+        return kind(config).to(dtype)
 
 
 def _pick_scheme(asked: str | None, stored: Scheme | None, device: torch.device) -> Scheme | None:

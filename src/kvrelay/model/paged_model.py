@@ -32,6 +32,8 @@ class Inserts(NamedTuple):
 
     rows: Tensor
     embeddings: Tensor
+    moves: Tensor | None = None
+    """[3, tokens]: for multimodal RoPE, what images add to each token's position in time, height and width."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,6 +123,8 @@ class PagedModel:
         if inserts:
             embeddings[inserts.rows] = inserts.embeddings
         inputs = {"inputs_embeds": embeddings[None], "position_ids": positions.long()[None]}
+        if inserts and inserts.moves is not None:
+            inputs["position_ids"] = inputs["position_ids"] + inserts.moves[:, None]
         if self._embeds_by_layer:
             inputs["per_layer_inputs"] = self.module.model.get_per_layer_inputs(tokens[None], None)
         hidden: Tensor = self.module.model(**inputs, use_cache=False).last_hidden_state[0]

@@ -1,5 +1,6 @@
 """Reads a checkpoint's tensors, for the models that transformers cannot load from their files as they are served."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from safetensors import safe_open
@@ -11,12 +12,17 @@ from kvrelay.errors import ConfigError
 
 
 def read_language_model(folder: Path) -> dict[str, Tensor]:
-    """Under the names that they have in a model of their own. They are mapped, so none is read until it is used."""
+    """Under the names that they have in a model of their own."""
+    return read_tensors(folder, name_in_language_model)
+
+
+def read_tensors(folder: Path, rename: Callable[[str], str | None]) -> dict[str, Tensor]:
+    """Those to which `rename` gives a name. They are mapped, so none is read until it is used."""
     tensors: dict[str, Tensor] = {}
     for path in _weight_files(folder):
         with safe_open(path, framework="pt") as file:
             for stored in file.offset_keys():
-                if (name := name_in_language_model(stored)) is None:
+                if (name := rename(stored)) is None:
                     continue
                 if name in tensors:
                     raise ConfigError(f"{name} is stored twice")

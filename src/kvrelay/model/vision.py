@@ -1,60 +1,67 @@
-"""Idefics3 (SmolVLM), taken apart into a plain language model and the encoder of its images."""
+"""The encoder of a model's images. `vision_families.py` has what each family adds."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from PIL import Image
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
 
-from kvrelay.checkpoint.image_processor import Tiling, unpack
-from kvrelay.errors import ConfigError, RequestError
+from kvrelay.checkpoint.image_processor import Processor, unpack
+from kvrelay.errors import RequestError
 
-_TILES_AT_ONCE = 8
-"""Bounds the encoder's activations, which must fit beside the KV cache."""
+Pixels = NDArray[np.uint8]
 
 
 class Vision(nn.Module):
-    def __init__(self, whole: Any, tiling: Tiling) -> None:
+    shaping_keys: ClassVar[tuple[str, ...]] = ("hidden_act", "layer_norm_eps", "num_attention_heads")
+    """Those of its `config` that shape its embeddings, and that its weights do not show."""
+    has_grids: ClassVar[bool] = False
+    """Whether RoPE turns an image's tokens by their row and column."""
+
+    def __init__(self, tower: Any, whole_config: Any, processor: Processor) -> None:
         super().__init__()
-        self.tower = whole.model.vision_model
-        self.connector = whole.model.connector
-        self.config = whole.config.vision_config
-        self.image_token: int = whole.config.image_token_id
-        self._tiling = tiling
+        self.tower, self.config = tower, whole_config.vision_config
+        self.image_token: int = whole_config.image_token_id
+        self._processor = processor
         self._stream: torch.cuda.Stream | None = None
-        tokens = (tiling.tile_edge // self.config.patch_size) ** 2 / whole.config.scale_factor**2
-        if tokens != tiling.tokens_per_tile:
-            raise ConfigError(
-                f"the processor's image_seq_len is {tiling.tokens_per_tile}, but the model makes {tokens:g} tokens "
-                f"of a tile of {tiling.tile_edge} pixels"
-            )
 
     @torch.inference_mode()
     def encode(self, data: bytes, first: int = 0) -> Tensor:
-        """[tokens, width]: the embeddings that stand in for an image's `image_token`s, from the `first` on.
-
-        Tiles are encoded each by itself, so those that a hit covers are left out.
-        """
-        first_tile, behind = divmod(first, self._tiling.tokens_per_tile)
+        """[tokens, width]: the embeddings that stand in for an image's `image_token`s, from the `first` on."""
         try:
-            pixels = self._tiling.cut(unpack(data))
+            pixels = self._prepare(unpack(data))
         except Exception as error:  # Pillow raises many kinds, MemoryError among them, and none should end the engine
-            raise RequestError("messages", f"an image cannot be cut into tiles: {error!r}") from None
-        if first_tile >= len(pixels):
-            raise RequestError("prompt", "an image has more placeholders than embeddings")
+            raise RequestError("messages", f"an image cannot be cut or resized: {error!r}") from None
         with self._on_own_stream():
-            tiles = torch.from_numpy(pixels[first_tile:]).to(self.tower.device)
-            return torch.cat([self._encode_tiles(some) for some in tiles.split(_TILES_AT_ONCE)]).flatten(0, 1)[behind:]
+            return self._embed(pixels, first)
 
     @torch.inference_mode()
     def rehearse(self) -> None:
         """Takes the most working memory that any image can."""
-        edge = self._tiling.tile_edge
         with self._on_own_stream():
-            self._encode_tiles(torch.zeros(_TILES_AT_ONCE, edge, edge, 3, dtype=torch.uint8, device=self.tower.device))
+            self._embed(np.zeros((*self._largest_shape(), 3), np.uint8), 0)
+
+    def _prepare(self, image: Image.Image) -> Pixels:
+        """With RGB in the last dimension."""
+        raise NotImplementedError
+
+    def _largest_shape(self) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    def _embed(self, pixels: Pixels, first: int) -> Tensor:
+        raise NotImplementedError
+
+    def _normalized(self, pixels: Pixels) -> Tensor:
+        processor, values = self._processor, torch.from_numpy(pixels).to(self.tower.device).float()
+        if processor.do_rescale:
+            values = values * processor.rescale_factor
+        if processor.do_normalize:
+            values = (values - values.new_tensor(processor.image_mean)) / values.new_tensor(processor.image_std)
+        return values.to(self.tower.dtype)
 
     @contextmanager
     def _on_own_stream(self) -> Iterator[None]:
@@ -67,28 +74,6 @@ class Vision(nn.Module):
         with torch.cuda.stream(self._stream):
             yield
         self._stream.synchronize()
-
-    def _encode_tiles(self, tiles: Tensor) -> Tensor:
-        tiling, values = self._tiling, tiles.float()
-        if tiling.do_rescale:
-            values = values * tiling.rescale_factor
-        if tiling.do_normalize:
-            values = (values - values.new_tensor(tiling.image_mean)) / values.new_tensor(tiling.image_std)
-        channels_first = values.permute(0, 3, 1, 2).to(self.tower.dtype).contiguous()
-        features: Tensor = self.connector(self.tower(pixel_values=channels_first).last_hidden_state)
-        return features
-
-
-def as_language_model(whole: Any, folder: Path) -> Any:
-    """transformers' causal LM around the decoder and the head of `whole`, with a `Vision` as its `vision`."""
-    decoder = whole.model.text_model
-    with torch.device("meta"):
-        module = AutoModelForCausalLM.from_config(
-            decoder.config, attn_implementation=decoder.config._attn_implementation
-        )
-    module.model, module.lm_head = decoder, whole.lm_head
-    module.vision = Vision(whole, Tiling.read(folder))
-    return module
 
 
 def vision_of(module: Any) -> Vision | None:

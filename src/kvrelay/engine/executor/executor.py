@@ -114,7 +114,10 @@ class ModelExecutor:
             tokens = self._drafter.for_next_step.fill_in(tokens, inputs.batch.positions)
         spec = self.memory.spec
         state = StepState(spec, self.memory.pages, inputs.batch) if spec.state_groups else None
-        return self.model.forward(tokens, inputs.batch.positions, attend, inputs.adapters, self._inserts, state)
+        positions, vision = inputs.batch.positions, self.model.vision
+        if vision and vision.has_grids:
+            positions = positions - inputs.positions_saved
+        return self.model.forward(tokens, positions, attend, inputs.adapters, self._inserts, state)
 
     def _logits(self, hidden: Tensor, rows: list[int], overflows: Overflows) -> Tensor:
         logits = self.model.logits(take_rows(hidden, rows))

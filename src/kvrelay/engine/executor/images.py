@@ -61,7 +61,8 @@ class ImageRows:
         if not rows:
             return None, count
         values = torch.cat(embeddings)
-        return Inserts(upload(torch.cat(rows), values.device), values), count
+        moves = upload(_moves(chunks, first_rows), values.device) if self._vision and self._vision.has_grids else None
+        return Inserts(upload(torch.cat(rows), values.device), values, moves), count
 
     def _encode(self, data: bytes, first: int) -> Tensor:
         assert self._vision is not None
@@ -87,3 +88,16 @@ class ImageRows:
         if rest.is_cuda:  # or once it is dropped, the encoder's stream could reuse its memory under this step
             rest.record_stream(torch.cuda.current_stream(rest.device))
         return rest[:count]
+
+
+def _moves(chunks: Sequence[Chunk], first_rows: Sequence[int]) -> Tensor:
+    """See `Inserts`. A grid's tokens all have the position of its first, plus their row or their column."""
+    moves = np.zeros((3, sum(len(chunk.tokens) for chunk in chunks)), np.int32)
+    for chunk, first in zip(chunks, first_rows, strict=False):
+        own = moves[:, first : first + len(chunk.tokens)]
+        for image in chunk.images:
+            inside = np.arange(max(image.start, chunk.start), min(image.end, chunk.end))
+            index = inside - image.start
+            own[:, inside - chunk.start] += np.stack([0 * index, *np.divmod(index, image.columns)]) - index
+            own[:, image.end - chunk.start :] -= image.positions_saved
+    return torch.from_numpy(moves)

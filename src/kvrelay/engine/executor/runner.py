@@ -11,8 +11,9 @@ from kvrelay.engine.executor.graphs import StepGraphs
 from kvrelay.engine.executor.inputs import NOT_FED, PackedStep, StepInputs, StepOutputs, pack, unpack
 from kvrelay.engine.executor.memory import KvMemory
 from kvrelay.kernels.attention_cpu import CpuAttention
+from kvrelay.kernels.attention_images import ImageAttention
 from kvrelay.kernels.latent import TorchLatentAttention
-from kvrelay.kernels.paged import FlatBatch, PagedAttention, Scoring, upload
+from kvrelay.kernels.paged import FlatBatch, PagedAttention, Scoring, Span, upload
 from kvrelay.model.paged_model import Attend
 
 Forward = Callable[[Tensor, StepInputs, Attend], Tensor]
@@ -48,12 +49,13 @@ class Runner:
         """The result holds until the next run."""
         if self._graphs and step.graph is not None:
             return self._graphs.replay(step)
-        return self._forward(
-            unpack(upload(step.buffer, self._device), step.spans, len(self._memory.spec.attention_groups))
-        )
+        inputs = unpack(upload(step.buffer, self._device), step.spans, len(self._memory.spec.attention_groups))
+        return self._forward(inputs, step.whole_images)
 
-    def _forward(self, inputs: StepInputs) -> StepOutputs:
+    def _forward(self, inputs: StepInputs, whole_images: Sequence[Span] = ()) -> StepOutputs:
         attention, hooks = self._attention(inputs.batch), self._hooks
+        if whole_images:
+            attention = ImageAttention(attention, inputs.batch, whole_images)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
             if hooks:

@@ -67,12 +67,11 @@ def add_chunk(cache: CacheManager, seq: Sequence, batch: Batch, budget: int) -> 
     if not (seq.has_begun or seq.is_loading):
         _begin(cache, seq, table, batch)
     wanted = min(seq.num_runnable, budget)
-    if (
-        batch.images
-        and seq.num_scheduled < seq.content.prompt_length
-        and not (wanted := batch.images.clip(seq, wanted))
-    ):
-        return True
+    if batch.images and seq.num_scheduled < seq.content.prompt_length:
+        # An image may take what was set aside for newer streams, which could otherwise keep it out for ever.
+        wanted = max(wanted, min(seq.least_runnable, batch.budget))
+        if not (wanted := seq.without_part_of_an_image(batch.images.clip(seq, wanted))):
+            return True
     if wanted == 1 and seq.num_scheduled % cache.spec.tokens_per_block and not seq.max_drafts:
         batch.add(seq, table, 1)  # most steps of a stream: its last page has room
         return True
@@ -81,6 +80,7 @@ def add_chunk(cache: CacheManager, seq: Sequence, batch: Batch, budget: int) -> 
     num_tokens = min(wanted, cache.tokens_that_fit(table) - seq.num_scheduled)
     if num_tokens < wanted:
         batch.pages_wanted += cache.pages_to_grow(table, seq.num_scheduled + wanted) - cache.allocator.num_ready
+        num_tokens = seq.without_part_of_an_image(num_tokens)
     if num_tokens:
         cache.grow(table, _with_room_to_draft(cache, seq, table, seq.num_scheduled + num_tokens))
         batch.add(seq, table, num_tokens)

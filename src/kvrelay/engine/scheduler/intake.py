@@ -21,10 +21,11 @@ class Intake:
     def accept(self, request: Request) -> Sequence:
         self._check_tokens(request)
         self._check_images(request)
+        least_chunk = max((each.end - each.start for each in request.images if each.attends_both_ways), default=1)
         params, traits, adapter = request.params, self._traits, self._adapter_number(request.adapter)
         ignores_eos = params.ignore_eos and not params.grammar  # a grammar that is complete allows nothing else
         stop_tokens = frozenset(params.stop_token_ids) | (frozenset() if ignores_eos else traits.eos_tokens)
-        max_tokens = self._max_tokens(len(request.prompt), 1 if request.hands_off else params.max_tokens)
+        max_tokens = self._max_tokens(len(request.prompt), 1 if request.hands_off else params.max_tokens, least_chunk)
         content = Content(request, self._cache.spec.tokens_per_block, traits)
         return Sequence(content, max_tokens, stop_tokens, adapter, traits.max_drafts)
 
@@ -60,8 +61,12 @@ class Intake:
         if request.thought_budget:
             check_ids("thinking_token_budget", [request.thought_budget.closing], size)
 
-    def _max_tokens(self, prompt: int, asked: int | None) -> int:
+    def _max_tokens(self, prompt: int, asked: int | None, least_chunk: int) -> int:
         context, budget = self._traits.max_seq_len, self._settings.max_num_tokens
+        if least_chunk > budget:
+            raise RequestError(
+                "prompt", f"an image's {least_chunk} tokens need one step, and max_num_tokens is {budget}"
+            )
         if not self._settings.enable_chunked_prefill and prompt > budget:
             what = f"it has {prompt} tokens, but with chunked prefill off max_num_tokens is {budget}"
             raise ContextLengthError.of("prompt", budget, what)
@@ -69,16 +74,18 @@ class Intake:
             what = f"{prompt} prompt tokens and {reply} to generate"
             if prompt + reply > context:
                 raise ContextLengthError.of(field, context, what)
-            pages, capacity = self._pages_needed(prompt, reply), self._cache.allocator.capacity
+            pages, capacity = self._pages_needed(prompt, reply, least_chunk), self._cache.allocator.capacity
             if pages > capacity:
                 spec = self._cache.spec
                 tokens = capacity // len(spec.groups) * spec.tokens_per_block
                 what += f" need {pages} pages; the KV cache has {capacity} ({tokens} tokens)"
                 raise ContextLengthError.of(field, tokens, what)
         replies = range(1, context - prompt + 1)
-        return asked or bisect_right(replies, capacity, key=lambda reply: self._pages_needed(prompt, reply))
+        return asked or bisect_right(
+            replies, capacity, key=lambda reply: self._pages_needed(prompt, reply, least_chunk)
+        )
 
-    def _pages_needed(self, prompt: int, reply: int) -> int:
+    def _pages_needed(self, prompt: int, reply: int, chunk_tokens: int) -> int:
         spec = self._cache.spec
         # The last token is never fed back, so it needs no slot.
-        return sum(spec.peak_pages(group, prompt + reply - 1, chunk_tokens=1) for group in range(len(spec.groups)))
+        return sum(spec.peak_pages(group, prompt + reply - 1, chunk_tokens) for group in range(len(spec.groups)))

@@ -177,7 +177,7 @@ class Loads:
         # A tier is never weighed against the model: it is local, and is there so that nothing is computed twice.
         # Nor is a hand-off, which is there so that this server's streams see no prefill.
         may_skip = self._estimator.is_known and not (self._cache.allocator.spills or reservation.ticket)
-        may_trim = may_skip and self._can_be_shared(reservation, pages)
+        may_trim = may_skip and not seq.whole_images and self._can_be_shared(reservation, pages)
         overdue_at = self._clock() + PATIENCE_SECONDS + seconds
         self._open[reservation.id] = Load(reservation, seq, table, pages, self._clock(), overdue_at, may_trim, start)
         load = PrefixLoad(

@@ -177,7 +177,9 @@ class Scheduler:
 
     def _make_room(self, seq: Sequence) -> bool:
         """Preempt the last request, unless waiting for a transfer will do or `seq` is itself the last."""
-        if self._cache.allocator.num_unheld >= len(self._cache.spec.groups) or self.saves.blocking():
+        assert seq.table is not None
+        needed = self._cache.pages_to_grow(seq.table, seq.num_scheduled + seq.least_runnable)
+        if self._cache.allocator.num_unheld >= max(needed, len(self._cache.spec.groups)) or self.saves.blocking():
             return False
         victim = next(other for other in reversed(self._running.values()) if not other.is_loading)
         if victim is seq:

@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Iterable
 from dataclasses import replace
 
-from kvrelay.core.request import CachedTokens, CacheMiss, FinishReason, Logprobs, MissReason, Phase, Token
+from kvrelay.core.request import CachedTokens, CacheMiss, FinishReason, Image, Logprobs, MissReason, Phase, Token
 from kvrelay.core.step import BASE_MODEL, Chunk, Draw, Ints
 from kvrelay.engine.cache.table import Content, PageTable
 from kvrelay.engine.scheduler.token_rules import TokenRules
@@ -33,6 +33,9 @@ class Sequence:
         self._history = content.tokens if self.params.has_penalties or self.params.grammar else None
         self._banned = stop_tokens if self.params.min_tokens else frozenset()
         self._rules = TokenRules.of(content.request, content.tokens)
+        self.whole_images = tuple(image for image in content.request.images if image.attends_both_ways)
+        """Inside which no chunk may end."""
+        self._grids = tuple(image for image in content.request.images if image.columns)
 
         self.table: PageTable | None = None
         self.num_scheduled = 0
@@ -76,6 +79,20 @@ class Sequence:
         must_see_it = self._rules and self._rules.depend_on_next(end - len(self.content.tokens))
         return 0 if end >= self.max_length or must_see_it else 1 + self.max_drafts
 
+    @property
+    def least_runnable(self) -> int:
+        """The fewest tokens that its next chunk can have."""
+        image = self._whole_image_around(self.num_scheduled + 1)
+        return image.end - self.num_scheduled if image else 1
+
+    def without_part_of_an_image(self, num_tokens: int) -> int:
+        """The most of its next `num_tokens` that can be a chunk."""
+        image = self._whole_image_around(self.num_scheduled + num_tokens)
+        return max(0, image.start - self.num_scheduled) if image else num_tokens
+
+    def _whole_image_around(self, position: int) -> Image | None:
+        return next((image for image in self.whole_images if image.start < position < image.end), None)
+
     def resume(self, table: PageTable | None, num_tokens: int) -> None:
         """Start over from a prefix. Chunks in flight on the table before are void."""
         self.table, self.num_scheduled, self.num_settled = table, num_tokens, num_tokens
@@ -111,6 +128,10 @@ class Sequence:
             chunk = Chunk(self.id, start, known[start:end] + drafts, pages, draws, adapter=self._adapter)
         if self.table.states:
             chunk = chunk._replace(state=self.table.state_pages(start))
+        if self._grids:
+            chunk = chunk._replace(
+                positions_saved=sum(each.positions_saved for each in self._grids if each.end <= start)
+            )
         self.pending_draw = draw_index if chunk.draws else None
         if self.max_drafts and chunk.draws:
             self.drafts = _UNKNOWN_TOKEN * self.max_drafts

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
-from kvrelay.checkpoint.architectures import takes_images
+from kvrelay.checkpoint.checks import image_family
 from kvrelay.checkpoint.json_files import read_json
 from kvrelay.core.request import Image
 
@@ -15,6 +15,12 @@ log = logging.getLogger(__name__)
 
 class ImagePrompter(Protocol):
     """Blocks, and is safe to use from several threads."""
+
+    needs_parts: bool
+    """Whether the template takes even a message with no image only as a list of parts."""
+
+    def frame(self, text: str) -> str:
+        """A template's text, with what the processor writes around each image token."""
 
     def expand(
         self, token_ids: list[int], sources: Sequence[object], context: float = math.inf
@@ -26,11 +32,11 @@ class ImagePrompter(Protocol):
 
 
 def load_image_prompter(folder: Path, allowed_hosts: Sequence[str]) -> ImagePrompter | None:
-    config = read_json(folder / "config.json")
-    if not takes_images(config):
+    if not (family := image_family(folder)):
         if allowed_hosts:
             log.warning("allowed_media_hosts has no effect, since this model reads only text")
         return None
-    from kvrelay.frontend.images.idefics3 import Idefics3Prompter
+    from kvrelay.frontend.images.families import PROMPTERS
 
-    return Idefics3Prompter(folder, config.get("image_token_id"), allowed_hosts)
+    config = read_json(folder / "config.json")
+    return PROMPTERS[family](folder, config.get("image_token_id", config.get("image_token_index")), allowed_hosts)

@@ -41,13 +41,13 @@ class _ImagePart(dict[str, str]):
         self.image_source = image_source
 
 
-def for_template(message: ChatMessage, *, reads_images: bool) -> ChatMessage:
-    """A template takes content as a string, or as parts if the model reads images, and arguments as an object."""
+def for_template(message: ChatMessage, *, reads_images: bool, needs_parts: bool = False) -> ChatMessage:
+    """A template takes arguments as an object, and content as a string, or as parts with an image or `needs_parts`."""
     if not (isinstance(message, Mapping) and isinstance(role := message.get("role"), str)):
         raise RequestError("messages", "messages must be a list of dicts, each with a role")
     require_content(message)
     role = "system" if role == "developer" else role  # OpenAI's newer name, which templates lack
-    plain = {**message, "role": role, "content": _content(message.get("content"), reads_images)}
+    plain = {**message, "role": role, "content": _content(message.get("content"), reads_images, needs_parts)}
     calls = plain.pop("tool_calls", None)  # some templates ask only whether the key is there
     return {**plain, "tool_calls": list(map(_call, calls))} if calls else plain
 
@@ -64,13 +64,14 @@ def image_sources(messages: Sequence[ChatMessage]) -> list[object]:
     return [part.image_source for part in parts if isinstance(part, _ImagePart)]
 
 
-def _content(content: object, reads_images: bool) -> str | list[dict[str, str]]:
+def _content(content: object, reads_images: bool, needs_parts: bool) -> str | list[dict[str, str]]:
     if content is None or isinstance(content, str):
         content = [{"type": "text", "text": content or ""}]
     if not isinstance(content, list | tuple):
         raise RequestError("messages", "a message's content must be a string or a list of parts")
     parts = [_part(part, reads_images) for part in content]
-    return parts if reads_images else "\n".join(part["text"] for part in parts)
+    has_image = any(isinstance(part, _ImagePart) for part in parts)
+    return parts if needs_parts or has_image else "\n".join(part["text"] for part in parts)
 
 
 def _part(part: object, reads_images: bool) -> dict[str, str]:

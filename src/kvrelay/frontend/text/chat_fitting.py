@@ -64,10 +64,10 @@ def fit_to_template(chat: Chat, dialect: Dialect, render: Render) -> Chat:
     return chat
 
 
-def spaces_replies(render: Render, *, reads_images: bool) -> bool:
+def spaces_replies(render: Render, *, needs_parts: bool) -> bool:
     """Whether the template writes a space between the generation prompt and the text of a reply."""
     exchange = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Yes"}]
-    messages = [for_template(message, reads_images=reads_images) for message in exchange]
+    messages = [for_template(message, reads_images=False, needs_parts=needs_parts) for message in exchange]
     try:
         asked = render(Chat(messages[:1]))
         answered = render(Chat(messages, add_generation_prompt=False))

@@ -38,7 +38,8 @@ class PromptEncoder:
         self._images = images
         self._context = info.max_seq_len
         self._vocab_size = info.vocab_size
-        is_spaced = spaces_replies(self._render, reads_images=self.reads_images)
+        self._needs_parts = images is not None and images.needs_parts
+        is_spaced = spaces_replies(self._render, needs_parts=self._needs_parts)
         self._opening: Opening = "after_space" if is_spaced else "new"
 
     @property
@@ -53,7 +54,9 @@ class PromptEncoder:
         if not chat.messages:
             raise RequestError("messages", "there must be at least one message")
         dialect = self._tokenizer.dialect
-        messages = [for_template(message, reads_images=self.reads_images) for message in chat.messages]
+        messages = [
+            for_template(each, reads_images=self.reads_images, needs_parts=self._needs_parts) for each in chat.messages
+        ]
         chat = fit_to_template(replace(chat, messages=messages, tools=list(chat.tools)), dialect, self._render)
         text = self._render(chat)
         self._check_text("messages", text, must_fit)
@@ -88,7 +91,8 @@ class PromptEncoder:
         check_ids(field, tokens, self._vocab_size)
 
     def _render(self, chat: Chat) -> str:
-        return render_as_written(chat, self._tokenizer.dialect, self._tokenizer.render_chat)
+        text = render_as_written(chat, self._tokenizer.dialect, self._tokenizer.render_chat)
+        return self._images.frame(text) if self._images else text
 
     def _encode_if_users_spell_tokens(self, chat: Chat) -> list[int] | None:
         """Their spellings of special tokens stay text, or a user or a tool could write a turn for the system."""

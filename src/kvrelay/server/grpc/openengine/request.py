@@ -84,7 +84,8 @@ class RequestReader:
     def _prompt(self, request: pb.GenerateRequest) -> tuple[list[int], tuple[Image, ...]]:
         if not (kind := request.WhichOneof("input")):
             raise RequestError("prompt", "one of prompt and token_ids must be set")
-        tokens = self._frontend.prompts.encode(request.prompt) if kind == "prompt" else list(request.token_ids.ids)
+        text = self._images.frame(request.prompt) if self._images and request.media else request.prompt
+        tokens = self._frontend.prompts.encode(text) if kind == "prompt" else list(request.token_ids.ids)
         if not request.media:
             return tokens, ()
         if self._images is None:

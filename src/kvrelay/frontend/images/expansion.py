@@ -3,31 +3,52 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
+from typing import ClassVar
 
 from tokenizers import Tokenizer
 
-from kvrelay.checkpoint.image_processor import Tiling
+from kvrelay.checkpoint.image_processor import Processor
 from kvrelay.core.hashing import digest
 from kvrelay.core.request import Image
 from kvrelay.errors import ConfigError, ContextLengthError, RequestError
 from kvrelay.frontend.images.fetch import Fetcher
 from kvrelay.frontend.images.sources import MAX_IMAGES, PictureReader, Undecoded
 
-_PLACEHOLDER, _BORDER, _OVERVIEW = "<image>", "<fake_token_around_image>", "<global-img>"
+Size = tuple[int, int]
+"""(width, height)"""
 
 
-class Idefics3Prompter:
-    def __init__(self, folder: Path, image_token: int | None, allowed_hosts: Sequence[str]) -> None:
-        self._tiling = Tiling.read(folder)
-        self._settings_digest = self._tiling.digest()
+class Prompter:
+    """An `ImagePrompter`, but for what `families.py` adds."""
+
+    placeholder: ClassVar[str]
+    needs_parts = False
+
+    def __init__(self, folder: Path, processor: Processor, image_token: int | None, hosts: Sequence[str]) -> None:
+        self._settings_digest = processor.digest()
         self._tokenizer = _load_tokenizer(folder)
-        self._fetcher = Fetcher(allowed_hosts)
-        self._tokens_of = cache(self._spell_out)
-        self._image_token = self._tokenizer.token_to_id(_PLACEHOLDER)
-        if self._image_token is None or image_token not in (None, self._image_token):
-            raise ConfigError(f"image_token_id is {image_token}, but the tokenizer's {_PLACEHOLDER} is another token")
+        self._fetcher = Fetcher(hosts)
+        own = self._tokenizer.token_to_id(self.placeholder)
+        if own is None or image_token not in (None, own):
+            raise ConfigError(
+                f"image_token_id is {image_token}, but the tokenizer's {self.placeholder} is another token"
+            )
+        self._image_token: int = own
+
+    def frame(self, text: str) -> str:
+        return text
+
+    def _tokens_of(self, size: Size) -> list[int]:
+        raise NotImplementedError
+
+    def _fewest_tokens(self) -> int:
+        """Of any image."""
+        return 1
+
+    def _described(self, image: Image, size: Size) -> Image:
+        """With what the model does at its tokens."""
+        return image
 
     def expand(
         self, token_ids: list[int], sources: Sequence[object], context: float = math.inf
@@ -41,9 +62,9 @@ class Idefics3Prompter:
                 picture = undecoded.decode()
             prompt += token_ids[copied:place]
             start, copied = len(prompt), place + 1
-            prompt += self._tokens_of(self._tiling.grid(picture.size))
+            prompt += self._tokens_of(picture.size)
             named = picture.digest and digest(pixels=picture.digest, processor=self._settings_digest)
-            images.append(Image(start, len(prompt), named, picture.data))
+            images.append(self._described(Image(start, len(prompt), named, picture.data), picture.size))
         return prompt + token_ids[copied:], tuple(images)
 
     def _find_places(self, token_ids: list[int], count: int) -> list[int]:
@@ -51,7 +72,9 @@ class Idefics3Prompter:
             raise RequestError("messages", f"{count} images are too many; a request may have {MAX_IMAGES}")
         places = [place for place, token in enumerate(token_ids) if token == self._image_token]
         if len(places) > count:
-            raise RequestError("messages", f"a template's variables may not hold {_PLACEHOLDER}, which places an image")
+            raise RequestError(
+                "messages", f"a template's variables may not hold {self.placeholder}, which places an image"
+            )
         if len(places) < count:
             raise RequestError("messages", f"the chat template placed only {len(places)} of the {count} images")
         return places
@@ -59,29 +82,17 @@ class Idefics3Prompter:
     def _open(self, sources: Sequence[object], text_tokens: int, context: float) -> list[Undecoded]:
         """Decodes nothing, and fetches no more once the prompt is sure to be too long."""
         reader, opened = PictureReader(self._fetcher), []
-        fewest = [len(self._tokens_of((0, 0)))] * len(sources)
+        fewest = [self._fewest_tokens()] * len(sources)
         for index, source in enumerate(sources):
             _check_length(text_tokens + sum(fewest), context)
             with _naming_image(index + 1):
                 opened.append(image := reader.open(source))
-            fewest[index] = min(len(self._tokens_of(self._tiling.grid(size))) for size in _either_way(image.size))
+                fewest[index] = min(len(self._tokens_of(size)) for size in _either_way(image.size))
         _check_length(text_tokens + sum(fewest), context)
         return opened
 
-    def _spell_out(self, grid: tuple[int, int]) -> list[int]:
-        """A special token begins and ends the text, so it is tokenised alone as it would be in the prompt."""
-        columns, rows = grid
-        tile = _PLACEHOLDER * self._tiling.tokens_per_tile
-        lines = [
-            "".join(f"{_BORDER}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(columns))
-            for row in range(rows)
-        ]
-        overview = f"{_BORDER}{_OVERVIEW}{tile}{_BORDER}"
-        text = "\n".join([*lines, "", overview]) if lines else overview
-        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
-
-def _either_way(size: tuple[int, int]) -> list[tuple[int, int]]:
+def _either_way(size: Size) -> list[Size]:
     """A PNG may say which way is up only after its pixels."""
     return [size, (size[1], size[0])]
 
