@@ -62,7 +62,7 @@ def test_an_export_that_declares_no_quantization_loads(llama, start_engine, tmp_
     [
         ({"model_type": "llama4_text", "architectures": ["Llama4ForCausalLM"]}, "Llama4ForCausalLM"),
         ({"model_type": "unheard_of"}, "unheard_of"),
-        ({"model_type": "deepseek_v3", "kv_lora_rank": 512}, "deepseek_v3.*latent attention"),
+        ({"model_type": "deepseek_v32", "index_topk": 2048}, "deepseek_v32.*attention is sparse"),
         ({"model_type": "nemotron_h", "mamba_head_dim": 64}, "nemotron_h.*recurrent state"),
         ({"model_type": "gemma3n"}, "gemma3n"),
         ({"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}, "not 'mistral4'"),

@@ -27,7 +27,7 @@ def index_of(*files):
 LLAMA = {"config.json": as_file(model_type="llama")}
 WHOLE = LLAMA | {"model.safetensors": WEIGHTS}
 REFUSED = {
-    "architecture": {"config.json": as_file(model_type="deepseek_v3")},
+    "architecture": {"config.json": as_file(model_type="deepseek_v32")},
     "RoPE type dynamic": {"config.json": as_file(model_type="llama", rope_scaling={"type": "dynamic", "factor": 2})},
     "hf_quant_config.json": {"hf_quant_config.json": as_file(quantization={"quant_algo": "NVFP4"})},
     "PEFT adapter": {"adapter_config.json": as_file(peft_type="LORA"), "adapter_model.safetensors": b"lora"},

@@ -40,10 +40,10 @@ def test_it_answers_without_torch_or_weights():
 
 
 def test_a_refusal_exits_with_its_reason(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "deepseek_v3", "kv_lora_rank": 512}))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "deepseek_v32", "index_topk": 2048}))
     result = run(tmp_path)
     assert (result.returncode, result.stdout) == (1, "")
-    assert "it has latent attention" in result.stderr.splitlines()[-1]
+    assert "its attention is sparse" in result.stderr.splitlines()[-1]
 
 
 @pytest.mark.parametrize(("dtype", "of_kv"), [("float32", "auto"), ("bf16", "auto"), ("bf16", "fp8")])
