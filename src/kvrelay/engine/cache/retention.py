@@ -78,8 +78,11 @@ class RetentionPolicy:
 
     def publish_loaded(self, content: Content, refs: Sequence[PageRef]) -> None:
         """They serve a hit at once, so none is passing."""
-        for ref in refs:
-            self._publish(content, ref, transient=False)
+        if not content.is_deleted:
+            self._allocator.publish_new(refs, transient=not self._reuses, tenant=content.tenant)
+            if self._changes:
+                for ref in refs:
+                    self._changes.published(content, ref)
         self._reward(content, refs)
 
     def reuse(self, content: Content, refs: Sequence[PageRef]) -> None:

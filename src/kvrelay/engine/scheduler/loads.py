@@ -92,6 +92,9 @@ class Load:
         if self.reservation.ticket:  # it was computed for this very request, so it is no hit
             return CachedTokens(device=min(self.reservation.start, resumed_at))
         size, loaded = spec.tokens_per_block, {ref.block for ref in arrived}
+        is_one_run = resumed_at == self.reservation.end == self.reservation.start + len(loaded) * size
+        if is_one_run and not (report.sources or spec.sliding_groups):  # most hits, which need no walk over blocks
+            return CachedTokens(device=self.reservation.start, pool=len(loaded) * size)
         first_read = min(spec.skipped_blocks(group, resumed_at).stop for group in range(len(spec.groups)))
         tokens: defaultdict[str, int] = defaultdict(int)
         source: Source = "device"
@@ -234,7 +237,7 @@ class Loads:
         self._cache.retention.publish_loaded(load.table.content, arrived)
         load.seq.load = load.seq.load or load.seq.phase(load.began_at, self._clock())
         if not load.reservation.ticket:
-            self._loaded_pages.update(report.sources.get(ref.block, "pool") for ref in arrived)
+            self._loaded_pages.update([report.sources.get(ref.block, "pool") for ref in arrived])
         for ref in load.pages if report.unsafe_pages else ():
             if ref.page in report.unsafe_pages:
                 self._cache.allocator.quarantine(ref.page)
