@@ -29,8 +29,9 @@ class Truth:
             if position >= len(request.prompt) and token in params.stop_token_ids:
                 break
         self.reply = self.tokens[len(request.prompt) :]
-        if looks_ahead:  # as a draft layer's KV does
-            self.prints = [*self.prints[1:], GARBAGE]
+        if looks_ahead:  # as a draft layer's KV does, which sees the next token's id and not its image
+            pairs = zip(self.prints, self.tokens[1:], strict=False)
+            self.prints = [*(hash(pair) & 0xFFFFFFFFFFFF for pair in pairs), GARBAGE]
 
     def slot(self, position, group, rank):
         return self.prints[position] + group + 16 * rank
