@@ -148,6 +148,12 @@ def test_the_config_alone_gives_the_sizes_of_kv_and_state(model_type, tiny_model
     assert 0 <= len(spec.state_groups) * spec.kv_bytes - shape.state_bytes < spec.kv_bytes
 
 
+def test_a_prompt_may_be_as_long_as_the_cache_is_said_to_be(qwen, start_engine):
+    engine, prompt = start_engine(qwen, cache={"max_tokens": 20 * BLOCK}), random_prompt(20 * BLOCK - 8)
+    assert engine.ready.cache_tokens == 20 * BLOCK
+    assert engine.generate(prompt).tokens == reference_tokens(qwen, prompt)
+
+
 def test_what_does_not_work_with_state_is_refused_by_name(qwen, start_engine, tmp_path):
     refused = {
         "quantization": {"quantization": "fp8"},

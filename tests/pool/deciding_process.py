@@ -33,7 +33,7 @@ def block_hashes(spec, prompt):
 def decide(scheduler, spec, prompt, request_id):
     hashes = block_hashes(spec, prompt)
     request = ConnectorRequest(request_id, 0, hashes, len(hashes) * spec.tokens_per_block, 1, spec, lambda *_: False)
-    [end, _] = eventually(lambda: scheduler.reserve_prefix(request, 0, request_id))
+    end = eventually(lambda: scheduler.reserve_prefix(request, 0, request_id)).num_tokens
     needed = sorted((block, group) for group in range(len(spec.groups)) for block in spec.needed_blocks(group, end))
     pages = tuple(PageRef(group, block, hashes[block], 2 * block + 1) for block, group in needed)
     scheduler.request_finished(request)

@@ -255,6 +255,16 @@ class CacheSpec:
         behind = self.blocks_for(layers.sink_tokens) + self.blocks_for(layers.window - 1)
         return min(blocks, behind + 1 + self.blocks_for(chunk_tokens - 1))
 
+    def pages_for(self, num_tokens: int) -> int:
+        """For the KV of so many tokens, and the state of one request that is so long."""
+        state = sum(self.peak_pages(group, num_tokens, 1) for group in self.state_groups)
+        return self.blocks_for(num_tokens) * len(self.attention_groups) + state
+
+    def tokens_in(self, num_pages: int) -> int:
+        """The most for which `pages_for` is no more than this."""
+        beside_state = (num_pages - _STATES_HELD * len(self.state_groups)) // len(self.attention_groups)
+        return max(num_pages // len(self.groups), beside_state) * self.tokens_per_block
+
     def longest_prefix(self, max_tokens: int, has_page: HasPage) -> int:
         """The longest prefix, in tokens, that every group can serve. It is whole blocks, or all of `max_tokens`."""
         size, groups = self.tokens_per_block, range(len(self.groups))

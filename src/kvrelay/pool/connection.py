@@ -153,8 +153,8 @@ def _describe_disk(config: PoolConfig, disk: FolderStore | None, context: Connec
 
 def _capacity(size: int, context: ConnectorContext) -> str:
     spec = context.spec
-    blocks = size // slot_bytes(spec.page_bytes) // (len(spec.groups) * context.num_shards)
-    return f"{format_size(size)} ({blocks * spec.tokens_per_block:,} tokens)"
+    pages = size // slot_bytes(spec.page_bytes) // context.num_shards
+    return f"{format_size(size)} ({spec.tokens_in(pages):,} tokens)"
 
 
 def _connect_mooncake(config: MooncakeStoreConfig, context: ConnectorContext, device: Device | None) -> Connection:

@@ -82,7 +82,7 @@ def count_pages(config: KvCacheConfig, spec: CacheSpec, device: torch.device, sh
     free = (torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_memory()) // sharers
     limits = [int(free * config.free_gpu_memory_fraction) // spec.page_stride_bytes]
     if config.max_tokens:
-        limits.append(_pages_for(spec, config.max_tokens))
+        limits.append(spec.pages_for(config.max_tokens))
     if config.max_gpu_total_bytes:
         limits.append(config.max_gpu_total_bytes // spec.page_bytes)
     if len(limits) == 1:
@@ -95,12 +95,6 @@ def count_pages(config: KvCacheConfig, spec: CacheSpec, device: torch.device, sh
         block = format_size(len(spec.groups) * spec.page_stride_bytes)
         raise ConfigError(f"kv_cache_config leaves no room for even one block, of {block}; {format_size(free)} is free")
     return min(limits)
-
-
-def _pages_for(spec: CacheSpec, num_tokens: int) -> int:
-    """With the state of one request that is so long."""
-    state = sum(spec.peak_pages(group, num_tokens, 1) for group in spec.state_groups)
-    return spec.blocks_for(num_tokens) * len(spec.attention_groups) + state
 
 
 def _room_within(share: float, device: torch.device, sharers: int) -> int:

@@ -175,9 +175,9 @@ def _describe(
         vocab_size=traits.vocab_size,
         max_seq_len=traits.max_seq_len,
         tokens_per_block=spec.tokens_per_block,
-        cache_tokens=num_pages // len(spec.groups) * spec.tokens_per_block,
+        cache_tokens=spec.tokens_in(num_pages),
         cache_bytes=num_pages * spec.kv_bytes,
-        kv_bytes_per_token=len(spec.groups) * spec.kv_bytes // spec.tokens_per_block,
+        kv_bytes_per_token=len(spec.attention_groups) * spec.kv_bytes // spec.tokens_per_block,
         weight_bytes=model.weight_bytes,
         pool=pool.description if pool else None,
         adapters=_adapters(model),
@@ -239,6 +239,8 @@ def _lead_followers(components: RankComponents, launcher: RankLauncher) -> Engin
 def _lead_owners(components: RankComponents, launcher: RankLauncher) -> DataParallelEngine:
     lockstep, spec = Lockstep(components.executor, launcher.placement.group), components.executor.memory.spec
     chooser = RankChooser(
-        launcher.placement.group.size, spec.tokens_per_block, components.num_pages // len(spec.groups)
+        launcher.placement.group.size,
+        spec.tokens_per_block,
+        spec.tokens_in(components.num_pages) // spec.tokens_per_block,
     )
     return DataParallelEngine(make_engine(components, lockstep, launcher.shutdown), lockstep, launcher.links, chooser)

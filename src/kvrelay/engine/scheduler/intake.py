@@ -77,7 +77,7 @@ class Intake:
             pages, capacity = self._pages_needed(prompt, reply, least_chunk), self._cache.allocator.capacity
             if pages > capacity:
                 spec = self._cache.spec
-                tokens = capacity // len(spec.groups) * spec.tokens_per_block
+                tokens = spec.tokens_in(capacity)
                 what += f" need {pages} pages; the KV cache has {capacity} ({tokens} tokens)"
                 raise ContextLengthError.of(field, tokens, what)
         replies = range(1, context - prompt + 1)
