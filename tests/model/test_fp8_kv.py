@@ -2,18 +2,23 @@
 
 from dataclasses import dataclass
 from functools import partial
+from hashlib import sha256
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from transformers import DynamicCache
 
 from kvrelay.bench.model_shape import ModelShape
+from kvrelay.core.layout import CacheSpec, KvScales, LayerGroup
 from kvrelay.core.request import CachedTokens
 from kvrelay.core.tickets import SECRET_VARIABLE
 from kvrelay.errors import ConfigError
+from kvrelay.kernels.finite import vet_page
+from kvrelay.model.fingerprint import with_fp8_kv
 from tests.pool.test_other_connectors import connector
-from tests.support.drafts import eagle3, save_eagle3_head
+from tests.support.drafts import eagle3, save_eagle3_head, save_mtp_model
 from tests.support.engines import BLOCK, whole_blocks
 from tests.support.models import WINDOW, edited_copy, random_prompt, reference_model, reference_tokens
 from tests.support.overflow import HOT, clean_prompt, save_overflowing_model
@@ -175,6 +180,29 @@ def test_drafts_change_no_token_and_hit_as_they_ran_cold(llama, start_engine, tm
     engines = [start_engine(model, pool=tmp_path / "pool", speculative_config=eagle3(head)) for _ in range(2)]
     check_shared(*engines, [PROMPT], partial(Rounded, llama, scales=CALIBRATED))
     assert engines[0].answers[0].drafts == engines[1].answers[0].drafts != []
+
+
+@pytest.mark.slow
+def test_an_mtp_layer_may_come_with_scales(start_engine, tmp_path):
+    source = save_mtp_model(tmp_path / "plain")
+    model = calibrated(source, tmp_path / "model", (*CALIBRATED, (0.5, 0.5)))
+    answer = start_engine(model, speculative_config={"decoding_type": "MTP"}).generate(PROMPT)
+    assert answer.tokens == Rounded(source, PROMPT, scales=CALIBRATED) and answer.drafts
+
+
+def test_a_loaded_page_is_refused_for_exactly_the_bytes_that_are_nan(either_path):
+    spec, verdicts = CacheSpec((LayerGroup((0,)),), 4, 1, 16, "float8_e4m3fn"), []
+    for byte in range(256):
+        page = np.full(spec.page_bytes, 0xFE, np.uint8)
+        page[byte % spec.kv_bytes] = byte
+        verdicts.append(vet_page(spec, page, 0))
+    assert verdicts == torch.arange(256).byte().view(torch.float8_e4m3fn).float().isfinite().tolist()
+
+
+def test_the_fingerprint_is_as_the_format_says():
+    fields = b"\x05model\x02\0\0\0\0\0\0\0ab\x08kv_dtype\x0d\0\0\0\0\0\0\0float8_e4m3fn"
+    scales = b"\x06scales\x08\0\0\0\0\0\0\0" + bytes.fromhex("00008040 0000803f")
+    assert with_fp8_kv("ab", [KvScales(4, 1)]) == sha256(fields + scales).hexdigest()
 
 
 @pytest.mark.parametrize("part", ["k_proj", "v_proj"])
