@@ -35,7 +35,7 @@ def scan(words: Tensor, part: Part, place: int, inputs: ScanInputs) -> Tensor:
     """`words` are [pages, KV heads, words], and `inputs` [requests, tokens, ...]. See `StepState` for the rest."""
     (requests, length, heads, value_dim), (key_heads, key_dim) = inputs.value.shape, inputs.key.shape[2:]
     # A decode waits for memory. A prefill waits for each token in turn, least of all with narrow tiles in single warps.
-    columns, warps, stages = (32, 4, 1) if length == 1 else (8, 1, 3)
+    columns, warps, stages = (32, 4, 1) if length == 1 else (8, 1, 6)
     out, columns = inputs.value.new_empty(requests * length, heads, value_dim), min(columns, next_power_of_2(value_dim))
     kernels.scan[ceil_div(value_dim, columns), heads, requests](
         words, part.sources, part.targets, *(None if each is None else each.contiguous() for each in inputs), out,
