@@ -11,9 +11,11 @@ from kvrelay.checkpoint.families import WRAPPERS
 from kvrelay.core.request import CachedTokens
 from kvrelay.core.tickets import SECRET_VARIABLE
 from kvrelay.errors import ConfigError
+from tests.support.adapters import peft_tokens, save_adapter
 from tests.support.capture import NOT_IN_A_GRAPH, calls_of_a_decode
 from tests.support.engines import BLOCK, whole_blocks
 from tests.support.models import HYBRIDS, edited_copy, random_prompt, reference_model, reference_tokens
+from tests.support.quantized import save_quantized
 
 SERVED = [*architectures.HYBRIDS, *(name for name, wrapper in WRAPPERS.items() if wrapper.decoders[0] in HYBRIDS)]
 ONE_OF_A_KIND = ["qwen3_5_text", "lfm2", "granitemoehybrid"]
@@ -154,9 +156,70 @@ def test_a_prompt_may_be_as_long_as_the_cache_is_said_to_be(qwen, start_engine):
     assert engine.generate(prompt).tokens == reference_tokens(qwen, prompt)
 
 
+@pytest.mark.parametrize("model_type", ["lfm2", "granitemoehybrid"])
+def test_two_families_take_only_plain_weights(model_type, tiny_model, start_engine, tmp_path):
+    for name, value in {"quantization": "fp8", "lora_root": tmp_path}.items():
+        with pytest.raises(ConfigError, match=f"{name} is not supported with {model_type}"):
+            start_engine(tiny_model(model_type), **{name: value})
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("name", "model_type"), [("fp8-block", "qwen3_5_moe_text"), ("awq", "qwen3_5"), ("gptq", "qwen3_next")]
+)
+def test_a_quantized_delta_net_equals_the_weights_that_it_means(name, model_type, device, start_engine, tmp_path):
+    model = save_quantized(tmp_path, name, model_type)
+    a, b = (
+        start_engine(model.folder, pool=tmp_path / "pool", device=each, max_batch_size=2) for each in (device, "cpu")
+    )
+    prompt = random_prompt(3 * BLOCK - 1)
+
+    cold, hit = a.generate(prompt), b.generate(prompt)
+
+    assert a.ready.weight_bytes < 0.7 * start_engine(model.meant).ready.weight_bytes
+    assert cold.tokens == hit.tokens == model.tokens(prompt)
+    assert hit.cached == CachedTokens(pool=2 * BLOCK)
+
+
+def test_quantized_and_adapted_on_two_ranks_it_equals_peft_and_shares_by_adapter(start_engine, tmp_path):
+    model, prompt = save_quantized(tmp_path, "awq", "qwen3_5_text"), random_prompt(3 * BLOCK - 1)
+    settings = {"pool": tmp_path / "pool", "lora_adapters": {"x": save_adapter(tmp_path / "x", model.meant)}}
+    two, one = (start_engine(model.folder, tensor_parallel_size=size, **settings) for size in (2, 1))
+
+    answers = [two.generate(prompt, adapter="x"), one.generate(prompt), one.generate(prompt, adapter="x")]
+
+    adapted, base = (peft_tokens(model.meant, each, prompt) for each in (tmp_path / "x", None))
+    assert tokens_of(answers) == [adapted, base, adapted] and adapted != base
+    assert [answer.cached.pool for answer in answers] == [0, 0, 2 * BLOCK]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("model_type", ["qwen3_next", "qwen3_5_text"])
+def test_adapters_in_one_batch_equal_peft(model_type, device, tiny_model, start_engine, tmp_path):
+    model, prompt = tiny_model(model_type), random_prompt(40)
+    adapter = save_adapter(tmp_path, model)
+    engine = start_engine(model, lora_adapters={"x": adapter}, device=device, max_batch_size=2)
+    answers = [engine.submit(prompt, adapter=name) for name in ("x", None)]
+    engine.finish(*answers)
+    assert tokens_of(answers) == [peft_tokens(model, each, prompt) for each in (adapter, None)]
+
+
+def test_fp8_at_load_leaves_the_small_gates_plain(tiny_model, start_engine):
+    layer = start_engine(tiny_model("qwen3_5_moe_text"), quantization="fp8").engine._executor.model.module.model.layers[
+        0
+    ]
+    linears = {
+        name.rpartition(".")[2]: each for name, each in layer.named_modules() if isinstance(each, torch.nn.Linear)
+    }
+    assert {name for name, each in linears.items() if each.weight.numel()} == {
+        "in_proj_a",
+        "in_proj_b",
+        "shared_expert_gate",
+    }
+
+
 def test_what_does_not_work_with_state_is_refused_by_name(qwen, start_engine, tmp_path):
     refused = {
-        "quantization": {"quantization": "fp8"},
         "speculative_config": {"speculative_config": {"decoding_type": "MTP", "max_draft_len": 1}},
         "connector_module": {
             "kv_connector_config": {

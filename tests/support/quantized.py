@@ -15,7 +15,7 @@ from tests.support.parity import uncached_tokens
 FP8, GROUP = torch.float8_e4m3fn, 32
 STATIC_SCALE = 0.02
 """Small enough that some inputs are clamped."""
-_PROJECTION = re.compile(r"((language_)?model\..*layers\.\d+\..*(_proj|_with_mqa|\.w\d))\.weight")
+_PROJECTION = re.compile(r"((language_)?model\..*layers\.\d+\..*(_proj(_qkv|_z|_qkvz)?|_with_mqa|\.w\d))\.weight")
 
 
 def per_element(scales, shape, rows, columns):
@@ -164,7 +164,7 @@ def with_rounded_inputs(model, how):
         return ((groups / scales).clamp(-448, 448).to(FP8).float() * scales).flatten(-2)
 
     for name, module in model.named_modules():
-        is_projection = name.endswith(("_proj", "_with_mqa")) and not name.endswith("kv_b_proj")
+        is_projection = name.endswith(("_proj", "_with_mqa", "_qkv", "_z", "_qkvz")) and not name.endswith("kv_b_proj")
         if how and isinstance(module, torch.nn.Linear) and is_projection and "vision" not in name:
             module.register_forward_pre_hook(rounded)
     return model

@@ -29,6 +29,8 @@ class Family:
     """What `layer_types` calls its layers that keep recurrent state."""
     shaping_keys: tuple[str, ...] = ()
     """The keys of its config that shape its KV or state, beyond those of all families."""
+    needs_plain_weights: bool = False
+    """It can be neither quantized nor given adapters."""
     is_latent: bool = False
     """Its attention and its routers are DeepSeek-V3's."""
     shares_pages_with_vllm: bool = False
@@ -90,11 +92,14 @@ FAMILIES = {
     "qwen3_5_text": _DELTA_NET,
     "qwen3_5_moe_text": replace(_DELTA_NET, has_experts=True),
     "qwen3_next": replace(_DELTA_NET, has_experts=True),
-    "lfm2": Family(windows="none", recurrent_layer_types=("conv",), shaping_keys=("norm_eps",)),
+    "lfm2": Family(
+        windows="none", recurrent_layer_types=("conv",), shaping_keys=("norm_eps",), needs_plain_weights=True
+    ),
     "granitemoehybrid": Family(
         windows="none",
         has_experts=True,
         recurrent_layer_types=("mamba", "linear_attention"),
+        needs_plain_weights=True,
         shaping_keys=(
             *("attention_multiplier", "embedding_multiplier", "residual_multiplier", "position_embedding_type"),
             *("mamba_n_heads", "mamba_d_state", "time_step_limit"),

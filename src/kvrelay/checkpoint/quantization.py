@@ -109,7 +109,7 @@ def _method_by_keys(section: Section) -> str:
 
 def _check_fits(scheme: Scheme, section: Section, raw_config: Section) -> None:
     model_type = decoder_section(raw_config)["model_type"]
-    if is_loaded_whole(raw_config) or FAMILIES[model_type].is_hybrid:
+    if is_loaded_whole(raw_config) or FAMILIES[model_type].needs_plain_weights:
         raise ConfigError(f"it is not supported in {raw_config['model_type']}")
     if decoder_section(raw_config).get("enable_moe_block"):
         raise ConfigError("it is not supported in Gemma 4's mixture of experts")

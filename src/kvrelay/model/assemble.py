@@ -77,11 +77,13 @@ def assemble(settings: Settings, device: torch.device, group: Group | None) -> t
 def _check_hybrid(folder: Path, settings: Settings) -> bool:
     """Whether the model is of a family with recurrent layers. If so, refuse what does not work with those."""
     model_type = read_config(folder).get_text_config().model_type
-    if not FAMILIES[model_type].is_hybrid:
-        return False
-    names = ("speculative_config", "lora_adapters", "quantization", "enable_attention_dp", "connector_module")
-    _refuse(settings, names, f"{model_type}, whose layers keep recurrent state")
-    return True
+    family = FAMILIES[model_type]
+    if family.needs_plain_weights:
+        _refuse(settings, ("quantization", "lora_adapters", "lora_root"), model_type)
+    if family.is_hybrid:
+        names = ("speculative_config", "enable_attention_dp", "connector_module")
+        _refuse(settings, names, f"{model_type}, whose layers keep recurrent state")
+    return family.is_hybrid
 
 
 def _check_gemma4(folder: Path, settings: Settings) -> None:

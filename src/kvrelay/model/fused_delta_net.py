@@ -24,7 +24,7 @@ class _DeltaNet(Mixer):
         state = self.kvrelay_mixers.state
         assert state is not None
         if self.fused_projections:
-            projected = project_all(self.fused_projections, hidden_states)
+            projected = project_all(self.fused_projections, hidden_states).contiguous()
         else:  # Qwen3-Next's come in another order
             projected = torch.cat([each.flatten(1) for each in self.project(hidden_states[0])], -1)[None]
         inputs = recurrent_triton.delta_rule_inputs(state, self.tail_place, projected, self.fused)

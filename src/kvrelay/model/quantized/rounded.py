@@ -17,13 +17,15 @@ from kvrelay.model.quantized.modules import QuantizedExperts, QuantizedLinear
 _E2M1_BORDERS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
 _E2M1_MAX = 6.0
 _DUMMY_INPUT_SCALE = 1 / 16
+_LEFT_PLAIN = (EXPANSION, "in_proj_a", "in_proj_b", "in_proj_ba", "shared_expert_gate")
+"""All but the first are small gates, whose errors would scale whole heads and experts."""
 
 
 def quantize_layers(parent: nn.Module, scheme: Scheme, device: torch.device) -> None:
     """Each matrix visits `device` for the arithmetic, and stays where it was. Routers are no `nn.Linear`."""
     plain: Any
     for name, plain in list(parent.named_children()):
-        if isinstance(plain, nn.Linear) and scheme.layout != "mxfp4" and name != EXPANSION:
+        if isinstance(plain, nn.Linear) and scheme.layout != "mxfp4" and name not in _LEFT_PLAIN:
             matrix = round_matrix(plain.weight.data, scheme, device)
             parent.add_module(name, QuantizedLinear(plain, matrix, rounding_of(scheme)))
         elif stacks_experts(plain):
