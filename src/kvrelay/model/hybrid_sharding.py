@@ -10,7 +10,16 @@ import torch
 from kvrelay.errors import ConfigError
 from kvrelay.kernels.capture import outside_graphs
 from kvrelay.model.mixers import mixer_of
-from kvrelay.model.sharding import Group, _cut_inputs, _cut_outputs, _keep, _shares, cut_mlps, on_output, shard_layers
+from kvrelay.model.sharding import (
+    Group,
+    cut_inputs,
+    cut_mlps,
+    cut_outputs,
+    keep_share,
+    on_output,
+    shard_layers,
+    shares_of_parts,
+)
 
 
 def shard_hybrid_layers(layers: Sequence[Any], group: Group, *, whole_experts: bool = False) -> None:
@@ -20,7 +29,7 @@ def shard_hybrid_layers(layers: Sequence[Any], group: Group, *, whole_experts: b
         halves = SimpleNamespace(self_attn=mixer or layer.self_attn, mlp=_cut_unusual_mlp(layer, group))
         shard_layers([halves], group, whole_experts=whole_experts)
         if hasattr(halves.self_attn, "out_proj"):
-            _cut_inputs(halves.self_attn.out_proj, group)
+            cut_inputs(halves.self_attn.out_proj, group)
         if mixer:
             _CUTS[next(name for name, child in layer.named_children() if child is mixer)](mixer, group)
         if experts := getattr(layer, "block_sparse_moe", None):
@@ -31,19 +40,19 @@ def shard_hybrid_layers(layers: Sequence[Any], group: Group, *, whole_experts: b
 def _cut_unusual_mlp(layer: Any, group: Group) -> Any:
     """Gives the layer's MLP, whatever its name."""
     if mlp := getattr(layer, "feed_forward", None):  # LFM2
-        _cut_outputs(mlp.w1, group)
-        _cut_outputs(mlp.w3, group)
-        _cut_inputs(mlp.w2, group)
+        cut_outputs(mlp.w1, group)
+        cut_outputs(mlp.w3, group)
+        cut_inputs(mlp.w2, group)
     elif mlp := getattr(layer, "shared_mlp", None):  # Granite
-        _cut_outputs(mlp.input_linear, group, (1, 1))
-        _cut_inputs(mlp.output_linear, group)
+        cut_outputs(mlp.input_linear, group, (1, 1))
+        cut_inputs(mlp.output_linear, group)
     return mlp or layer.mlp
 
 
 def _cut_short_conv(mixer: Any, group: Group) -> None:
-    _cut_outputs(mixer.in_proj, group, (1, 1, 1))
+    cut_outputs(mixer.in_proj, group, (1, 1, 1))
     for name in ("weight", "bias"):
-        _keep(mixer.conv, name, 0, group)
+        keep_share(mixer.conv, name, 0, group)
 
 
 def _cut_delta_net(mixer: Any, group: Group) -> None:
@@ -51,22 +60,22 @@ def _cut_delta_net(mixer: Any, group: Group) -> None:
     _divide(mixer, group, "num_k_heads", "num_v_heads", "key_dim", "value_dim")
     for name, child in mixer.named_children():
         if name.startswith("in_proj"):
-            _cut_outputs(child, group, widths if name == "in_proj_qkv" else (1,))
-    _keep(mixer.conv1d, "weight", 0, group, widths)
+            cut_outputs(child, group, widths if name == "in_proj_qkv" else (1,))
+    keep_share(mixer.conv1d, "weight", 0, group, widths)
     for name in ("A_log", "dt_bias"):
-        _keep(mixer, name, 0, group)
+        keep_share(mixer, name, 0, group)
 
 
 def _cut_mamba(mixer: Any, group: Group) -> None:
     """Every rank computes the keys and queries, and the norm spans all ranks."""
     width, common, heads = mixer.intermediate_size, 2 * mixer.ssm_state_size, mixer.num_heads
     _divide(mixer, group, "num_heads", "intermediate_size")
-    gate, value, _, step = _shares(2 * width + common + heads, group, (width, width, common, heads))
+    gate, value, _, step = shares_of_parts(2 * width + common + heads, group, (width, width, common, heads))
     _keep_rows(mixer.in_proj, [gate, value, range(2 * width, 2 * width + common), step])
     _keep_rows(mixer.conv1d, [gate, range(width, width + common)])
-    _keep(mixer.norm, "weight", 0, group)
+    keep_share(mixer.norm, "weight", 0, group)
     for name in ("A_log", "dt_bias", "D"):
-        _keep(mixer, name, 0, group)
+        keep_share(mixer, name, 0, group)
     mixer.mean_of_ranks = lambda own: outside_graphs(group.sum, own) / group.size
 
 

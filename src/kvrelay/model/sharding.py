@@ -76,10 +76,10 @@ def shard_layers(layers: Sequence[Any], group: Group, *, whole_experts: bool = F
             on_output(experts, lambda out: _sum_over(group, out[None])[0])
         attention = layer.self_attn
         _cut_projections(attention, group)
-        _keep(attention, "sinks", 0, group)
+        keep_share(attention, "sinks", 0, group)
         if hasattr(attention, "qkv_proj"):  # Phi3 finds the three parts by its head counts
             config = attention.config = copy.copy(attention.config)
-            _cut_outputs(attention.qkv_proj, group, (config.num_attention_heads, *[config.num_key_value_heads] * 2))
+            cut_outputs(attention.qkv_proj, group, (config.num_attention_heads, *[config.num_key_value_heads] * 2))
             config.num_attention_heads //= group.size
             attention.num_key_value_heads //= group.size
         on_output(attention, partial(_sum_over, group))
@@ -91,7 +91,7 @@ def cut_mlps(layers: Iterable[Any], group: Group, *, whole_experts: bool = False
         for module in (*layer.mlp.modules(), *_experts_beside_mlp(layer)):
             _cut_projections(module, group)
             if isinstance(fused := getattr(module, "gate_up_proj", None), nn.Linear):
-                _cut_outputs(fused, group, (1, 1))
+                cut_outputs(fused, group, (1, 1))
             elif fused is not None or isinstance(module, QuantizedExperts):
                 (_deal_experts if whole_experts else _cut_experts)(module, group)
 
@@ -99,9 +99,9 @@ def cut_mlps(layers: Iterable[Any], group: Group, *, whole_experts: bool = False
 def shard_vocabulary(embedding: nn.Embedding, head: nn.Linear, group: Group) -> None:
     size, is_tied = len(embedding.weight), embedding.weight is head.weight
     own, lengths = share(size, group.rank, group.size), [len(share(size, r, group.size)) for r in range(group.size)]
-    _cut_outputs(head, group)
+    cut_outputs(head, group)
     if not is_tied:
-        _keep(embedding, "weight", 0, group)
+        keep_share(embedding, "weight", 0, group)
     embedding.padding_idx = None  # it matters only to gradients, and may lie outside the share
     look_up = embedding.forward
 
@@ -133,28 +133,28 @@ def _sum_over(group: Group, parts: Tensor) -> Tensor:
 def _cut_projections(parent: nn.Module, group: Group) -> None:
     for name, child in parent.named_children():
         if name in _WIDENING:
-            _cut_outputs(child, group)
+            cut_outputs(child, group)
         elif name in _NARROWING:
-            _cut_inputs(child, group)
+            cut_inputs(child, group)
 
 
-def _cut_outputs(linear: Any, group: Group, parts: Sequence[int] = (1,)) -> None:
+def cut_outputs(linear: Any, group: Group, parts: Sequence[int] = (1,)) -> None:
     for name in ("bias", "lora_b"):
-        _keep(linear, name, 0, group, parts)
+        keep_share(linear, name, 0, group, parts)
     if isinstance(linear, QuantizedLinear):
-        linear.keep_outputs(_shares(linear.out_features, group, parts))
+        linear.keep_outputs(shares_of_parts(linear.out_features, group, parts))
     else:
-        _keep(linear, "weight", 0, group, parts)
+        keep_share(linear, "weight", 0, group, parts)
         linear.out_features = linear.weight.shape[0]
 
 
-def _cut_inputs(linear: Any, group: Group) -> None:
-    _keep(linear, "lora_a", 1, group)
+def cut_inputs(linear: Any, group: Group) -> None:
+    keep_share(linear, "lora_a", 1, group)
     _add_once(linear, "bias", group)
     if isinstance(linear, QuantizedLinear):
-        linear.keep_inputs(*_shares(linear.in_features, group))
+        linear.keep_inputs(*shares_of_parts(linear.in_features, group))
     else:
-        _keep(linear, "weight", 1, group)
+        keep_share(linear, "weight", 1, group)
         linear.in_features = linear.weight.shape[1]
 
 
@@ -166,41 +166,41 @@ def _deal_experts(experts: Any, group: Group) -> None:
         return
     experts.own = share(count, group.rank, group.size)
     for name, _ in experts.named_parameters():
-        _keep(experts, name, 0, group)
+        keep_share(experts, name, 0, group)
     for lora in experts.children():
         for name in ("lora_a", "lora_b"):
-            _keep(lora, name, 0, group)
+            keep_share(lora, name, 0, group)
 
 
 def _cut_experts(experts: Any, group: Group) -> None:
     if isinstance(experts, QuantizedExperts):
-        experts.keep_width(*_shares(experts.width, group))
+        experts.keep_width(*shares_of_parts(experts.width, group))
         _add_once(experts, "narrowing_bias", group)
         return
     is_transposed = hasattr(experts, "gate_up_proj_bias")  # gpt-oss, which also has gate and up in turns
     width = experts.down_proj.shape[1 if is_transposed else 2]
     unit = math.gcd(width, _ROW_ALIGNMENT_BYTES // experts.down_proj.element_size())
     parts, widened_unit = ((1,), 2 * unit) if is_transposed else ((1, 1), unit)
-    _keep(getattr(experts, "gate_up_proj_lora", None), "lora_b", 1, group, parts, widened_unit)
-    _keep(getattr(experts, "down_proj_lora", None), "lora_a", 2, group, unit=unit)
+    keep_share(getattr(experts, "gate_up_proj_lora", None), "lora_b", 1, group, parts, widened_unit)
+    keep_share(getattr(experts, "down_proj_lora", None), "lora_a", 2, group, unit=unit)
     if is_transposed:
-        _keep(experts, "gate_up_proj", 2, group, unit=2 * unit)
-        _keep(experts, "gate_up_proj_bias", 1, group, unit=2 * unit)
-        _keep(experts, "down_proj", 1, group, unit=unit)
+        keep_share(experts, "gate_up_proj", 2, group, unit=2 * unit)
+        keep_share(experts, "gate_up_proj_bias", 1, group, unit=2 * unit)
+        keep_share(experts, "down_proj", 1, group, unit=unit)
         _add_once(experts, "down_proj_bias", group)
     else:
-        _keep(experts, "gate_up_proj", 1, group, (1, 1), unit)
-        _keep(experts, "down_proj", 2, group, unit=unit)
+        keep_share(experts, "gate_up_proj", 1, group, (1, 1), unit)
+        keep_share(experts, "down_proj", 2, group, unit=unit)
 
 
-def _keep(module: object, name: str, dim: int, group: Group, parts: Sequence[int] = (1,), unit: int = 1) -> None:
+def keep_share(module: object, name: str, dim: int, group: Group, parts: Sequence[int] = (1,), unit: int = 1) -> None:
     if (tensor := getattr(module, name, None)) is not None:
-        kept = _shares(tensor.shape[dim], group, parts, unit)
+        kept = shares_of_parts(tensor.shape[dim], group, parts, unit)
         tensor.data = torch.cat([tensor.data.narrow(dim, own.start, len(own)) for own in kept], dim)
         vars(module).setdefault("cuts", []).append((name, dim, kept))  # for adapters that are loaded later
 
 
-def _shares(total: int, group: Group, parts: Sequence[int] = (1,), unit: int = 1) -> list[range]:
+def shares_of_parts(total: int, group: Group, parts: Sequence[int] = (1,), unit: int = 1) -> list[range]:
     """This rank's share of each part of `total`. `parts` are their relative lengths."""
     kept, start = [], 0
     for length in (total * part // sum(parts) for part in parts):
