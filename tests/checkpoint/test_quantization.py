@@ -49,7 +49,7 @@ def test_schemes_are_read(section, files, scheme, tmp_path):
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "quant_algo NVFP4"),
         ({"quant_method": "mxfp4"}, "MXFP4 .* is not supported in llama"),
         (FP8 | {"fmt": "e5m2"}, "fmt e5m2"),
-        (FP8 | {"scale_fmt": "ue8m0"}, "scale_fmt ue8m0"),
+        (FP8 | {"scale_fmt": "ue4m3"}, "scale_fmt ue4m3"),
         (FP8 | {"weight_block_size": [1, 32]}, r"weight_block_size \[1, 32\]"),
         (AWQ | {"version": "gemv"}, "version gemv"),
         (AWQ | {"group_size": 16}, "group_size 16"),

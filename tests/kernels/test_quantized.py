@@ -67,14 +67,16 @@ def test_products(scheme, dtype, outputs, inputs):
         assert error_of(got, expected) < max(TOLERANCES[dtype], 2e-3 if rounding else 0), tokens
 
 
-@pytest.mark.parametrize("rounding", [Rounding(), Rounding(by_group=True), Rounding(scale=0.004)], ids=str)
+@pytest.mark.parametrize(
+    "rounding", [Rounding(), Rounding(True), Rounding(scale=0.004), Rounding(True, has_powers_of_2=True)], ids=str
+)
 def test_inputs_are_rounded_bit_for_bit(rounding):
     from kvrelay.kernels.quantized_products import to_fp8
 
     torch.manual_seed(0)
     x, group = torch.randn(5, 1152).to(DEVICE, HALF), 128 if rounding.by_group else 1152
-    x[3] = 0
-    (codes, scales), expected = to_fp8(x, group, rounding.scale), quantized.to_fp8(x, group, rounding.scale)
+    x[3], x[4, 0] = 0, 448 / 16  # whose scale is a power of 2 already
+    (codes, scales), expected = (each(x, group, *rounding[1:]) for each in (to_fp8, quantized.to_fp8))
     assert torch.equal(scales[:, :5], expected[1])
     assert torch.equal(codes[:5].float(), expected[0].float())
 

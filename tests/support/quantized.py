@@ -22,11 +22,16 @@ def per_element(scales, shape, rows, columns):
     return scales.repeat_interleave(rows, 0).repeat_interleave(columns, 1)[: shape[0], : shape[1]]
 
 
-def fp8(weight, by, scale_name="weight_scale", input_name=None):
+def up_to_powers_of_2(scales):
+    return scales.double().log2().ceil().exp2().float()
+
+
+def fp8(weight, by, scale_name="weight_scale", input_name=None, scale_dtype=torch.float32):
     """Like every writer here, it gives the tensors to store and the weight that they mean."""
     rows, columns = {"tensor": weight.shape, "channel": (1, weight.shape[1]), "block": (GROUP, GROUP)}[by]
     scales = torch.nn.functional.max_pool2d(weight.abs()[None], (rows, columns), ceil_mode=True)[0] / 448
-    each = per_element(scales, weight.shape, rows, columns)
+    scales = (up_to_powers_of_2(scales) if scale_dtype.itemsize == 1 else scales).to(scale_dtype)
+    each = per_element(scales.float(), weight.shape, rows, columns)
     codes = (weight / each).to(FP8)
     tensors = {"weight": codes, scale_name: scales.squeeze() if by == "tensor" else scales}
     return tensors | ({input_name: torch.tensor(STATIC_SCALE)} if input_name else {}), codes.float() * each
@@ -159,8 +164,9 @@ def _write_experts(weights):
 
 def with_rounded_inputs(model, how):
     def rounded(module, arguments):
-        groups = arguments[0].unflatten(-1, (-1, GROUP if how == "group" else module.in_features))
+        groups = arguments[0].unflatten(-1, (-1, GROUP if how in ("group", "powers") else module.in_features))
         scales = torch.tensor(STATIC_SCALE) if how == "static" else groups.abs().amax(-1, keepdim=True) / 448
+        scales = up_to_powers_of_2(scales) if how == "powers" else scales
         return ((groups / scales).clamp(-448, 448).to(FP8).float() * scales).flatten(-2)
 
     for name, module in model.named_modules():

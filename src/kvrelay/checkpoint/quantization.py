@@ -39,12 +39,14 @@ class Scheme:
     """None if they are not quantized."""
     has_zero_points: bool = False
     """In the `compressed` layout. Those of AWQ and GPTQ always store them."""
+    has_powers_of_2: bool = False
+    """The scales of FP8 activations are rounded up to those, as in DeepSeek-V3.1's training."""
 
     def __str__(self) -> str:
         if self.layout == "fp8":
             by = f"blocks of {self.group}" if self.group else "channel or tensor"
             inputs = {"static": "static scales", None: "not quantized"}.get(self.activations, f"by {self.activations}")
-            return f"FP8 by {by}; activations {inputs}"
+            return f"FP8 by {by}; activations {inputs}" + (", with UE8M0 scales" if self.has_powers_of_2 else "")
         kind = "MXFP4" if self.layout == "mxfp4" else f"4-bit {self.layout}"
         return f"{kind} by {f'groups of {self.group}' if self.group else 'channel'}"
 
@@ -145,11 +147,12 @@ def _block(section: Section, key: str) -> int | None:
 
 def _read_fp8(section: Section) -> Scheme:
     _one_of(section, "fmt", "e4m3", "float8_e4m3fn")
-    _one_of(section, "scale_fmt", "float")
     block = _block(section, "weight_block_size")
     if _one_of(section, "activation_scheme", "dynamic", "static") == "static":
+        _one_of(section, "scale_fmt", "float")
         return Scheme("fp8", block, "static")
-    return Scheme("fp8", block, "group" if block else "token")
+    has_powers_of_2 = _one_of(section, "scale_fmt", "float", "ue8m0") == "ue8m0"
+    return Scheme("fp8", block, "group" if block else "token", has_powers_of_2=has_powers_of_2)
 
 
 def _read_modelopt(section: Section) -> Scheme:
@@ -169,7 +172,8 @@ def _read_gptq(section: Section) -> Scheme:
     _one_of(section, "is_marlin_format", False)
     for key in ("rotation", "adapter"):
         _one_of(section, key, None)
-    if any(not pattern.startswith("-:") for pattern in section.get("dynamic") or ()):  # these only leave matrices out
+    # A pattern that begins with a minus only leaves matrices out, and one with no settings changes nothing.
+    if any(own and not pattern.startswith("-:") for pattern, own in (section.get("dynamic") or {}).items()):
         _refuse("dynamic", "with settings for single matrices")
     layout = _one_of(section, "checkpoint_format" if "checkpoint_format" in section else "format", "gptq", "gptq_v2")
     return Scheme(layout, _group(section, "group_size"))

@@ -14,14 +14,18 @@ MIDDLE = 8
 EXPONENT_BIAS = 127
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
+FRACTION_BITS = (1 << 23) - 1
+"""Of a float32. Adding them carries into the exponent, unless the number is a power of 2."""
 Kind = Literal["fp8", "int4", "mxfp4"]
 
 
 class Rounding(NamedTuple):
-    """How a product's inputs become FP8. With neither field, a token has one scale, from its largest input."""
+    """How a product's inputs become FP8. By default, a token has one scale, from its largest input."""
 
     by_group: bool = False
     scale: float | None = None
+    has_powers_of_2: bool = False
+    """Each scale is rounded up to one."""
 
 
 class Matrix(nn.Module):
@@ -141,12 +145,14 @@ def unpack(codes: Tensor, run: int) -> Tensor:
     return torch.cat([low & 15, low >> 4, high & 15, high >> 4], dim=-1).flatten(-2)
 
 
-def to_fp8(x: Tensor, group: int, scale: float | None = None) -> tuple[Tensor, Tensor]:
+def to_fp8(x: Tensor, group: int, scale: float | None = None, has_powers_of_2: bool = False) -> tuple[Tensor, Tensor]:
     """[rows, columns] in FP8, and the float32 scales [groups, rows]."""
     groups = x.float().unflatten(1, (-1, group))
     peaks = groups.abs().amax(2, keepdim=True).clamp(min=SMALLEST_PEAK)
     # A GPU would multiply by the inverse of a plain number, and get other scales than a CPU.
     scales = peaks / torch.full_like(peaks, FP8_MAX) if scale is None else torch.full_like(peaks, scale)
+    if has_powers_of_2:
+        scales = ((scales.view(torch.int32) + FRACTION_BITS) & ~FRACTION_BITS).view(torch.float32)
     scaled = (groups / scales).clamp(-FP8_MAX, FP8_MAX).where(groups.isfinite(), torch.nan)
     return scaled.to(FP8).flatten(1), scales[:, :, 0].T
 
@@ -157,7 +163,7 @@ def multiply(x: Tensor, matrix: Matrix, bias: Tensor | None, rounding: Rounding 
         inputs, weights = x.float(), matrix.widen(x.dtype).float()
     else:
         group = matrix.group if rounding.by_group else x.shape[1]
-        codes, scales = to_fp8(x, group, rounding.scale)
+        codes, scales = to_fp8(x, group, rounding.scale, rounding.has_powers_of_2)
         inputs = (codes.float().unflatten(1, (-1, group)) * scales.T[:, :, None]).flatten(1)
         weights = matrix.widen(torch.float32)
     return nn.functional.linear(inputs, weights, None if bias is None else bias.float()).to(x.dtype)

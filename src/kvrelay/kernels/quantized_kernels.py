@@ -17,7 +17,8 @@ _IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 @triton.jit(do_not_specialize=["num_tokens", "padded_tokens"])
 def to_fp8(
     x, codes, scales, num_tokens, padded_tokens, num_groups, group, static_scale,
-    GROUPS: tl.constexpr, GROUP: tl.constexpr, IS_STATIC: tl.constexpr, OVERLAP: tl.constexpr,
+    GROUPS: tl.constexpr, GROUP: tl.constexpr, IS_STATIC: tl.constexpr, ROUNDED_BITS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Grid: (padded tokens, groups / GROUPS). `scales` is [groups, padded tokens], and GROUP is at least `group`."""
     take_turn(OVERLAP)
@@ -30,6 +31,8 @@ def to_fp8(
         scale = tl.zeros([GROUPS], tl.float32) + static_scale
     else:
         scale = tl.div_rn(tl.maximum(tl.max(tl.abs(values), 1), _SMALLEST_PEAK), _FP8_MAX)
+    if ROUNDED_BITS:
+        scale = ((scale.to(tl.int32, bitcast=True) + ROUNDED_BITS) & (-1 - ROUNDED_BITS)).to(tl.float32, bitcast=True)
     scaled = tl.clamp(tl.div_rn(values, scale[:, None]), -_FP8_MAX, _FP8_MAX)
     scaled += values * 0.0  # NaN unless finite, or the clamp would hide it from the checks that guard the cache
     tl.store(codes + places, scaled.to(codes.dtype.element_ty), mask=inside)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from kvrelay.kernels import overlap, product_kernels
 from kvrelay.kernels import quantized_kernels as kernels
-from kvrelay.kernels.quantized import FP8, Matrix, Rounding
+from kvrelay.kernels.quantized import FP8, FRACTION_BITS, Matrix, Rounding
 
 FEW_TOKENS, FEW_FP8_TOKENS = 128, 64
 """For more, cuBLAS is faster: on a widened matrix, and in FP8."""
@@ -56,7 +56,8 @@ def multiply(x: Tensor, matrix: Matrix, bias: Tensor | None, rounding: Rounding 
         if len(x) > FEW_TOKENS:
             return nn.functional.linear(x, widen(matrix, x.dtype), bias)[None]
         return _multiply(x, x, None, matrix, bias)
-    codes, scales = to_fp8(x, matrix.group if rounding.by_group else x.shape[1], rounding.scale)
+    group = matrix.group if rounding.by_group else x.shape[1]
+    codes, scales = to_fp8(x, group, rounding.scale, rounding.has_powers_of_2)
     if len(x) > FEW_FP8_TOKENS and (weight_scales := _scales_for_cublas(x, len(scales), matrix)) is not None:
         input_scales = scales.T if len(scales) > 1 else scales.view(-1, 1)
         out = torch._scaled_mm(codes, matrix.codes.T, input_scales, weight_scales, out_dtype=x.dtype)[None, : len(x)]
@@ -64,13 +65,14 @@ def multiply(x: Tensor, matrix: Matrix, bias: Tensor | None, rounding: Rounding 
     return _multiply(x, codes, scales, matrix, bias)
 
 
-def to_fp8(x: Tensor, group: int, scale: float | None) -> tuple[Tensor, Tensor]:
+def to_fp8(x: Tensor, group: int, scale: float | None, has_powers_of_2: bool = False) -> tuple[Tensor, Tensor]:
     """As `quantized.to_fp8`, with as many more tokens of zeros as cuBLAS needs."""
     tokens, groups = triton.cdiv(len(x), _CUBLAS_SCALES) * _CUBLAS_SCALES, x.shape[1] // group
     codes, scales = x.new_empty((tokens, x.shape[1]), dtype=FP8), x.new_empty((groups, tokens), dtype=torch.float32)
     at_once, padded = _GROUPS_AT_ONCE if groups > 1 else 1, triton.next_power_of_2(group)
     kernels.to_fp8[tokens, triton.cdiv(groups, at_once)](
         x, codes, scales, len(x), tokens, groups, group, scale or 0.0, at_once, padded, scale is not None,
+        FRACTION_BITS if has_powers_of_2 else 0,
         num_warps=min(16, max(4, padded // 512)), **overlap.options(x.device),
     )  # fmt: skip
     return codes, scales

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import logging
 import re
 from collections.abc import Callable, Collection
 from functools import lru_cache
@@ -15,8 +16,12 @@ from kvrelay.frontend.text.chat import Chat
 from kvrelay.frontend.text.plain_text import PlainText
 from kvrelay.frontend.text.recognition import Overrides, recognise, turn_markers
 
+log = logging.getLogger(__name__)
+
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 """A model with none of these has no tokenizer."""
+_UNREAD_FILES = ("tiktoken.model", "tekken.json")
+"""Kimi's and Mistral's vocabularies, which only their makers' code reads."""
 
 Decode = Callable[[list[int]], str]
 
@@ -133,11 +138,16 @@ class NoTokenizer:
     dialect = Dialect("")
     plain_text = None
 
+    def __init__(self, unread_file: str | None = None) -> None:
+        self.lack = "this model has no tokenizer"
+        if unread_file:
+            self.lack += f" (its {unread_file} needs code that is never run: add a tokenizer.json made from it)"
+
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        raise RequestError("prompt", "this model has no tokenizer; send the prompt as token ids")
+        raise RequestError("prompt", f"{self.lack}; send the prompt as token ids")
 
     def render_chat(self, chat: Chat) -> str:
-        raise RequestError("messages", "this model has no tokenizer; send a prompt of token ids instead of messages")
+        raise RequestError("messages", f"{self.lack}; send a prompt of token ids instead of messages")
 
     def decode(self, tokens: list[int]) -> str:
         return ""
@@ -164,7 +174,11 @@ def load_tokenizer(folder: Path, overrides: Overrides | None = None) -> Tokenize
     if not has_tokenizer(folder):
         if overrides.template:
             raise ConfigError(f"a chat_template needs a tokenizer, and {folder} has none")
-        return NoTokenizer()
+        unread_file = next((name for name in _UNREAD_FILES if (folder / name).is_file()), None)
+        tokenizer = NoTokenizer(unread_file)
+        if unread_file:
+            log.warning("%s; until then it takes only token ids", tokenizer.lack)
+        return tokenizer
     try:
         return PretrainedTokenizer(folder, overrides)
     except ConfigError:

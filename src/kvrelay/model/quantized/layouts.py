@@ -78,7 +78,7 @@ def read_matrix(stored: Stored, scheme: Scheme, dtype: torch.dtype) -> Matrix:
         if block := scheme.group:
             shapes = [(ceil_div(stored.outputs, block), ceil_div(stored.inputs, block))]
         codes = stored.take("weight", FP8, (stored.outputs, stored.inputs))
-        return fp8_matrix(codes, stored.take(stored.name_among(_FP8_SCALES), None, *shapes), scheme.group)
+        return fp8_matrix(codes, stored.take(stored.name_among(_FP8_SCALES), None, *shapes).float(), scheme.group)
     groups = ceil_div(stored.inputs, scheme.group or stored.inputs)
     read = {"awq": _read_awq, "compressed": _read_compressed}.get(scheme.layout, _read_gptq)
     values, scales, zeros = read(stored, scheme, groups)
@@ -87,8 +87,10 @@ def read_matrix(stored: Stored, scheme: Scheme, dtype: torch.dtype) -> Matrix:
 
 
 def read_rounding(stored: Stored, scheme: Scheme) -> Rounding | None:
+    if not scheme.activations:
+        return None
     if scheme.activations != "static":
-        return Rounding(by_group=scheme.activations == "group") if scheme.activations else None
+        return Rounding(by_group=scheme.activations == "group", has_powers_of_2=scheme.has_powers_of_2)
     name = stored.name_among(_INPUT_SCALES)
     if not 0 < (scale := stored.take(name, None, ()).item()) < math.inf:
         raise ConfigError(f"{stored.prefix}{name} is {scale}")

@@ -108,7 +108,8 @@ def describe(model: nn.Module) -> dict[str, Any]:
 
 def depends_on_ranks(model: nn.Module) -> bool:
     """A token's one scale comes from the inputs that a rank has, so other shares round them in another way."""
-    return any(isinstance(each, QuantizedLinear) and each.rounding == Rounding() for each in model.modules())
+    roundings = (each.rounding for each in model.modules() if isinstance(each, QuantizedLinear))
+    return any(each and not each.by_group and each.scale is None for each in roundings)
 
 
 def join_quantized(linears: Sequence[Any]) -> QuantizedLinear | None:

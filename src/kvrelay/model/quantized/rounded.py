@@ -40,7 +40,7 @@ def quantize_layers(parent: nn.Module, scheme: Scheme, device: torch.device) -> 
 
 def rounding_of(scheme: Scheme) -> Rounding | None:
     scale = _DUMMY_INPUT_SCALE if scheme.activations == "static" else None
-    return Rounding(scheme.activations == "group", scale) if scheme.activations else None
+    return Rounding(scheme.activations == "group", scale, scheme.has_powers_of_2) if scheme.activations else None
 
 
 def round_matrix(weight: Tensor, scheme: Scheme, device: torch.device) -> Matrix:
