@@ -101,13 +101,13 @@ class Rig:
 
 
 def start_pool(options, stack):
+    alike = {"wait_for_pool": False, "layerwise_load": False}  # so that the stages follow one another
     if options.store == "folder":
         folder = stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm"))
-        return {"folder_store": {"path": folder, "max_size": options.segment_size, "wait_for_pool": False}}
+        return {"folder_store": {"path": folder, "max_size": options.segment_size, **alike}}
     master = Master(Path(stack.enter_context(tempfile.TemporaryDirectory())))
     stack.callback(master.stop)
-    store = {"pool": str(master.start().pool), "segment_size": options.segment_size, "wait_for_pool": False}
-    return {"mooncake_store": store}
+    return {"mooncake_store": {"pool": str(master.start().pool), "segment_size": options.segment_size, **alike}}
 
 
 def measure(options, stack):

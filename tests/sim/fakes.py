@@ -1,6 +1,8 @@
 """Memory and a store that deal in fingerprints. The KV of a token is a hash of all that came before it."""
 
 import math
+from collections import Counter
+from functools import partial
 from itertools import count
 
 from kvrelay.engine.scheduler.images import MAX_IMAGES
@@ -116,6 +118,48 @@ class FakeMover:
             self._memory[address][:] = [GARBAGE] * len(self._memory[address])
 
 
+class FakePieceMover(FakeMover):
+    """Copies land only when they are waited for or checked. Of a page's slots, each layer has every nth."""
+
+    def __init__(self, world, base, *arguments):
+        super().__init__(*arguments)
+        self._world, self._base, self._link = world, base, []
+        self.fault_rate = 0.0
+        """Beyond the store's."""
+        self.stages_spoiled = Counter()
+        """By the first layer that their first piece has."""
+
+    def queue_pieces(self, targets, sources, sizes):
+        """A batch may be refused halfway, and a source may be overwritten until its copy lands."""
+        pieces = list(zip(targets.tolist(), sources.tolist(), sizes.tolist(), strict=True))
+        self._link.append(pieces)
+        if self._fault():
+            raise RuntimeError("cannot copy pages")
+        return partial(self._land, pieces)
+
+    def load(self, refs, seeds, sources):
+        while self._link:
+            self._land(self._link[0])
+        return super().load(refs, seeds, sources)
+
+    def _fault(self):
+        return self._world.rng.random() < self.fault_rate + self._world.store.fault_rate
+
+    def _land(self, last):
+        spec = self._world.spec
+        while any(batch is last for batch in self._link):
+            for target, source, size in self._link.pop(0):
+                number, offset = divmod(target - self._base, spec.page_stride_bytes)
+                page, stored = self._page(number), self._memory[source - offset]
+                first, end = (at * spec.layers_per_page // spec.head_bytes for at in (offset, offset + size))
+                if self._fault():
+                    stored[:-1] = [GARBAGE] * spec.tokens_per_block
+                    self.stages_spoiled[first] += 1
+                for slot in range(spec.tokens_per_block):
+                    page[slot] = stored[slot] if first <= slot % spec.layers_per_page < end else page[slot]
+                page[-1] = stored[-1] if offset + size == spec.page_bytes else page[-1]
+
+
 class FakeStore:
     """Has every fault that Mooncake has, each with the chance `fault_rate`."""
 
@@ -129,12 +173,12 @@ class FakeStore:
         self._slots = count(_FIRST_SLOT, page_bytes)
 
     def delay(self):
-        return self._rng.choice((0.05, 1.0, 8.0)) if self._fault(0.2) else self.latency
+        return self._rng.choice((0.05, 1.0, 8.0)) if self.fault(0.2) else self.latency
 
     def contains(self, keys):
         self._maybe_break()
         self._lease(keys)
-        return [key in self.objects or self._fault() for key in keys]
+        return [key in self.objects or self.fault() for key in keys]
 
     def locate(self, keys):
         self._maybe_break()
@@ -144,7 +188,7 @@ class FakeStore:
     def find_mapped(self, keys, size):
         self._maybe_break()
         self._lease(keys)
-        return Mapped([self._map(key) if key in self.objects and not self._fault(0.1) else 0 for key in keys])
+        return Mapped([self._map(key) if key in self.objects and not self.fault(0.1) else 0 for key in keys])
 
     def read(self, keys, addresses, size):
         self.reads += len(keys)
@@ -175,27 +219,27 @@ class FakeStore:
     def _lease(self, keys):
         self._leased_until |= dict.fromkeys(self.objects.keys() & keys, self._loop.time() + LEASE_MS / 1000)
 
-    def _fault(self, share=1.0):
+    def fault(self, share=1.0):
         """`share` is small for faults that trip the breaker, or the pool would seldom be in use."""
         return self._rng.random() < self.fault_rate * share
 
     def _maybe_break(self):
         """A page vanishes, or gets another's bytes, or the call fails."""
-        if self.objects and self._fault():
+        if self.objects and self.fault():
             del self.objects[self._rng.choice(list(self.objects))]
-        if self.objects and self._fault():
+        if self.objects and self.fault():
             self.objects[self._rng.choice(list(self.objects))] = self._rng.choice(list(self.objects.values()))
-        if self._fault(0.1):
+        if self.fault(0.1):
             raise StoreError("unreachable")
 
     def _locate(self, key):
-        return Location(self._page_bytes - self._fault(0.2), peer=str(int(key[-1], 16) % 2 if self.fault_rate else 0))
+        return Location(self._page_bytes - self.fault(0.2), peer=str(int(key[-1], 16) % 2 if self.fault_rate else 0))
 
     def _map(self, key):
         """Its slot may be given to another page at any time."""
         address = next(self._slots)
         self._memory[address][:] = self.objects[key]
-        if self._fault():
+        if self.fault():
             other = list(self._rng.choice(list(self.objects.values())))
             self._loop.call_later(self._rng.choice((0, 0.001, 0.003)), self._memory.__setitem__, address, other)
         return address
@@ -208,14 +252,14 @@ class FakeStore:
         def arrive():
             self._memory[address][:] = content
 
-        if self._fault():
+        if self.fault():
             self._loop.call_later(self._rng.choice((0.001, 0.02, 1.0)), arrive)
             return Read.FAILED
         arrive()
         return Read.DONE
 
     def _write(self, page):
-        if self._fault():
+        if self.fault():
             return self._rng.choice((Write.NO_ROOM, Write.DECLINED, Write.FAILED))
         self.objects.setdefault(page.key, tuple(self._memory[page.address]))
         if len(self.objects) > self._capacity:

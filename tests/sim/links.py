@@ -79,10 +79,10 @@ class FakeTransport:
         def arrive():
             for copy in copies[::2]:  # the others are the checksums, which a fake page has within it
                 world.memory[copy.local][:] = world.memory[copy.remote]
-                if world.store._fault(0.5):
+                if world.store.fault(0.5):
                     world.memory[copy.local][0] = GARBAGE
 
-        if world.store._fault():
+        if world.store.fault():
             world.loop.call_later(world.rng.choice((0.001, 0.02, 1.0)), arrive)
             return False
         arrive()
@@ -90,5 +90,5 @@ class FakeTransport:
 
     async def _travel(self):
         await asyncio.sleep(self._world.store.delay())
-        if self._world.store._fault():
+        if self._world.store.fault():
             raise TransportError("unreachable")

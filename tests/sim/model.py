@@ -19,6 +19,8 @@ class FakeExecutor:
         self._drafted = {}
         """By request, what its last step with draws leaves on the device: see `Chunk.corrected`."""
         self.plans = []
+        self.loads = None
+        """A `LayerwiseCopy`, if the server makes such loads."""
         self.encoders = [FakeEncoder(world.loop, lambda: world.rng.choice((0, 0.003, 0.2, 3))) for _ in addresses]
         self.before_step = lambda: None
         """A step cannot run until every rank has come to it."""
@@ -28,6 +30,9 @@ class FakeExecutor:
         self.plans.append(plan)
         self._queue.append(_Step(self, plan))
         assert len(self._queue) <= 2
+        if self.loads and self.loads.is_under_way:
+            assert len(self._queue) == len(plan.chunks) == 1, "another request waits for a layer-wise load"
+            self._queue[-1].has_misread = not self._reads_right_by_layer(*plan.chunks)
         return self._queue[-1]
 
     def page(self, page, rank=0):
@@ -43,7 +48,7 @@ class FakeExecutor:
             for chunk in first.plan.chunks:
                 if chunk.fed_by is not None and self._world.traits.max_drafts:
                     chunk = result.corrected[chunk.request_id] = chunk.corrected(*self._drafted[chunk.request_id])
-                drawn = self._compute(chunk)
+                drawn = self._compute(chunk, first.has_misread)
                 result.tokens.extend(drawn)
                 if drawn and self._world.traits.max_drafts:
                     drafts = result.drafts[chunk.request_id] = self._draft(chunk, drawn)
@@ -58,12 +63,13 @@ class FakeExecutor:
         for (source, target, count, _), rank in product(plan.copies, ranks):
             self.page(target, rank)[:count] = self.page(source, rank)[:count]
 
-    def _compute(self, chunk):
+    def _compute(self, chunk, has_misread):
         """Anything wrong in what it reads spoils what it writes and what it draws, as in a real model."""
         truth = self._world.truths[chunk.request_id]
         tokens = list(chunk.tokens) if chunk.fed_by is None else [self._drawn[chunk.fed_by]]
         assert chunk.draws or chunk.next_token == truth.tokens[chunk.end], "a chunk looks ahead to the wrong token"
         is_right, drawn = self._reads_right(chunk, truth) and self._has_right_state(chunk, truth), []
+        is_right &= not has_misread
         for position, token in enumerate(tokens, chunk.start):
             is_right &= position + 1 < len(truth.tokens) and token == truth.tokens[position]
             self._write(chunk, position, truth if is_right else None)
@@ -85,13 +91,33 @@ class FakeExecutor:
             self.page(chunk.state.target[index], rank)[:size] = state
 
     def _reads_right(self, chunk, truth):
-        for group, rank in self._parts:
-            layers, pages = self._spec.groups[group], chunk.pages[group]
-            first = max(0, chunk.start - layers.window + 1) if layers.window else 0
-            for start, end in ((0, min(layers.sink_tokens, first)), (first, chunk.start)):
-                if start < end and self._read(pages, start, end, rank) != truth.slots(start, end, group, rank):
-                    return False
-        return True
+        return all(
+            self._read(chunk.pages[group], start, end, rank) == truth.slots(start, end, group, rank)
+            for group, rank in self._parts
+            for start, end in self._visible(chunk, group)
+        )
+
+    def _reads_right_by_layer(self, chunk):
+        """Each layer sees its own slots as they are once it has waited, whatever arrives later."""
+        spec, truth, is_right = self._spec, self._world.truths[chunk.request_id], True
+        layers = (
+            (layer, group, slot) for group, each in enumerate(spec.groups) for slot, layer in enumerate(each.layers)
+        )
+        for layer, group, slot in sorted(layers):
+            self.loads.wait_for(layer)
+            for position in (position for span in self._visible(chunk, group) for position in range(*span)):
+                if position % spec.tokens_per_block % spec.layers_per_page == slot:
+                    is_right &= self._read(chunk.pages[group], position, position + 1, 0) == [
+                        truth.slot(position, group, 0)
+                    ]
+        return is_right
+
+    def _visible(self, chunk, group):
+        layers = self._spec.groups[group]
+        first = max(0, chunk.start - layers.window + 1) if layers.window else 0
+        return [
+            (start, end) for start, end in ((0, min(layers.sink_tokens, first)), (first, chunk.start)) if start < end
+        ]
 
     def _read(self, pages, start, end, rank):
         size, slots = self._spec.tokens_per_block, []
@@ -119,6 +145,7 @@ class FakeExecutor:
 class _Step:
     def __init__(self, executor, plan):
         self._executor, self.plan, self.outcome = executor, plan, None
+        self.has_misread = False
 
     def is_done(self):
         return self._executor._is_done()

@@ -22,18 +22,23 @@ def simulate(seed):
     """Raises AssertionError on a violation. Gives counts of what happened, to show that the scenario bites."""
     rng = random.Random(seed)
     races = rng.random() < 0.2  # by chance alone, few loads would be both slow and of a kind that the model can share
-    spec = make_spec(rng.choice((1, 2, 4))) if races else _random_spec(rng)
+    spec = make_spec(rng.choice((1, 2, 4))) if races else _random_spec(rng, layers=1 + seed % 2 * 3)
     ranks, max_drafts = rng.choice((1, 2, 3) if races else (1, 1, 1, 2, 3)), rng.choice((0, 0, 0, 1, 3))
     if seed % 5 == 4:  # a hybrid model, which takes no draft head
         spec, max_drafts = spec.with_state(rng.randint(1, 3) * spec.head_bytes // 4), 0
     is_mapped = seed % 2 and not races
-    with World(spec, seed, rng.choice((20, 1000)) * ranks, ranks, max_drafts, _CONTEXT, is_mapped) as world:
+    store_pages = rng.choice((20, 1000)) * ranks
+    if by_layer := is_mapped and seed % 4 == 1:  # by chance alone, few loads would meet all conditions for that
+        ranks, store_pages = 1, 1000
+    with World(spec, seed, store_pages, ranks, max_drafts, _CONTEXT, is_mapped) as world:
         loses_reports = rng.random() < 0.1
         transceiver = {"kv_transfer_timeout_ms": rng.choice((30, 500, 60000))} if rng.random() < 0.3 else None
         connectors = rng.choice((("pool", "pool"),) * 4 + (("pool", None), ("tiers", None), ("tiers", "tiers")))
-        connectors = ("pool", "pool") if races else connectors
+        connectors = ("pool", "pool") if races or by_layer else connectors
         meddlers = [_Meddler(_random_server(world, rng, kind, transceiver), rng, loses_reports) for kind in connectors]
         world.servers[0].generate_all([world.prompt(28) for _ in range(4)], max_tokens=2)  # something to hit
+        if world.servers[0].executor.loads:
+            _hit_alone(world, rng)
         world.store.fault_rate = rng.choice((0, 0, 0.02, 0.05, 0.15))
         world.store.latency = rng.choice((0.0002, 0.0002, 0.0002, 0.005, 0.03))
         for server in world.servers if races else ():
@@ -47,13 +52,13 @@ def simulate(seed):
         return sum((_judge(meddler, cancelled) for meddler in meddlers), Counter())
 
 
-def _random_spec(rng):
+def _random_spec(rng, layers):
     def sliding():
         return rng.randint(2, 14), rng.choice((0, 0, 3))
 
     full = (None, 0)
     shapes = ([full], [full], [sliding()], [sliding(), full], [full, sliding(), sliding()])
-    return make_spec(rng.choice((1, 2, 4, 4, 5)), rng.choice(shapes))
+    return make_spec(rng.choice((1, 2, 4, 4, 5)), rng.choice(shapes), layers)
 
 
 def _random_server(world, rng, connector, transceiver):
@@ -101,6 +106,16 @@ def _slow_down_reads(server, rng):
 async def _read_slowly(read, seconds_a_page, peer, keys, *rest):
     await asyncio.sleep(seconds_a_page * len(keys))
     return await read(peer, keys, *rest)
+
+
+def _hit_alone(world, rng):
+    """In traffic, few hits would find their server idle, and so be loaded layer by layer."""
+    server = world.servers[0]
+    server.connector.worker._mover.fault_rate = 0.05
+    for earlier in list(world.truths.values()):
+        server.engine.reset_cache()
+        server.generate(earlier.request.prompt[: rng.choice((9, 17, 28))], max_tokens=2)
+    server.connector.worker._mover.fault_rate = 0
 
 
 def _run_traffic(world, rng, hands_off):
@@ -183,6 +198,11 @@ def _judge(meddler, cancelled):
     counts.update(rejected=server.metric("pool_pages_rejected_total"), shed=server.metric("pool_pages_shed_total"))
     counts.update(trims=server.trims, loads_on_ranks=bool(server.followers) * server.metric("pool_pages_loaded_total"))
     counts.update(read_in_place=server.metric("pool_pages_read_directly_total"))
+    if server.executor.loads:
+        counts.update(loaded_by_layer=server.metric("pool_pages_loaded_by_layer_total"))
+        counts.update(
+            {f"spoiled_at_layer_{n}": each for n, each in server.connector.worker._mover.stages_spoiled.items()}
+        )
     counts.update(trims_on_ranks=bool(server.followers) * server.trims, images=len(server.executor.encoders[0].begun))
     counts.update(
         open_ended_preemptions=meddler.preempted.count(None), hybrid_preemptions=has_state * len(meddler.preempted)

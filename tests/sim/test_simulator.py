@@ -11,8 +11,9 @@ from kvrelay.engine.parallel import tensor_parallel
 from kvrelay.engine.parallel.trims import Agreement
 from kvrelay.engine.scheduler.handoffs import Handoffs
 from kvrelay.engine.scheduler.images import Images
-from kvrelay.engine.scheduler.loads import Loads
+from kvrelay.engine.scheduler.loads import Loads, Resumption
 from kvrelay.engine.scheduler.saves import Saves
+from kvrelay.pool.layerwise import LayerwiseCopy
 from tests.sim.scenario import simulate
 
 SEEDS = range(200)
@@ -25,6 +26,7 @@ def test_no_seed_violates_an_invariant():
     events |= {"draft_tokens_accepted", "handoff_pages_received", "handoff_failures", "handoffs_expired"}
     events |= {"deleted_pages", "looked_up_tokens", "trims_on_ranks", "images", "open_ended_preemptions"}
     events |= {"tokens_from_pooled_snapshots", "hybrid_preemptions", "read_in_place"}
+    events |= {"loaded_by_layer", *(f"spoiled_at_layer_{layer}" for layer in range(4))}
     assert events <= set(totals)
     assert totals["draft_tokens_accepted"] < totals["draft_tokens_proposed"]
 
@@ -115,6 +117,30 @@ def take_a_snapshot_from_the_middle_of_a_block(patch):
     return "published with wrong content|saved with other content"
 
 
+def read_a_layer_before_it_arrives(patch):
+    wait_for = LayerwiseCopy.wait_for
+    patch.setattr(LayerwiseCopy, "wait_for", lambda self, layer: wait_for(self, layer - 1))
+    patch.setattr(LayerwiseCopy, "wait_for_all", lambda self: wait_for(self, 1000))
+    return "published with wrong content|saved with other content|wrong answer"
+
+
+def trust_the_check_of_a_copy_that_was_not_waited_for(patch):
+    end = LayerwiseCopy.end
+    patch.setattr(LayerwiseCopy, "end", lambda self: end(self) or True)
+    return "published with wrong content|saved with other content|wrong answer"
+
+
+def keep_a_step_whose_layers_failed(patch):
+    resume = Resumption._resume
+
+    def resume_as_if_whole(self, load, arrived, report):
+        is_by_layer = load.reservation.request.is_alone and not load.reservation.is_async
+        resume(self, load, list(load.owed()) if is_by_layer else arrived, report)
+
+    patch.setattr(Resumption, "_resume", resume_as_if_whole)
+    return "published with wrong content|saved with other content|wrong answer"
+
+
 @pytest.mark.parametrize(
     "plant",
     [
@@ -127,6 +153,9 @@ def take_a_snapshot_from_the_middle_of_a_block(patch):
         run_ahead_of_the_encoder,
         let_go_of_pages_before_their_hand_off,
         take_a_snapshot_from_the_middle_of_a_block,
+        read_a_layer_before_it_arrives,
+        trust_the_check_of_a_copy_that_was_not_waited_for,
+        keep_a_step_whose_layers_failed,
     ],
 )
 def test_a_planted_bug_is_caught(plant, monkeypatch):

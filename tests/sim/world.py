@@ -23,21 +23,25 @@ from kvrelay.engine.scheduler.scheduler import Scheduler
 from kvrelay.pool.config import PoolConfig
 from kvrelay.pool.connection import Connection
 from kvrelay.pool.keys import KeySpace, checksum_seed
+from kvrelay.pool.layerwise import plan_stages
 from kvrelay.pool.memory import Device, no_pinning
 from kvrelay.pool.scheduler import PoolScheduler
 from kvrelay.pool.shards import seed_from
 from kvrelay.pool.steering import PoolSteering
 from kvrelay.pool.worker import PoolWorker
 from tests.sim.clock import VirtualBackground, VirtualLoop
-from tests.sim.fakes import IMAGE_TOKEN, VOCAB, FakeMover, FakeStore, Memory, Truth
+from tests.sim.fakes import IMAGE_TOKEN, VOCAB, FakePieceMover, FakeStore, Memory, Truth
 from tests.sim.links import FakeLink, FakeTransport, StandIn, fake_signer
 from tests.sim.model import FakeExecutor
 from tests.support.engines import Answer, Driver
 
 
-def make_spec(block=4, groups=((None, 0),)):
-    """`groups` are (window, sink tokens)."""
-    return CacheSpec(tuple(LayerGroup((i,), *group) for i, group in enumerate(groups)), block, 1, 2, "float32")
+def make_spec(block=4, groups=((None, 0),), layers=1):
+    """`groups` are (window, sink tokens). Each has `layers`, and they take turns."""
+    numbers = [tuple(range(index, layers * len(groups), len(groups))) for index in range(len(groups))]
+    return CacheSpec(
+        tuple(LayerGroup(own, *group) for own, group in zip(numbers, groups, strict=True)), block, 1, 2, "float32"
+    )
 
 
 class World:
@@ -119,6 +123,8 @@ class SimServer(Driver):
             TicketIssuer(fake_signer(), [each.endpoint for each in handoff_workers], 60) if handoff_workers else None
         )
         self.connector, handoff_worker = next(iter(self.connectors), None), next(iter(handoff_workers), None)
+        if world.is_mapped and connector == "pool" and size == 1 and (stages := plan_stages(spec)):
+            self.executor.loads = self.connector.worker.load_by_layer(self._layouts[0], stages)
         self.followers, executor, encoder = [], self.executor, self.executor.encoders[0]
         if size > 1:
             executor, encoder, self.connector, handoff_worker = self._add_followers(handoff_workers)
@@ -160,7 +166,9 @@ class SimServer(Driver):
 
     def _device(self, rank):
         world = self.world
-        mover = FakeMover(
+        mover = FakePieceMover(
+            world,
+            self._layouts[rank].region.address,
             partial(self.executor.page, rank=rank),
             world.memory,
             world.expected_by_seed,

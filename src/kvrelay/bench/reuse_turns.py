@@ -23,6 +23,7 @@ LINES: Lines = {
     "tokens cached, other server": ("remote_cached_tokens", number),
     "tokens cached, local": ("local_cached_tokens", number),
     "read in place": ("in_place_share", percent),
+    "loaded layer by layer": ("by_layer_share", percent),
     "other server / copy floor": ("remote_hit_over_copy_floor", ratio),
     "other server / local hit": ("remote_hit_over_local_hit", ratio),
 }
@@ -57,6 +58,8 @@ class TurnTrial:
     local_cached_tokens: int
     in_place_share: float | None
     """Of the pages that were loaded, those copied straight from the pool's memory."""
+    by_layer_share: float | None
+    """And those that arrived while the model computed."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -70,6 +73,7 @@ class TurnRow:
     remote_cached_tokens: int
     local_cached_tokens: int
     in_place_share: float | None
+    by_layer_share: float | None
     remote_hit_over_copy_floor: float
     remote_hit_over_local_hit: float
     trials: list[TurnTrial]
@@ -82,6 +86,7 @@ class TurnRow:
     def of(cls, turn: Turn, trials: list[TurnTrial], copy_floor_s: float) -> Self:
         remote_s, local_s = median(each.remote_hit_s for each in trials), median(each.local_hit_s for each in trials)
         shares = [each.in_place_share for each in trials if each.in_place_share is not None]
+        by_layer = [each.by_layer_share for each in trials if each.by_layer_share is not None]
         return cls(
             **turn._asdict(),
             remote_hit_s=remote_s,
@@ -90,6 +95,7 @@ class TurnRow:
             remote_cached_tokens=min(each.remote_cached_tokens for each in trials),
             local_cached_tokens=min(each.local_cached_tokens for each in trials),
             in_place_share=min(shares, default=None),
+            by_layer_share=min(by_layer, default=None),
             remote_hit_over_copy_floor=remote_s / copy_floor_s,
             remote_hit_over_local_hit=remote_s / local_s,
             trials=trials,
@@ -109,7 +115,7 @@ class Turns:
         self._put_only_in_pool(turn)
         before = self._pages_loaded()
         remote = self._ask(turn)
-        loaded, in_place = (now - then for now, then in zip(self._pages_loaded(), before, strict=True))
+        loaded, in_place, by_layer = (now - then for now, then in zip(self._pages_loaded(), before, strict=True))
         local = self._ask(turn)
         return TurnTrial(
             remote_hit_s=_until_all_have_begun(remote),
@@ -117,6 +123,7 @@ class Turns:
             remote_cached_tokens=min(reply.cached_from("pool") for reply in remote),
             local_cached_tokens=min(reply.cached_from("device") for reply in local),
             in_place_share=in_place / loaded if loaded else None,
+            by_layer_share=by_layer / loaded if loaded else None,
         )
 
     def _put_only_in_pool(self, turn: Turn) -> None:
@@ -138,9 +145,9 @@ class Turns:
         self._second.wait_for_saves()
         return replies
 
-    def _pages_loaded(self) -> tuple[float, float]:
+    def _pages_loaded(self) -> list[float]:
         metrics = self._second.metrics() if self._second.engine else {}
-        return metrics.get("pool_pages_loaded_total", 0), metrics.get("pool_pages_read_directly_total", 0)
+        return [metrics.get(f"pool_pages_{how}_total", 0) for how in ("loaded", "read_directly", "loaded_by_layer")]
 
     def _tokens(self, length: int) -> Tokens:
         return self._prompts.tokens(length, "turn", next(self._numbers))

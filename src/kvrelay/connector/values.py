@@ -70,6 +70,8 @@ class ConnectorRequest:
     """Which of its tokens the request asks to be kept."""
     tenant: str | None = None
     """As in its `PageSave`s, whose pages may not be found without it."""
+    is_alone: bool = False
+    """No other request runs, loads or waits, so a synchronous load holds up nobody."""
 
     def longest_prefix(self, is_stored: HasPage) -> int:
         """The tokens that the store and the device cache can serve between them, in every layer group."""

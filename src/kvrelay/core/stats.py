@@ -33,6 +33,7 @@ METRICS = {
     "pool_pages_saved_total": "Pages stored in the pool",
     "pool_pages_loaded_total": "Pages loaded from the pool and verified",
     "pool_pages_read_directly_total": "Loaded pages that came straight from a segment on this host",
+    "pool_pages_loaded_by_layer_total": "Loaded pages that arrived layer by layer, while the model computed",
     "pool_pages_rejected_total": "Pages that failed the check of their size or checksum",
     "pool_pages_shed_total": "Pages not saved, so that serving could go on",
     "pool_bytes_saved_total": "Bytes stored in the pool",

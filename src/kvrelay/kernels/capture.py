@@ -19,6 +19,12 @@ def outside_graphs(call: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
     return recorder.leave_gap(call, tensor) if recorder else call(tensor)
 
 
+def between_graphs(call: Callable[[], object]) -> None:
+    """The same for a call that touches no tensor."""
+    recorder = _recorder.get()
+    recorder.cut(call) if recorder else call()
+
+
 class Recorder:
     """Its recordings share their working memory, so what one gives holds until the next is replayed."""
 
@@ -50,10 +56,13 @@ class Recorder:
         if (key := (tensor.shape, tensor.dtype)) not in self._exchanged:
             self._exchanged[key] = tensor.new_empty(tensor.shape)
         exchanged = self._exchanged[key].copy_(tensor)
-        self._end()
-        self._pieces.append(partial(_call_in_place, call, exchanged))
-        self._begin()
+        self.cut(partial(_call_in_place, call, exchanged))
         return exchanged.clone()
+
+    def cut(self, call: Callable[[], object]) -> None:
+        self._end()
+        self._pieces.append(call)
+        self._begin()
 
     def _begin(self) -> None:
         self._graph = torch.cuda.CUDAGraph()

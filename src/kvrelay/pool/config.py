@@ -20,6 +20,7 @@ class PoolConfig(Section):
     staging_buffer_bytes: SizeOrAuto = "auto"
     async_load: bool = True
     async_load_workers: Annotated[int, Field(ge=1, le=16)] = 2
+    layerwise_load: bool | Literal["auto"] = "auto"
     load_timeout_ms: PositiveInt = 2000
     wait_for_pool: bool = False
     """Never compute or shed a page because that is sooner. Only `load_timeout_ms` ends a wait."""

@@ -65,6 +65,8 @@ class Connection:
         """Those under way in this process, by reservation. Only they can hand blocks over to the model."""
         self.find_mapped: FindMapped | None = None
         """Of a store whose pages this process may be able to read in place."""
+        self.loads_by_layer = False
+        """Whether the worker in this process can copy a load while the model computes on it."""
         self.located: dict[int, Located] = {}
         """By request, from the half that decides to the worker in this process, for a load that is about to begin."""
         self.description = ""

@@ -28,6 +28,8 @@ class Located(NamedTuple):
     keys: Sequence[str]
     addresses: Sequence[int]
     anchor: object
+    by_layer: bool = False
+    """They are copied while the request's first step runs, which leaves the loader only their check."""
 
 
 def _batches(pages: tuple[PageRef, ...], size: int) -> list[tuple[PageRef, ...]]:
@@ -55,12 +57,18 @@ class LoadState:
         self.rejected: list[str] = []
         self.is_store_at_fault = False
         self.is_skipped = False
+        self.is_spoiled = False
+        """Some copy of a layer-wise load was not waited for, so the step may have read other bytes than the check."""
         self.checks: list[asyncio.Task[None]] = []
         self.has_ended = asyncio.Event()
 
     @property
     def is_complete(self) -> bool:
         return self._has_all(self.load.pages)
+
+    @property
+    def by_layer(self) -> bool:
+        return self.located is not None and self.located.by_layer
 
     def next_to_locate(self) -> list[PageRef]:
         while self._batches:

@@ -61,7 +61,8 @@ class Loader:
 
         A small part gets the link going. The lanes share the rest, so one part is checked while the next is copied.
         """
-        count, first = len(state.load.pages), self._batch_size
+        count = len(state.load.pages)
+        first = count if state.by_layer else self._batch_size
         edges = [0, *range(first, count, max(first, ceil_div(count - first, self._lanes))), count]
         await asyncio.gather(*(self._copy_part(state, slice(*part)) for part in pairwise(edges)))
         state.end_lanes()
@@ -71,7 +72,7 @@ class Loader:
         refs, keys, sources = state.load.pages[part], state.located.keys[part], state.located.addresses[part]
 
         def copy() -> list[bool]:
-            return self._context.mover.load(refs, [*map(checksum_seed, keys)], sources)
+            return self._context.mover.load(refs, [*map(checksum_seed, keys)], None if state.by_layer else sources)
 
         try:
             with self._client.counters.timing("verify"):
@@ -79,7 +80,10 @@ class Loader:
         except Exception:  # the load must still be reported, or it would hold its pages for ever
             log.exception("a load failed")
             return
+        if state.is_spoiled:
+            return
         state.arrived.update(compress(refs, passed))
+        self._client.counters.add("pages_loaded_by_layer", state.by_layer * sum(passed))
         self._client.counters.add("pages_read_directly", sum(passed))
         for index in (index for index, is_good in enumerate(passed) if not is_good):
             self._reject(refs[index], keys[index], state)

@@ -82,6 +82,10 @@ class Lookups:
         lookup.is_overdue = client.index_lag >= seconds or client.now() - lookup.asked_at > max(seconds, client.timeout)
         return lookup.is_overdue
 
+    def is_located(self, request: ConnectorRequest) -> bool:
+        """Whether every stored page of a request that has its answer can be read in place."""
+        return self._lookups[request.request_id].located is not None
+
     def located(self, request: ConnectorRequest, refs: Sequence[PageRef]) -> Located | None:
         """Where these stored pages are, if all can be read in place."""
         lookup = self._lookups.get(request.request_id)

@@ -64,6 +64,8 @@ class Device:
     pinner: Pinner
     auto_staging_bytes: int
     is_host: bool = True
+    least_piece_bytes: int | None = None
+    """Of a copy that keeps the link full beside the model's work. None if copying beside it gains nothing."""
 
 
 def no_pinning(address: int, size: int) -> Callable[[], None]:

@@ -39,14 +39,15 @@ class PoolScheduler(KvCacheConnectorScheduler):
             return NO_OFFER if self.lookups.is_overdue(request, patience) else ASK_AGAIN
         end = request.longest_prefix(lambda group, block: (group, block) in stored) if stored else 0
         seen = _kv_prefix(request, stored) if request.spec.state_groups else 0
-        return Offer(max(0, end - num_computed_tokens), self._config.async_load, seen)
+        is_async = self._config.async_load and not self._goes_by_layer(request)
+        return Offer(max(0, end - num_computed_tokens), is_async, seen)
 
     def release_prefix_reservation(self, request: ConnectorRequest, reservation_id: int, start: int, end: int) -> None:
         """A lease cannot be given back. It lapses once it is no longer renewed."""
 
     def update_state_after_alloc(self, request: ConnectorRequest, pages: Sequence[PageRef]) -> None:
         if located := self.lookups.located(request, pages):
-            self._connection.located[request.request_id] = located
+            self._connection.located[request.request_id] = located._replace(by_layer=self._goes_by_layer(request))
         self.lookups.forget(request)
 
     def trim_prefix_load(self, reservation_id: int, max_tokens: int) -> int:
@@ -73,6 +74,10 @@ class PoolScheduler(KvCacheConnectorScheduler):
             self._renewals.append(
                 UsedPrefix(tuple(request.block_hashes), request.max_tokens, request.retention, request.tenant)
             )
+
+    def _goes_by_layer(self, request: ConnectorRequest) -> bool:
+        """A step that waits for its pages would hold up every other request, and must not depend on a peer."""
+        return self._connection.loads_by_layer and request.is_alone and self.lookups.is_located(request)
 
 
 def _kv_prefix(request: ConnectorRequest, stored: Stored) -> int:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 
@@ -13,6 +13,7 @@ from kvrelay.errors import ConfigError
 from kvrelay.pool.background import drain
 from kvrelay.pool.connection import Connection
 from kvrelay.pool.context import TransferContext
+from kvrelay.pool.layerwise import LayerwiseCopy, PieceMover
 from kvrelay.pool.load_state import LoadState
 from kvrelay.pool.loader import Loader
 from kvrelay.pool.memory import Device, HostMemory, Layout, Staging
@@ -38,6 +39,9 @@ class PoolWorker(KvCacheConnectorWorker):
         self._let_go: deque[int] = deque()
         self._loader: Loader | None = None
         self._saver: Saver | None = None
+        self._layerwise: LayerwiseCopy | None = None
+        self._in_step: LoadState | None = None
+        """The layer-wise load of the step that is being launched."""
         # Each pair is a count of work begun, kept by the engine's thread, and of work ended, kept by the loop.
         self._saves_begun = 0
         self._renewals_begun = self._renewals_ended = 0
@@ -49,7 +53,8 @@ class PoolWorker(KvCacheConnectorWorker):
         self._memory = HostMemory.allocate(count * stride, self._device.pinner)
         self._connection.store.register(self._memory.address, self._memory.size)
         cells = range(self._memory.address, self._memory.address + self._memory.size, stride)
-        mover, per_call = self._device.mover(layout), max(1, min(config.transfer_batch_size, _BYTES_PER_CALL // stride))
+        mover = self._mover = self._device.mover(layout)
+        per_call = max(1, min(config.transfer_batch_size, _BYTES_PER_CALL // stride))
         # Half each, so that saves stuck in the store cannot starve loads.
         loading, saving = (
             TransferContext(
@@ -61,6 +66,12 @@ class PoolWorker(KvCacheConnectorWorker):
             loading, config.async_load_workers, config.transfer_batch_size, is_patient=config.wait_for_pool
         )
         self._saver = Saver(saving, self._let_go.extend, is_patient=config.wait_for_pool)
+
+    def load_by_layer(self, layout: KvCacheLayout, stages: Sequence[int]) -> LayerwiseCopy:
+        """From now on, each step must wait for the result before it reads a layer's pages."""
+        assert isinstance(self._mover, PieceMover)
+        self._layerwise, self._connection.loads_by_layer = LayerwiseCopy(layout, self._mover, stages), True
+        return self._layerwise
 
     def start_load_kv(self, meta: PoolOrders, wait_for_device: Callable[[], object] | None = None) -> None:
         """An engine whose device may still be working on these pages gives a call that blocks until it is done.
@@ -79,8 +90,16 @@ class PoolWorker(KvCacheConnectorWorker):
         if meta.saves or meta.blocking_saves or renewals:
             self._background.start(self._save(meta, renewals, ready))
         for load, ended in loads:
-            if not load.is_async:
+            if ended and not load.is_async:
                 self._background.wait(ended)
+
+    def wait_for_save(self) -> None:
+        """A layer-wise load is checked now. If its verdict is late or bad, the engine throws the step away."""
+        state, self._in_step = self._in_step, None
+        if state and self._layerwise and self._loader:
+            state.is_spoiled = not self._layerwise.end()
+            self._background.start(self._load(self._loader, state, None))
+            self._background.wait(self._background.start(self._await_verdict(state)))
 
     def trim_load(self, reservation_id: int, at_least: int, max_tokens: int) -> int | None:
         """One rank's part of `trim_prefix_load`. It also gives up what another rank has, which ends at `at_least`.
@@ -137,11 +156,21 @@ class PoolWorker(KvCacheConnectorWorker):
     async def _call_off_the_loop(self, call: Callable[[], object]) -> None:
         await self._background.copy(call)
 
-    def _start_load(self, load: PrefixLoad, ready: Future[None] | None) -> Future[None]:
+    def _start_load(self, load: PrefixLoad, ready: Future[None] | None) -> Future[None] | None:
         assert self._loader is not None
         located = self._connection.located.pop(load.request_id, None)
         state = self._connection.loads[load.reservation_id] = self._loader.prepare(load, located)
-        return self._background.start(self._load(self._loader, state, ready))
+        if not (located and located.by_layer and self._layerwise):
+            return self._background.start(self._load(self._loader, state, ready))
+        self._layerwise.begin(load.pages, located.addresses)
+        self._in_step = state
+        return None
+
+    async def _await_verdict(self, state: LoadState) -> None:
+        """`_load` waits for the same event and wakes first, so a load that went well is reported by the end of this."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self.client.timeout):
+                await state.has_ended.wait()
 
     async def _load(self, loader: Loader, state: LoadState, ready: Future[None] | None) -> None:
         self._reports.append(await loader.load(state) if await _has_ended_well(ready) else state.report())

@@ -31,6 +31,20 @@ def test_pages_go_there_and_back_and_touch_nothing_else(one_by_one, pinned, size
     assert pages.count_nonzero() == sent.numel()
 
 
+def test_more_pieces_than_fit_in_a_batch_keep_their_own_sizes():
+    from kvrelay.pool.transfer import cuda
+
+    sent, stream = torch.randint(1, 256, (2500, 64), dtype=torch.uint8, pin_memory=True), torch.cuda.Stream()
+    rows, sizes = torch.zeros_like(sent, device="cuda"), torch.randint(1, 65, (len(sent),))
+    offsets = 64 * torch.arange(len(sent)).numpy()
+    torch.cuda.synchronize()
+
+    cuda.queue_copies(rows.data_ptr() + offsets, sent.data_ptr() + offsets, sizes.numpy(), stream)
+    stream.synchronize()
+
+    assert torch.equal(rows.cpu(), sent * (torch.arange(64) < sizes[:, None]))
+
+
 def test_memory_is_pinned_and_let_go_while_the_engine_captures_a_graph():
     from kvrelay.pool.transfer import cuda
 

@@ -20,16 +20,20 @@ from kvrelay.engine.sampling.sampler import Sampler
 from kvrelay.kernels.paged import upload
 from kvrelay.kernels.paged_state import StepState
 from kvrelay.model.paged_model import Attend, Inserts, PagedModel
+from kvrelay.pool.layerwise import LayerwiseCopy
 
 _SCORED_ROWS = 128
 """Of a prompt, at a time, since each row's logits are as long as the vocabulary."""
 
 
 class ModelExecutor:
-    def __init__(self, model: PagedModel, memory: KvMemory, max_batch_size: int, max_num_tokens: int) -> None:
+    def __init__(
+        self, model: PagedModel, memory: KvMemory, max_batch_size: int, max_num_tokens: int, stages: Sequence[int] = ()
+    ) -> None:
+        """`stages` are those of layer-wise loads, if there are to be any."""
         self.model, self.memory = model, memory
         max_draws = max_batch_size * (1 + model.max_drafts)
-        self._runner = Runner(self._forward, memory, max_draws)
+        self._runner = Runner(self._forward, memory, max_draws, stages)
         self._drafter = Drafter(model, memory, max_draws, max_num_tokens) if model.max_drafts else None
         self._runners = [self._runner, *([self._drafter.runner] if self._drafter else [])]
         self._sampler = Sampler(max_batch_size, model.max_drafts, model.config.vocab_size, model.device)
@@ -46,6 +50,9 @@ class ModelExecutor:
 
     def follow_grammars(self, compiler: Compiler, max_matchers: int) -> None:
         self._matchers = Matchers(compiler, max_matchers, pins_memory=self.model.device.type == "cuda")
+
+    def follow_loads(self, loads: LayerwiseCopy) -> None:
+        self._runner.loads = loads
 
     def call_for_each_layer(self, hooks: LayerHooks) -> None:
         self._has_hooks = True

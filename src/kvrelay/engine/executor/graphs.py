@@ -36,6 +36,8 @@ class Shape(NamedTuple):
     prefill_tokens: int = 0
     is_uneven: bool = True
     """Graphs for uneven contexts suit even ones too, and are a few percent slower there."""
+    by_layer: bool = False
+    """It is cut wherever a layer-wise load has to be waited for. Such a step has one chunk."""
 
 
 class _Graph(NamedTuple):
@@ -47,8 +49,15 @@ class StepGraphs:
     """One graph for each of a few sizes. They share their inputs and their working memory."""
 
     def __init__(
-        self, forward: Callable[[StepInputs], StepOutputs], memory: KvMemory, max_batch_size: int, max_seq_len: int
+        self,
+        forward: Callable[[StepInputs, bool], StepOutputs],
+        memory: KvMemory,
+        max_batch_size: int,
+        max_seq_len: int,
+        *,
+        loads_by_layer: bool = False,
     ) -> None:
+        """`forward` is also given its shape's `by_layer`."""
         self._forward, self._scratch, spec = forward, memory.scratch_chunk, memory.spec
         self._idle_decode = memory.scratch_chunk()
         self._batch_sizes = _BATCH_SIZES[: bisect_left(_BATCH_SIZES, max_batch_size) + 1]
@@ -62,20 +71,29 @@ class StepGraphs:
         prefill_sizes = () if self._has_state else _PREFILL_SIZES
         shapes = [*starmap(Shape, product(self._companions, prefill_sizes)), *map(Shape, self._batch_sizes)]
         shapes += [Shape(size, is_uneven=False) for size in self._batch_sizes if size >= _LEAST_EVEN]
+        if loads_by_layer:
+            shapes += [Shape(1, by_layer=True), *(Shape(0, size, by_layer=True) for size in prefill_sizes)]
         self._graphs: dict[Hashable, _Graph] = {
             shape: self._capture(shape) for shape in sorted(shapes, key=sum, reverse=True)
         }
 
-    def pack(self, chunks: Sequence[Chunk]) -> PackedStep | None:
+    def pack(self, chunks: Sequence[Chunk], *, by_layer: bool = False) -> PackedStep | None:
         """The step, padded for a graph. None if none fits."""
         if any(chunk.images for chunk in chunks):
             return None
         several = [chunk for chunk in chunks if len(chunk.tokens) > 1]
         if several and self._has_state:  # a recurrence can neither be padded nor pass as decodes
             return None
+        if by_layer:
+            return self._cut_for_a_load(self._with_a_prefill(chunks, several) or self._as_decodes(chunks, several))
         if len(several) == 1 and len(several[0].tokens) * several[0].end > _MAX_KEYS_READ_AGAIN:
             return self._with_a_prefill(chunks, several) or self._as_decodes(chunks, several)
         return self._as_decodes(chunks, several) or self._with_a_prefill(chunks, several)
+
+    def _cut_for_a_load(self, step: PackedStep | None) -> PackedStep | None:
+        if step and isinstance(step.graph, Shape) and (shape := step.graph._replace(by_layer=True)) in self._graphs:
+            return replace(step, graph=shape)
+        return None
 
     def _as_decodes(self, chunks: Sequence[Chunk], several: list[Chunk]) -> PackedStep | None:
         lengths = [len(chunk.tokens) for chunk in several]
@@ -105,13 +123,13 @@ class StepGraphs:
         return outputs
 
     def _capture(self, shape: Shape) -> _Graph:
-        decodes, prefill_tokens, is_uneven = shape
+        decodes, prefill_tokens, is_uneven, by_layer = shape
         step = pack([*[self._idle_decode] * decodes, *([self._scratch(prefill_tokens)] if prefill_tokens else [])])
         self._load(step)
         spans, size = step.spans, PER_TOKEN_FIELDS * step.num_tokens + self._table_size
         inputs = unpack(self._buffer[:size], spans, self._num_groups)
         inputs = replace(inputs, batch=replace(inputs.batch, ends_in_padding=prefill_tokens > 0, is_uneven=is_uneven))
-        return _Graph(*self._recorder.record(lambda: self._forward(inputs)))
+        return _Graph(*self._recorder.record(lambda: self._forward(inputs, by_layer)))
 
     def _load(self, step: PackedStep) -> None:
         self._buffer[: len(step.buffer)].copy_(step.buffer.pin_memory(), non_blocking=True)

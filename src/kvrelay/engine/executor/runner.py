@@ -1,6 +1,7 @@
 """Puts chunks through a model: by a CUDA graph where one fits, and kernel by kernel where none does."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -12,9 +13,11 @@ from kvrelay.engine.executor.inputs import NOT_FED, PackedStep, StepInputs, Step
 from kvrelay.engine.executor.memory import KvMemory
 from kvrelay.kernels.attention_cpu import CpuAttention
 from kvrelay.kernels.attention_images import ImageAttention
+from kvrelay.kernels.capture import between_graphs
 from kvrelay.kernels.latent import TorchLatentAttention
 from kvrelay.kernels.paged import FlatBatch, PagedAttention, Scoring, Span, upload
 from kvrelay.model.paged_model import Attend
+from kvrelay.pool.layerwise import LayerwiseCopy
 
 Forward = Callable[[Tensor, StepInputs, Attend], Tensor]
 """From (tokens, inputs, attend) to [tokens, width]."""
@@ -27,7 +30,10 @@ class LayerHooks(Protocol):
 
 
 class Runner:
-    def __init__(self, forward: Forward, memory: KvMemory, max_draws: int) -> None:
+    def __init__(self, forward: Forward, memory: KvMemory, max_draws: int, stages: Sequence[int] = ()) -> None:
+        """`stages` are the layers before which a step waits for a layer-wise load."""
+        self._stages = stages
+        self.loads: LayerwiseCopy | None = None
         self._model_forward, self._memory, self._device = forward, memory, memory.pages.device
         self._attention = _attention_for(self._device, is_latent=memory.spec.is_latent)
         self._hooks: LayerHooks | None = None
@@ -36,28 +42,44 @@ class Runner:
         """The last run's tokens. The next takes them from here, so it can be queued before they exist."""
 
     def capture_graphs(self, max_seq_len: int) -> None:
-        self._graphs = StepGraphs(self._forward, self._memory, len(self.drawn), max_seq_len)
+        self._graphs = StepGraphs(
+            self._forward, self._memory, len(self.drawn), max_seq_len, loads_by_layer=bool(self._stages)
+        )
 
     def call_for_each_layer(self, hooks: LayerHooks) -> None:
         """A graph's replay runs no Python, so the graphs go."""
         self._hooks, self._graphs = hooks, None
 
     def pack(self, chunks: Sequence[Chunk]) -> PackedStep:
-        return (self._graphs and self._graphs.pack(chunks)) or pack(chunks)
+        return (self._graphs and self._graphs.pack(chunks, by_layer=self._is_loading)) or pack(chunks)
 
     def run(self, step: PackedStep) -> StepOutputs:
         """The result holds until the next run."""
         if self._graphs and step.graph is not None:
-            return self._graphs.replay(step)
-        inputs = unpack(upload(step.buffer, self._device), step.spans, len(self._memory.spec.attention_groups))
-        return self._forward(inputs, step.whole_images)
+            outputs = self._graphs.replay(step)
+        else:
+            inputs = unpack(upload(step.buffer, self._device), step.spans, len(self._memory.spec.attention_groups))
+            outputs = self._forward(inputs, self._is_loading, step.whole_images)
+        if self.loads:
+            self.loads.wait_for_all()  # a draft head's layer is still to come
+        return outputs
 
-    def _forward(self, inputs: StepInputs, whole_images: Sequence[Span] = ()) -> StepOutputs:
+    @property
+    def _is_loading(self) -> bool:
+        return self.loads is not None and self.loads.is_under_way
+
+    def _wait_for_load(self, layer: int) -> None:
+        if self.loads:
+            self.loads.wait_for(layer)
+
+    def _forward(self, inputs: StepInputs, by_layer: bool, whole_images: Sequence[Span] = ()) -> StepOutputs:
         attention, hooks = self._attention(inputs.batch), self._hooks
         if whole_images:
             attention = ImageAttention(attention, inputs.batch, whole_images)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+            if by_layer and layer in self._stages:
+                between_graphs(partial(self._wait_for_load, layer))
             if hooks:
                 hooks.wait_for_layer_load(layer)
             out = attention(self._memory.layers[layer], q, k, v, scoring)

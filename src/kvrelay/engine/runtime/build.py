@@ -30,6 +30,7 @@ from kvrelay.engine.runtime.connectors import (
     ConnectorSetup,
     Workers,
     connect,
+    load_stages,
     start_workers,
 )
 from kvrelay.engine.runtime.launcher import RankLauncher, RankPlacement
@@ -42,6 +43,8 @@ from kvrelay.model.load import pick_device
 from kvrelay.model.lora import AdapterSlots
 from kvrelay.model.paged_model import PagedModel
 from kvrelay.pool.config import MooncakeStoreConfig
+from kvrelay.pool.transfer.devices import pool_device
+from kvrelay.pool.worker import PoolWorker
 from kvrelay.system.sizes import MIB
 
 log = logging.getLogger(__name__)
@@ -76,7 +79,8 @@ def build_components(
     timing = prepare_model(model, spec, settings, traits.max_seq_len)
     num_pages, num_spare = _count_pages(settings, spec, device, group)
     memory = KvMemory(spec, num_pages + num_spare, device)
-    executor = ModelExecutor(model, memory, settings.max_batch_size, settings.max_num_tokens)
+    stages = load_stages(settings, spec, pool_device(device))
+    executor = ModelExecutor(model, memory, settings.max_batch_size, settings.max_num_tokens, stages)
     # Before the pool starts its threads, since a capture allows no other use of the device.
     executor.capture_graphs(traits.max_seq_len)
     sharers = None if settings.enable_attention_dp else group
@@ -93,6 +97,8 @@ def build_components(
     workers = start_workers(settings, context, layout, pool, signer, sharers)
     if workers.connector and workers.connector.uses_layer_hooks:
         executor.call_for_each_layer(workers.connector.worker)
+    if stages and pool and isinstance(pool.connector.worker, PoolWorker):
+        executor.follow_loads(pool.connector.worker.load_by_layer(layout, stages))
     if group:
         group.all_gather_object(True, bool)  # so that no request finds a rank still waiting for the pool
     ready = _describe(settings, model, spec, traits, num_pages, pool)

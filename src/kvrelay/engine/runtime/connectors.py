@@ -5,7 +5,13 @@ import logging
 from dataclasses import dataclass, replace
 
 from kvrelay.config.settings import CacheTransceiverConfig, Settings
-from kvrelay.connector import ConnectorContext, KvCacheConnectorScheduler, KvCacheConnectorWorker, KvCacheLayout
+from kvrelay.connector import (
+    CacheSpec,
+    ConnectorContext,
+    KvCacheConnectorScheduler,
+    KvCacheConnectorWorker,
+    KvCacheLayout,
+)
 from kvrelay.core.hashing import digest
 from kvrelay.core.tickets import Endpoint, Signer, TicketIssuer
 from kvrelay.engine.executor.memory import KvMemory
@@ -20,6 +26,7 @@ from kvrelay.pool import connection
 from kvrelay.pool.background import Background
 from kvrelay.pool.config import KvConnectorConfig
 from kvrelay.pool.keys import KeySpace
+from kvrelay.pool.layerwise import plan_stages
 from kvrelay.pool.memory import Device
 from kvrelay.pool.scheduler import PoolScheduler
 from kvrelay.pool.steering import PoolSteering
@@ -69,6 +76,16 @@ def connect(config: KvConnectorConfig, context: ConnectorContext, memory: KvMemo
     halves = PoolScheduler(pool, locates=True), PoolWorker(pool, device)
     connector = replace(join(*halves), steering=PoolSteering(pool))
     return ConnectorSetup(connector, pool.description, pool.keys, pool.host)
+
+
+def load_stages(settings: Settings, spec: CacheSpec, device: Device) -> tuple[int, ...]:
+    """Those of layer-wise loads, or nothing if this server is to make none."""
+    store = settings.kv_connector_config.store if settings.kv_connector_config else None
+    if not (store and store.loads and store.layerwise_load) or settings.tensor_parallel_size > 1:
+        return ()
+    if store.layerwise_load != "auto":
+        return plan_stages(spec)
+    return plan_stages(spec, device.least_piece_bytes) if device.least_piece_bytes else ()
 
 
 def start_workers(

@@ -49,6 +49,8 @@ class Admission:
         self._max_running = settings.max_batch_size
         self._promised = 0
         self._is_alone = True
+        self._has_rivals = False
+        """Whether anything else would have to wait for a step of the request that is considered."""
         self._seats = 0
         """Free in this round. A request that waits for a lookup keeps one, so only those about to run are looked up."""
         self._asking: set[int] = set()
@@ -56,10 +58,10 @@ class Admission:
         """Those that waited for a lookup in the last round, and have not been reached in this one."""
         self._is_closed = False
 
-    def open(self, running: Collection[Sequence], has_handoffs: bool) -> None:
+    def open(self, running: Collection[Sequence], has_handoffs: bool, *, has_rivals: bool) -> None:
         """Begin a round of `consider`, by counting the pages that running requests are still to take."""
         self._promised = sum(self._pages_to_come(seq, seq.table) for seq in running if seq.table)
-        self._is_alone = not (running or has_handoffs)
+        self._is_alone, self._has_rivals = not (running or has_handoffs), has_rivals
         self._seats, self._is_closed = self._max_running - len(running), False
         self._asked_before, self._asking = self._asking, set()
 
@@ -80,7 +82,7 @@ class Admission:
             self._loads.release(reservation)
 
     def _reserve(self, seq: Sequence, start: int) -> Reservation | None:
-        reservation = self._loads.reserve(seq, start)
+        reservation = self._loads.reserve(seq, start, is_alone=not self._has_rivals)
         if reservation is None:
             self._asking.add(seq.id)
         return reservation
@@ -172,6 +174,7 @@ class Admission:
             table.num_published = reservation.start // self._cache.spec.tokens_per_block
         else:
             add_chunk(self._cache, seq, batch, batch.budget)
+            batch.has_loads |= bool(holes)
         seq.is_loading, seq.load_start = bool(holes), reservation.start
         self._promised += self._pages_to_come(seq, table)
         self._is_alone = False

@@ -25,6 +25,8 @@ class Batch:
     stuck: Sequence | None = None
     """The oldest request that found no page, if others cannot be what it waits for."""
     num_draws: int = 0
+    has_loads: bool = False
+    """It waits for a synchronous load, so its time says little of the model's speed."""
 
     def add(self, seq: Sequence, table: PageTable, num_tokens: int) -> None:
         chunk = seq.schedule(num_tokens, self.num_draws)

@@ -142,10 +142,10 @@ class Loads:
         """A load may outlive its request."""
         return [load.seq for load in self._open.values()]
 
-    def reserve(self, seq: Sequence, start: int) -> Reservation | None:
+    def reserve(self, seq: Sequence, start: int, *, is_alone: bool = False) -> Reservation | None:
         """What the connector can add to a local hit of `start` tokens, or None if it cannot say yet."""
         seq.content.begun_at = seq.content.begun_at or self._clock()
-        request, reservation_id = self._view(seq), next(self._ids)
+        request, reservation_id = self._view(seq, is_alone=is_alone), next(self._ids)
         if not (self._connector or seq.ticket) or not seq.may_load or start >= request.max_tokens:
             return Reservation(reservation_id, request, start, start, False)
         if seq.ticket or self._connector is None:
@@ -256,7 +256,7 @@ class Loads:
         if self._connector:
             self._connector.request_finished(self._view(seq))
 
-    def _view(self, seq: Sequence) -> ConnectorRequest:
+    def _view(self, seq: Sequence, *, is_alone: bool = False) -> ConnectorRequest:
         prefix, cache = seq.content.prefix, self._cache
         is_local, seconds = cache.has_page(seq.content), self._estimator.seconds_for(range(prefix.num_tokens))
         retention = seq.content.request.retention
@@ -270,6 +270,7 @@ class Loads:
             is_local,
             retention,
             seq.content.tenant,
+            is_alone,
         )
 
 

@@ -200,7 +200,8 @@ class Scheduler:
         free_seats = self._settings.max_batch_size - len(self._running)
         if batch.pages_wanted or not free_seats or not self._waiting:
             return
-        self._admission.open(self._running.values(), bool(self.handoffs.holds))
+        has_rivals = bool(len(self._waiting) > 1 or self._running or self._in_flight or self.loads)
+        self._admission.open(self._running.values(), bool(self.handoffs.holds), has_rivals=has_rivals)
         admitted = []
         for seq in self._waiting.values():
             verdict = self._admission.consider(seq, batch, is_ready=self._has_its_grammar)
@@ -251,7 +252,7 @@ class Scheduler:
         self._cache.allocator.release(batch.held)
         self._counts["prompt_tokens_computed_total"] += sum(map(len, prefills))
         self._counts["images_encoded_total"] += result.images_encoded
-        self.estimator.record(prefills, batch.planned_at, self._clock())
+        self.estimator.record([] if batch.has_loads else prefills, batch.planned_at, self._clock())
         self.resumption.take_reports([])
 
     def _count_saving(self, cached: CachedTokens) -> None:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from kvrelay.connector import KvCacheLayout, PageRef
 from kvrelay.kernels.checksum import bindings, weighted_sums
 from kvrelay.kernels.finite import vet_page
+from kvrelay.pool.layerwise import Addresses, Wait
 from kvrelay.pool.memory import populate_soon, zero_each
 from kvrelay.system.memory import available_memory
 
@@ -39,6 +40,11 @@ class CpuMover:
             is_intact = np.array_equal(self._stored(page), self._sums(page) + binding)
             passed.append(is_intact and vet_page(self._spec, page, refs[index].group))
         return passed
+
+    def queue_pieces(self, targets: Addresses, sources: Addresses, sizes: Addresses) -> Wait:
+        """They are copied only when they are waited for, so that they are fresh in the processor's cache."""
+        pieces = zip(targets.tolist(), sources.tolist(), sizes.tolist(), strict=True)
+        return lambda: [ctypes.memmove(*piece) for piece in pieces]
 
     def wipe(self, addresses: Sequence[int]) -> None:
         zero_each(addresses, self._spec.page_bytes)

@@ -6,10 +6,11 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from ctypes import byref, c_int, c_size_t, c_void_p
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from kvrelay.connector import KvCacheLayout, PageRef
@@ -17,8 +18,9 @@ from kvrelay.kernels.checksum import bindings, multipliers
 from kvrelay.kernels.finite import queue_vetting, vetting_table
 from kvrelay.kernels.page_kernels import weighted_sums
 from kvrelay.kernels.paged import upload
+from kvrelay.pool.layerwise import Addresses, Wait
 from kvrelay.pool.memory import zero_each
-from kvrelay.system.sizes import format_size
+from kvrelay.system.sizes import KIB, format_size
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +32,9 @@ _BATCHES_SINCE = 13
 _EITHER_DIRECTION = 4
 _IN_STREAM_ORDER = (c_int * 6)(1)
 """A `cudaMemcpyAttributes` with no hints and no flags."""
+_COPIES_PER_BATCH = 1024
+"""A batch starts only once the driver has prepared all of it, which takes about half a microsecond for each copy."""
+LEAST_PIECE_BYTES = 64 * KIB if _CUDA_VERSION >= _BATCHES_SINCE else None
 
 
 def pin(device: torch.device, address: int, size: int) -> Callable[[], None]:
@@ -61,7 +66,7 @@ def _beside_captures() -> Iterator[None]:
 
 
 class CudaMover:
-    """It never waits for the model's stream: it is given only pages that the device is done with."""
+    """Whole pages never wait for the model's stream: it is given only pages that the device is done with."""
 
     def __init__(self, layout: KvCacheLayout) -> None:
         self._spec = spec = layout.spec
@@ -97,6 +102,14 @@ class CudaMover:
                 stream.wait_stream(self._link)
             passed = self.queue_check(table).to("cpu", non_blocking=True)
         return passed.tolist()
+
+    def queue_pieces(self, targets: Addresses, sources: Addresses, sizes: Addresses) -> Wait:
+        """The link first waits for the model's stream, whose own uploads would otherwise wait for the link."""
+        model = torch.cuda.current_stream(self._device)
+        with torch.cuda.device(self._device), self._link_lock:
+            self._link.wait_stream(model)
+            queue_copies(targets, sources, sizes, self._link)
+            return partial(model.wait_event, self._link.record_event())
 
     def check_table(self, refs: Sequence[PageRef], seeds: Sequence[int]) -> Tensor:
         """All that `queue_check` needs to know, with a column for each page."""
@@ -135,19 +148,20 @@ class CudaMover:
                 self._threads.stream.synchronize()
 
 
-def queue_copies(targets: Sequence[int], sources: Sequence[int], size: int, stream: torch.cuda.Stream) -> None:
-    """`size` bytes from each source address to its target, in no particular order.
+def queue_copies(targets: ArrayLike, sources: ArrayLike, sizes: ArrayLike, stream: torch.cuda.Stream) -> None:
+    """`sizes` bytes, or one size for all, from each source address to its target, in no particular order.
 
     torch queues copies one by one, and the link then rests for 3 µs after each. From CUDA 13 on, a batch keeps it full.
     """
-    queue, count = c_void_p(stream.cuda_stream), len(targets)
-    assert len(sources) == count
+    queue, table = c_void_p(stream.cuda_stream), np.array(np.broadcast_arrays(targets, sources, sizes), np.int64)
     if _CUDA_VERSION >= _BATCHES_SINCE:
-        lists = ((c_size_t * count)(*values) for values in (targets, sources, [size] * count))
         attributes = (_IN_STREAM_ORDER, byref(c_size_t(0)), c_size_t(1))  # one set, from the first copy on
-        _check(_runtime().cudaMemcpyBatchAsync(*lists, c_size_t(count), *attributes, queue))
+        for first in range(0, table.shape[1], _COPIES_PER_BATCH):
+            batch = table[:, first : first + _COPIES_PER_BATCH]
+            lists = [c_void_p(row.ctypes.data) for row in batch]
+            _check(_runtime().cudaMemcpyBatchAsync(*lists, c_size_t(batch.shape[1]), *attributes, queue))
         return
-    for target, source in zip(targets, sources, strict=True):
+    for target, source, size in table.T.tolist():
         _check(_runtime().cudaMemcpyAsync(c_void_p(target), c_void_p(source), c_size_t(size), _EITHER_DIRECTION, queue))
 
 

@@ -18,7 +18,7 @@ def pool_device(device: torch.device) -> Device:
     def mover(layout: Layout) -> PageMover:
         return strided_cuda.StridedCudaMover(layout) if isinstance(layout, StridedLayout) else cuda.CudaMover(layout)
 
-    return Device(mover, partial(cuda.pin, device), auto_staging_bytes=GIB, is_host=False)
+    return Device(mover, partial(cuda.pin, device), GIB, is_host=False, least_piece_bytes=cuda.LEAST_PIECE_BYTES)
 
 
 def _cpu_mover(layout: Layout) -> PageMover:
