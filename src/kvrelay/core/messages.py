@@ -103,6 +103,8 @@ class Ready(Message, frozen=True):
     """What else is switched on, each in a few words."""
     kv_cache_dtype: str = "auto"
     """As the setting spells it: fp8, or the model's dtype."""
+    snapshot_bytes: int = 0
+    """Of a hybrid model's recurrent state."""
 
 
 class Update(Message, frozen=True):

@@ -20,6 +20,7 @@ MissReason = Literal[
     "image_changed",
     "adapter_changed",
     "evicted",
+    "no_snapshot",
     "outrun",
     "load_failed",
     "pool_unavailable",

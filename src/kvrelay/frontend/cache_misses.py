@@ -41,10 +41,14 @@ class TurnInProgress:
 class CacheMisses:
     """Every request is remembered, and explained by those before it."""
 
-    def __init__(self, settings: Settings, engine: EngineClient, tokens_per_block: int, history: History) -> None:
+    def __init__(
+        self, settings: Settings, engine: EngineClient, tokens_per_block: int, history: History, is_hybrid: bool = False
+    ) -> None:
         self._engine, self._size, self._history = engine, tokens_per_block, history
         self._reuses = settings.kv_cache_config.enable_block_reuse
         self._looks_ahead = settings.speculative_config is not None
+        self._slack = tokens_per_block if is_hybrid else 0
+        """A snapshot may lie so far before the end of a turn's KV."""
 
     def begin(self, request: Request, *, explains: bool) -> TurnInProgress:
         """Precedents are found now, since a request that ends later was not there to be hit."""
@@ -71,7 +75,7 @@ class CacheMisses:
 
     def _hit_if_nothing_were_lost(self, request: Request, precedents: Precedents) -> int:
         shared = precedents.nearest.shared_tokens - self._looks_ahead if precedents.nearest else 0
-        return min(shared // self._size * self._size, self._longest_hit(request))
+        return min(shared // self._size * self._size, self._longest_hit(request)) - self._slack
 
     def _why_gone(self, failures_before: float) -> MissReason:
         if self._engine.stats.pool == "degraded" or self._failed_lookups() > failures_before:

@@ -103,7 +103,8 @@ class Frontend:
                 self.adapters.watch(lambda now: events.name_adapters({name: now[name].weights.digest for name in now}))
             self.prompts = PromptEncoder(self.tokenizer, images, self.info)
             self._rules = TokenRuleEncoder(self.tokenizer, self.prompts)
-            self._misses = CacheMisses(settings, self.engine, self.info.tokens_per_block, self._history)
+            is_hybrid = self.info.snapshot_bytes > 0
+            self._misses = CacheMisses(settings, self.engine, self.info.tokens_per_block, self._history, is_hybrid)
             self._cleanup = cleanup.pop_all()
 
     def truncator(self, truncation: Truncation, params: SamplingParams) -> Truncator:

@@ -105,11 +105,9 @@ class Lookups:
         return lookup
 
     async def _ask(self, request: ConnectorRequest, lookup: _Lookup) -> tuple[Stored, Located | None]:
-        """Few blocks have a snapshot, so its first page stands for all until that is found."""
         spec, counters = request.spec, self._client.counters
-        groups = [*spec.attention_groups, *spec.state_groups[:1]]
         blocks = range(lookup.start // spec.tokens_per_block, spec.blocks_for(request.max_tokens))
-        pages = [(group, block) for block in blocks for group in groups]
+        pages = first_pages(spec, blocks)
         keys = self._keys_of(request, pages)
         await self._wait_for_writes(keys)
         try:
@@ -118,7 +116,7 @@ class Lookups:
                     return self._skip(lookup), None
                 with counters.timing("lookup"):
                     stored, located = await self._find(pages, keys)
-                    if rest := _rest_of_snapshots(spec, blocks, stored):
+                    if rest := rest_of_snapshots(spec, blocks, stored):
                         await self._wait_for_writes(keys := self._keys_of(request, rest))
                         stored |= (await self._find(rest, keys))[0]
         except StoreError:
@@ -162,7 +160,13 @@ class Lookups:
         return frozenset()
 
 
-def _rest_of_snapshots(spec: CacheSpec, blocks: range, stored: Stored) -> list[tuple[int, int]]:
+def first_pages(spec: CacheSpec, blocks: range) -> list[tuple[int, int]]:
+    """Few blocks have a snapshot, so its first page stands for all until that is found."""
+    groups = [*spec.attention_groups, *spec.state_groups[:1]]
+    return [(group, block) for block in blocks for group in groups]
+
+
+def rest_of_snapshots(spec: CacheSpec, blocks: range, stored: Stored) -> list[tuple[int, int]]:
     others = spec.state_groups[1:]
     begun = [block for block in blocks if (others.start - 1, block) in stored] if others else []
     return [(group, block) for block in begun[-_MAX_SNAPSHOTS:] for group in others]

@@ -21,8 +21,10 @@ async def keep_prefix(
     size, groups = spec.tokens_per_block, range(len(spec.groups))
     for rule in retention.token_range_retention_configs:
         end = size * len(block_hashes if rule.token_end is None else block_hashes[: rule.token_end // size])
-        needed = sorted((block, group) for group in groups for block in spec.needed_blocks(group, end))
-        pages = [(group, block_hashes[block]) for block, group in needed if block >= rule.token_start // size]
+        needed = {(block, group) for group in groups for block in spec.needed_blocks(group, end)}
+        # A prompt's own snapshot may lie a block before its last.
+        needed |= {(block, group) for group in spec.state_groups for block in spec.needed_blocks(group, end - size)}
+        pages = [(group, block_hashes[block]) for block, group in sorted(needed) if block >= rule.token_start // size]
         if pages and rule.priority > DEFAULT_PRIORITY:
             lasts = math.inf if rule.duration_ms is None else rule.duration_ms / 1000
             await client.keep(keys.on_all_ranks(pages, tenant), Priority(rule.priority, client.now() + lasts))

@@ -1,7 +1,7 @@
 """The pool's part of a steering call. Any thread may start one, and its future gives a `Refusal` if it fails."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -12,6 +12,7 @@ from kvrelay.core.steering import Refusal
 from kvrelay.pool.background import IndexCall
 from kvrelay.pool.connection import Connection
 from kvrelay.pool.inspection import Deletion
+from kvrelay.pool.lookups import first_pages, rest_of_snapshots
 from kvrelay.pool.pins import OverQuota
 from kvrelay.pool.stores.base import StoreError
 
@@ -65,18 +66,17 @@ class PoolSteering:
         return await self._find(prefix) if self._connection.config.loads and self._client.breakers.index_is_up else {}
 
     async def _pin(self, name: str, prefix: Prefix, seconds: float) -> int:
-        found, spec = await self._find(prefix), self._spec
-        end = spec.longest_prefix(len(prefix.hashes) * spec.tokens_per_block, lambda *page: found.get(page) == "pool")
-        needed = [(group, prefix.hashes[block]) for group in self._groups for block in spec.needed_blocks(group, end)]
+        found, spec, size = await self._find(prefix), self._spec, self._spec.tokens_per_block
+        longest_in_pool = partial(spec.longest_prefix, has_page=lambda *page: found.get(page) == "pool")
+        end = longest_in_pool(len(prefix.hashes) * size)
+        needed = [(group, block) for group in self._groups for block in spec.needed_blocks(group, end)]
+        if end and spec.state_groups:  # a next turn that drops the reply resumes at the snapshot before the last
+            earlier = longest_in_pool(end - size)
+            needed += [(group, block) for group in spec.state_groups for block in spec.needed_blocks(group, earlier)]
         assert self._pins is not None
-        pin = name, self._keys.on_all_ranks(needed, prefix.tenant), seconds, self._connection.pin_quota()
+        pin = name, self._keys_of(prefix, needed), seconds, self._connection.pin_quota()
         pinned = await self._in_turn(partial(self._pins.pin, *pin))
-        return spec.longest_prefix(
-            end,
-            lambda group, block: pinned.issuperset(
-                self._keys.on_all_ranks([(group, prefix.hashes[block])], prefix.tenant)
-            ),
-        )
+        return spec.longest_prefix(end, lambda group, block: pinned.issuperset(self._keys_of(prefix, [(group, block)])))
 
     async def _release(self, name: str, prefix: Prefix) -> int:
         assert self._pins is not None
@@ -96,16 +96,22 @@ class PoolSteering:
         return [await self._in_turn(partial(each.delete_tenant, tenant)) for each in self._connection.levels]
 
     async def _find(self, prefix: Prefix) -> Found:
-        keys, ranks, groups = (
-            self._keys.on_all_ranks(self._pages(prefix.hashes), prefix.tenant),
-            self._keys.size,
-            len(self._groups),
-        )
+        blocks = range(len(prefix.hashes))
+        found = await self._locate(prefix, first_pages(self._spec, blocks))
+        return found | await self._locate(prefix, rest_of_snapshots(self._spec, blocks, frozenset(found)))
+
+    async def _locate(self, prefix: Prefix, pages: list[tuple[int, int]]) -> Found:
+        if not pages:
+            return {}
+        keys, ranks = self._keys_of(prefix, pages), self._keys.size
         await self._client.pending_writes.wait_for(keys, self._client.timeout)
         async with self._client.lookup_turns:
-            places = await self._client.locate(keys, self._client.timeout) if keys else []
+            places = await self._client.locate(keys, self._client.timeout)
         by_page = (places[first : first + ranks] for first in range(0, len(places), ranks))
-        return {(i % groups, i // groups): each[0].source for i, each in enumerate(by_page) if each[0] and all(each)}
+        return {page: each[0].source for page, each in zip(pages, by_page, strict=True) if each[0] and all(each)}
+
+    def _keys_of(self, prefix: Prefix, pages: Iterable[tuple[int, int]]) -> list[str]:
+        return self._keys.on_all_ranks([(group, prefix.hashes[block]) for group, block in pages], prefix.tenant)
 
     @property
     def _groups(self) -> range:

@@ -7,6 +7,7 @@ chunk ends where the block does, they never change again. They are a *snapshot* 
 from array import array
 
 from kvrelay.core.layout import CacheSpec, PageRef
+from kvrelay.core.retention import DEFAULT_PRIORITY, Retention
 from kvrelay.engine.cache.pages import PageAllocator
 from kvrelay.engine.cache.table import Content, PageTable
 
@@ -31,12 +32,19 @@ class Snapshots:
         """A request resumes at token `hit`, and the KV of its first `seen` tokens has been computed before."""
         if content.snapshots_wanted:  # it was preempted, and has seen its own
             return
-        self.want(content, content.prompt_length - min(TEMPLATE_TOKENS, self._size))
+        self.want(content, last := content.prompt_length - min(TEMPLATE_TOKENS, self._size))
         self.want(content, hit)  # in case its load fails
         if content.request.hands_off:
             self.want(content, content.prompt_length - 1)
-        if seen > hit + self._size:  # prompts branch there, and others are likely to
+        if self.is_missing(hit, seen):  # prompts branch there, and others are likely to
             self.want(content, seen)
+        for rule in (content.request.retention or Retention()).token_range_retention_configs:
+            if rule.priority > DEFAULT_PRIORITY:  # its KV would be kept for nothing without one
+                self.want(content, min(rule.token_end or last, last))
+
+    def is_missing(self, hit: int, seen: int) -> bool:
+        """Whether the KV reaches further beyond the hit than it does in any next turn."""
+        return seen > hit + self._size
 
     def want(self, content: Content, position: int) -> None:
         """At the last block's end that is not beyond `position`."""

@@ -189,6 +189,7 @@ def _describe(
         adapters=_adapters(model),
         features=tuple(words for words, is_on in features.items() if is_on),
         kv_cache_dtype="fp8" if spec.rounding else model.dtype,
+        snapshot_bytes=len(spec.state_groups) * spec.kv_bytes,
     )
 
 

@@ -161,6 +161,8 @@ class Admission:
         if self._cache.snapshots:
             seen = max(reservation.seen, self._cache.match_kv(seq.content))
             self._cache.snapshots.plan(seq.content, reservation.end, seen)
+            if self._cache.snapshots.is_missing(reservation.end, seen):
+                seq.note_miss("no_snapshot", reservation.end)
         self._saves.offer(seq.content, self._cache.reused(table), reused=True)
         seq.resume(table, reservation.end)
         self._prefixes.add(seq, reservation.start)

@@ -105,9 +105,9 @@ class Sequence:
             self.cached, self._cached_is_final = cached, is_final
 
     def note_miss(self, reason: MissReason, at_token: int) -> None:
-        """The first cause stands. Like a hit, one that follows preemption does not count."""
-        if not self._cached_is_final:
-            self._miss = self._miss or CacheMiss(reason, at_token)
+        """The first cause stands, unless the hit then falls short of its snapshot too. None counts after preemption."""
+        if not self._cached_is_final and (self._miss is None or self._miss.reason == "no_snapshot"):
+            self._miss = CacheMiss(reason, at_token)
 
     def phase(self, began_at: float, ended_at: float) -> Phase:
         return Phase(began_at - self.arrived_at, ended_at - self.arrived_at)
