@@ -1,11 +1,14 @@
 """The settings of the servers that a benchmark starts."""
 
+from dataclasses import replace
+from pathlib import Path
+
 import pytest
 
 from kvrelay.bench.load.multiturn import policy_setups
 from kvrelay.bench.target import ServerPlan, Target, TargetOptions
 from kvrelay.errors import ConfigError
-from kvrelay.system.sizes import GIB
+from kvrelay.system.sizes import GIB, parse_size
 
 
 def target(**changes):
@@ -33,3 +36,14 @@ def test_each_policy_gets_a_server_with_the_same_cache():
 def test_a_folder_has_no_direct_reads_to_turn_off():
     with pytest.raises(ConfigError, match="--store mooncake"):
         target(store="folder", direct_reads=False)
+
+
+def test_a_hybrid_gets_room_for_its_snapshots_and_for_the_state_of_each_stream():
+    model = str(Path(__file__).parents[2] / "examples" / "qwen3.5-9b-shape")
+    options = replace(target().options, model=model, segment_size=None)
+    hybrid = Target(options, cache_tokens=1000, pool_tokens=1000, streams=3, requests=2)
+    snapshot_tokens = 24 * (3 * 8192 + 32 * 128 * 128) * 4 // 32768
+
+    settings = hybrid.settings_for(ServerPlan("any", pooled=False), {}, 0)
+    assert settings.kv_cache_config.max_tokens >= 1000 + 2 * 2 * snapshot_tokens
+    assert parse_size(hybrid.pool_description.split()[-1]) >= (1000 + 2 * 2 * snapshot_tokens) * 32768

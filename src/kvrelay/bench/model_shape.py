@@ -9,7 +9,7 @@ from kvrelay.checkpoint.families import FAMILIES, Family
 from kvrelay.checkpoint.files import resolve_config
 from kvrelay.checkpoint.kv_cache import keeps_fp8
 from kvrelay.checkpoint.weights import unstated_dtype
-from kvrelay.core.layout import ITEM_BYTES, STATE_DTYPE, CacheSpec, HeadShape
+from kvrelay.core.layout import ITEM_BYTES, STATE_DTYPE, CacheSpec, HeadShape, ceil_div
 from kvrelay.errors import ConfigError
 from kvrelay.system.files import read_mapping
 from kvrelay.system.sizes import MIB
@@ -98,6 +98,11 @@ class ModelShape:
             products_per_pair=2 * query_widths[-1],  # of a full layer, where most pairs of a long prompt are
             windows=tuple(each.window for each in layers),
         )
+
+    @property
+    def snapshot_tokens(self) -> int:
+        """The tokens whose KV takes as much room as a snapshot."""
+        return ceil_div(self.state_bytes, self.kv_bytes_per_token)
 
     def pool_bytes(self, tokens: int) -> int:
         """The size of a pool that keeps this many tokens."""

@@ -189,7 +189,7 @@ def _with_snapshots(requests: list[Request], shape: ModelShape, block_tokens: in
     """They take room like so many tokens: one at the prompt's end, and one at the end of a reply of two blocks."""
     if not shape.state_bytes:
         return requests
-    each, longer = shape.state_bytes // shape.kv_bytes_per_token, []
+    each, longer = shape.snapshot_tokens, []
     for number, request in enumerate(requests, len(requests)):
         reply = sum(tokens for piece, tokens in request.pieces if piece < 0)
         snapshots = (-1 - number, each * (2 if reply >= 2 * block_tokens else 1))

@@ -189,7 +189,10 @@ def _target(options: TargetOptions, lengths: list[int], turns: list[Turn], round
     round_tokens += sum(2 * turn.concurrency * turn.new_tokens for turn in turns)
     prefix_tokens = sum({turn.concurrency * turn.pooled_tokens for turn in turns})
     longest = max([*lengths, *(turn.tokens + turn.concurrency * turn.new_tokens for turn in turns)])
-    return Target(options, cache_tokens=longest * 5 // 4 + 1024, pool_tokens=round_tokens * rounds + prefix_tokens)
+    requests = rounds * (1 + len(lengths) + sum(2 * turn.concurrency for turn in turns))
+    streams, pool_tokens = max((turn.concurrency for turn in turns), default=1), round_tokens * rounds + prefix_tokens
+    cache_tokens = longest * 5 // 4 + 1024
+    return Target(options, cache_tokens=cache_tokens, pool_tokens=pool_tokens, streams=streams, requests=requests)
 
 
 def _time(run: Callable[[], T], name: str, repeats: int, steps: Steps) -> list[T]:

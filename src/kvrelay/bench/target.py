@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 MAX_POOL_SHARE = 0.6
 """Of the free memory, for a pool whose size was not given."""
+_STATES_A_REQUEST = 2
+"""It holds so many while it runs, and leaves snapshots at the ends of its prompt and of its reply."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -59,14 +61,24 @@ def pooled_servers(count: int) -> list[ServerPlan]:
 
 
 class Target:
-    def __init__(self, options: TargetOptions, *, cache_tokens: int, pool_tokens: int | None) -> None:
-        """The sizes are what the workload needs, or None for no pool. Those in the options beat them."""
+    def __init__(
+        self, options: TargetOptions, *, cache_tokens: int, pool_tokens: int | None, streams: int = 1, requests: int = 0
+    ) -> None:
+        """The sizes are what the workload's KV needs, or None for no pool. Those in the options beat them.
+
+        A hybrid model also needs room for the state of `streams` that run at once, and for the snapshots of `requests`.
+        """
         if not (options.direct_reads or options.urls or options.store == "mooncake"):
             raise ConfigError("--no-direct-reads needs --store mooncake")
         self.options = options
         self.settings = load_settings(options.model, options.config, **options.overrides)
+        counts_state = not options.urls and (streams > 1 or requests)
+        state_tokens = _STATES_A_REQUEST * self._shape().snapshot_tokens if counts_state else 0
+        cache_tokens += (streams - 1) * state_tokens  # the server adds room for one
         self._cache_tokens = options.cache_tokens or self.settings.kv_cache_config.max_tokens or cache_tokens
-        self._pool_bytes = 0 if options.urls or pool_tokens is None else self._size_pool(pool_tokens)
+        self._pool_bytes = 0
+        if pool_tokens is not None and not options.urls:
+            self._pool_bytes = self._size_pool(pool_tokens + requests * state_tokens)
 
     @property
     def pool_description(self) -> str:
@@ -106,10 +118,12 @@ class Target:
         vocab_size = server.engine.get("vocab_size") or ModelShape.read(self.options.model, "auto").vocab_size
         return Prompts(vocab_size, self.options.seed)
 
+    def _shape(self) -> ModelShape:
+        return ModelShape.read(self.options.model, self.settings.dtype, self.settings.kv_cache_config.dtype)
+
     def _size_pool(self, tokens: int) -> int:
         if self.options.segment_size is None:
-            shape = ModelShape.read(self.options.model, self.settings.dtype, self.settings.kv_cache_config.dtype)
-            wanted = shape.pool_bytes(tokens)
+            wanted = self._shape().pool_bytes(tokens)
             return min(wanted, int(available_memory() * MAX_POOL_SHARE) // MIB * MIB)
         try:
             return parse_size(self.options.segment_size)

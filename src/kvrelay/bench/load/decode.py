@@ -90,7 +90,7 @@ def run_decode(options: TargetOptions, load: Decoding) -> DecodeReport:
         + lead_tokens(max(load.batches))
         + len(load.mixes) * (load.output_tokens + _SPARE_TOKENS_A_STREAM)
     )
-    target = Target(options, cache_tokens=max(load.batches) * room, pool_tokens=None)
+    target = Target(options, cache_tokens=max(load.batches) * room, pool_tokens=None, streams=max(load.batches))
     with progress(2 + len(load.batches) * len(load.mixes)) as steps:
         steps.begin("waiting for the server")
         with target.servers([ServerPlan("server", pooled=False)]) as [server]:

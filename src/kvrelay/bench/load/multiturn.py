@@ -107,7 +107,9 @@ def run_multiturn(options: TargetOptions, load: Multiturn, setups: list[Setup]) 
     most_runs = max(len(setup.routings) for setup in setups)
     pool_tokens = most_runs * (total_tokens + warm_up_tokens(load.first_tokens, load.servers))
     # With room for every conversation on every server, there would be little to compare.
-    target = Target(options, cache_tokens=max(total_tokens // 4, load.final_tokens * 5 // 4), pool_tokens=pool_tokens)
+    cache_tokens = max(total_tokens // 4, load.final_tokens * 5 // 4)
+    streams, requests = load.concurrency, most_runs * (load.conversations * (1 + load.turns) + load.servers)
+    target = Target(options, cache_tokens=cache_tokens, pool_tokens=pool_tokens, streams=streams, requests=requests)
     with progress(sum(1 + STEPS_A_RUN * len(setup.routings) for setup in setups)) as steps:
         # One after another, as a device seldom holds them all.
         results = [each for setup in setups for each in _run_setup(target, load, setup, steps)]

@@ -38,7 +38,13 @@ class Throughput:
 
 def run_throughput(options: TargetOptions, load: Throughput, compute_floors: bool) -> Report:
     cache_tokens = load.concurrency * (load.longest_tokens + _SPARE_TOKENS_A_STREAM)
-    target = Target(options, cache_tokens=cache_tokens, pool_tokens=load.total_tokens)
+    target = Target(
+        options,
+        cache_tokens=cache_tokens,
+        pool_tokens=load.total_tokens,
+        streams=load.concurrency,
+        requests=load.requests,
+    )
     labels = options.urls or [plan.name for plan in _SERVERS]
     with progress(1 + len(labels) * (STEPS_A_RUN + 1) + compute_floors) as steps:
         steps.begin("waiting for the servers")
@@ -74,7 +80,8 @@ def _run(label: str, server: ServerClient, target: Target, load: Throughput, ste
 
 def _saved_share(run: Run, server: ServerClient, load: Throughput) -> float | None:
     blocks = load.requests * ((load.input_tokens + load.output_tokens - 1) // server.block_tokens)
-    if not (blocks and any(name.startswith("pool_") for name in run.counters)):
+    is_hybrid = server.engine.get("snapshot_bytes")  # only its scheduler knows how many snapshots it made
+    if is_hybrid or not (blocks and any(name.startswith("pool_") for name in run.counters)):
         return None
     pages_a_block = server.metrics()["pages_capacity"] // (server.engine["cache_tokens"] // server.block_tokens)
     return float(run.counters.get("pool_pages_saved_total", 0) / (blocks * pages_a_block))

@@ -28,7 +28,7 @@ def run_trace(options: TargetOptions, path: Path, replay: Replay) -> Report:
     longest = max(replay.input_tokens(row) + replay.output_tokens(row) for row in rows)
     typical = median_low(map(replay.input_tokens, rows))
     pool_tokens = _distinct_tokens(rows, replay) + warm_up_tokens(typical, replay.servers)
-    target = Target(options, cache_tokens=longest * 5 // 4 + 1024, pool_tokens=pool_tokens)
+    target = Target(options, cache_tokens=longest * 5 // 4 + 1024, pool_tokens=pool_tokens, requests=len(rows))
     with progress(1 + STEPS_A_RUN) as steps:
         steps.begin("waiting for the servers")
         with target.servers(pooled_servers(replay.servers)) as servers:
