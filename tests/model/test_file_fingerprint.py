@@ -11,8 +11,9 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from kvrelay.checkpoint.architectures import DENSE, MIXTURES_OF_EXPERTS
+from kvrelay.checkpoint.architectures import DENSE
 from kvrelay.checkpoint.config_keys import unjudged_keys
+from kvrelay.checkpoint.families import FAMILIES
 from kvrelay.checkpoint.files import resolve_model
 from kvrelay.errors import ConfigError
 from kvrelay.model import file_hashes
@@ -169,7 +170,7 @@ def test_what_cannot_be_named_is_refused(llama, tmp_path):
             from_files(folder)
 
 
-@pytest.mark.parametrize("model_type", DENSE + MIXTURES_OF_EXPERTS)
+@pytest.mark.parametrize("model_type", FAMILIES)
 def test_every_config_key_is_in_the_fingerprint_or_known_not_to_matter(model_type):
     values = AutoConfig.for_model(model_type).to_dict()
     assert unjudged_keys({key: 0 if value is None else value for key, value in values.items()}) == []

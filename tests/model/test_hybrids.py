@@ -234,6 +234,10 @@ def test_what_does_not_work_with_state_is_refused_by_name(qwen, start_engine, tm
             start_engine(qwen, **settings)
     with pytest.raises(ConfigError, match="no attention layer"):
         start_engine(edited_copy(qwen, tmp_path, layer_types=["linear_attention"] * 4))
+    with pytest.raises(ConfigError, match="output_gate_type 'sigmoid'"):
+        start_engine(edited_copy(qwen, tmp_path, output_gate_type="sigmoid"))
+    with pytest.raises(ConfigError, match=r"use one of 1, 2$"):  # and not attention DP, which is refused too
+        start_engine(qwen, tensor_parallel_size=4)
 
 
 @pytest.mark.gpu

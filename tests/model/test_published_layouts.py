@@ -83,6 +83,7 @@ def qwen3_5(experts=None):
     text = QWEN | (QWEN_MOE if experts else {"intermediate_size": 32})
     text |= {"model_type": f"{name}_text", "dtype": "bfloat16", "mamba_ssm_dtype": "float32", "attn_output_gate": True}
     text |= {"layer_types": ["linear_attention", "full_attention"], "mtp_num_hidden_layers": 1}
+    text |= {"output_gate_type": "swish"}  # since Qwen3.6
     text |= {"rope_parameters": rope | {"mrope_interleaved": True, "mrope_section": [2, 1, 1]}}
     vision = {"model_type": name, "depth": 1, "hidden_size": 16, "num_heads": 2, "deepstack_visual_indexes": []}
     config = {"model_type": name, "text_config": text, "vision_config": vision, "tie_word_embeddings": not experts}
@@ -259,3 +260,12 @@ def test_kimi_says_why_it_takes_no_text(tmp_path, caplog):
     with pytest.raises(RequestError, match=r"its tiktoken\.model needs code .* add a tokenizer\.json"):
         tokenizer.encode("Hello", add_special_tokens=True)
     assert "tiktoken.model" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5 dense", "Qwen3.5 MoE FP8"])
+def test_decay_rates_in_float32_are_not_rounded(name, start_engine, tmp_path):
+    model, reference = save_with_reference(tmp_path, *CHECKPOINTS[name])
+    engine, stored = start_engine(model), reference.model.language_model.layers[0].linear_attn.A_log
+    assert engine.ready.dtype == "bfloat16" and not torch.equal(stored.bfloat16().float(), stored)
+    assert torch.equal(engine.engine._executor.model.module.model.layers[0].linear_attn.A_log, stored)
+    assert len(engine.generate(random_prompt(20), max_tokens=2).tokens) == 2

@@ -89,6 +89,8 @@ def _attention_of_hybrid(decoder: dict[str, Any]) -> set[str]:
     model_type = decoder["model_type"]
     if decoder.get("mamba_n_groups", 1) != 1:
         raise ConfigError(f"mamba_n_groups other than 1 is not supported in {model_type}")
+    if (gate := decoder.get("output_gate_type")) not in (None, "swish", "silu"):  # transformers does not read it
+        raise ConfigError(f"output_gate_type {gate!r} is not supported in {model_type}")
     if not (kinds := set(layer_types_of_hybrid(decoder)) - set(FAMILIES[model_type].recurrent_layer_types)):
         raise ConfigError(f"a {model_type} model with no attention layer is not supported")
     return kinds

@@ -35,11 +35,14 @@ _SHOWN_BY_THE_WEIGHTS = {
     *("attention_bias", "mlp_bias", "tie_word_embeddings"),
     *("n_routed_experts", "n_shared_experts", "first_k_dense_replace", "use_qk_norm"),
     *("enable_moe_block", "use_double_wide_mlp", "hidden_size_per_layer_input", "vocab_size_per_layer_input"),
+    *("linear_conv_kernel_dim", "shared_expert_intermediate_size", "shared_intermediate_size"),
+    *("conv_L_cache", "conv_bias", "block_auto_adjust_ff_dim", "block_ffn_dim_multiplier", "block_multiple_of"),
+    *("mamba_conv_bias", "mamba_proj_bias", "mamba_d_conv", "mamba_d_head", "mamba_expand", "mamba_n_groups"),
 }
 _FOLDED_INTO_OTHER_KEYS = {
     *("use_sliding_window", "max_window_layers", "sliding_window_pattern", "_sliding_window_pattern"),
     *("original_max_position_embeddings", "rope_theta", "rope_scaling", "rope_local_base_freq"),
-    "per_layer_config",
+    *("per_layer_config", "full_attn_idxs"),
 }
 _NO_EFFECT_IN_ANY_MODEL = {
     *("_name_or_path", "_commit_hash", "_attn_implementation_autoset", "transformers_version"),
@@ -53,6 +56,7 @@ _NO_EFFECT_IN_SERVED_MODELS = {
     *("bos_token_id", "eos_token_id", "pad_token_id", "final_logit_softcapping", "router_jitter_noise"),
     *("pretraining_tp", "chunk_size_feed_forward", "num_nextn_predict_layers", "num_mtp_layers"),
     *("architectures", "auto_map", "dtype", "torch_dtype", "transformers_weights", "is_llama_config"),
+    *("logits_scaling", "mamba_chunk_size"),
 }
 _OFF_WHEN_FALSE = {"use_bidirectional_attention", "is_encoder_decoder", "rope_interleaved", "use_mrope"}
 _JUDGED = {

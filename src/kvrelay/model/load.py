@@ -97,6 +97,7 @@ def read_module(
     else:
         read = partial(_from_tensors, stored) if stored or is_loaded_in_parts(raw) else loader.from_pretrained
         module = _read_weights(read, folder, config, options)
+        _restore_decay_rates(module, folder)
     if is_whole:
         module = as_language_model(module, folder)
     elif family := image_family(folder):
@@ -149,6 +150,15 @@ def _read_weights(read: Callable[..., Any], folder: Path, config: Any, options: 
         raise ConfigError(f"cannot load the weights in {folder}: {error}") from error
     check_tensors(folder, report["missing_keys"], report["unexpected_keys"])
     return module
+
+
+def _restore_decay_rates(module: Any, folder: Path) -> None:
+    """Qwen3.5 stores their logarithms in float32, and transformers rounds those to the model's dtype."""
+    if own := {name: each for name, each in module.named_parameters() if name.endswith(".A_log")}:
+        stored = read_language_model(folder)
+        for name in own.keys() & stored.keys():
+            if stored[name].dtype == torch.float32:
+                own[name].data = stored[name].clone()
 
 
 def _from_tensors(scheme: Scheme | None, folder: Path, config: Any, dtype: torch.dtype, **options: Any) -> Any:

@@ -62,10 +62,8 @@ def check_heads(config: Any, size: int) -> None:
     words = f"{heads} heads" if is_latent else f"{kv_heads} KV heads (of {heads} heads)"
     if divided % size:
         fitting = ", ".join(str(n) for n in range(1, divided + 1) if divided % n == 0)
-        raise ConfigError(
-            f"tensor_parallel_size {size} does not divide the model's {words}; "
-            f"use one of {fitting}, or enable_attention_dp"
-        )
+        fitting += "" if FAMILIES[config.model_type].is_hybrid else ", or enable_attention_dp"
+        raise ConfigError(f"tensor_parallel_size {size} does not divide the model's {words}; use one of {fitting}")
 
 
 def shard_layers(layers: Sequence[Any], group: Group, *, whole_experts: bool = False) -> None:
