@@ -13,6 +13,7 @@ from kvrelay.kernels.latent import from_halves
 from kvrelay.kernels.paged_state import StepState
 from kvrelay.model import experts, hook
 from kvrelay.model.load import load_module
+from kvrelay.model.lora import AdapterSlots
 from kvrelay.model.paged_model import Attachments, PagedModel
 from tests.support.models import ARCHITECTURES, random_prompt, save_tiny_model
 from tests.support.triton_kernels import DEVICE, error_of, needs_triton
@@ -80,6 +81,22 @@ def test_fused_layers_equal_transformers(model_type, changes, tmp_path, monkeypa
         with torch.inference_mode():
             expected = plain.model(tokens[None], position_ids=positions[None], use_cache=False).last_hidden_state[0]
         assert error_of(model.forward(tokens, positions, causal, positions), expected) < 2e-4
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "qwen3_next", "glm4_moe_lite"])
+def test_a_router_with_an_adapter_is_not_fused(model_type, tiny_model, tmp_path, monkeypatch):
+    from kvrelay.kernels.products import TritonGroups
+
+    folder = tiny_model(model_type)
+    module = load_module(folder, "float32", DEVICE, "auto", hook.register())
+    adapters = AdapterSlots(module, {}, count=1, max_rank=4)
+    model = PagedModel(module, frozenset(), folder, Attachments(adapters=adapters))
+    monkeypatch.setattr(experts, "groups_of", lambda chosen, own, _: TritonGroups(chosen, own, has_all=True))
+    mlp, x = module.model.layers[-1].mlp, torch.randn(1, 1, module.config.hidden_size, device=DEVICE)
+    with torch.inference_mode():
+        expected = mlp(x)
+        model.fuse()
+        assert error_of(mlp(x).sum(0), expected[0]) < 2e-4
 
 
 def hybrid_chunk(spec, start, length, source, target):

@@ -140,7 +140,7 @@ class SimServer(Driver):
 
     def pool_halves(self, kind="pool", config=None, in_place=False, rank=0):
         world, context = self.world, self.world.contexts[rank]
-        config = PoolConfig(**(config or {}))
+        config = PoolConfig(layerwise_load=True, **(config or {}))
         connection = Connection(context, config, world.store, world.background, in_place=in_place)
         connection.find_mapped = world.store.find_mapped if world.is_mapped and kind == "pool" else None
         scheduler, worker = PoolScheduler(connection, locates=True), PoolWorker(connection, self._device(rank))

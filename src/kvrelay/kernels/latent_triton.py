@@ -57,8 +57,8 @@ class TritonLatentAttention(TorchLatentAttention):
         batch, dim = self._batch, k.shape[2]
         attention_kernels.move_kv[ceil_div(len(k), _MOVED_TOKENS), 1](
             k, v, layer.memory, batch.positions, batch.table_starts, batch.tables[:, layer.group], batch.overflowed,
-            len(k), TO_PAGES=True, TOKENS=_MOVED_TOKENS, HEAD_STRIDE=layer.head_stride, KV_HEADS=1, DIM=dim,
-            PADDED_DIM=_padded(dim), **self._geometry(layer),
+            len(k), None, None, TO_PAGES=True, TOKENS=_MOVED_TOKENS, HEAD_STRIDE=layer.head_stride, KV_HEADS=1,
+            DIM=dim, PADDED_DIM=_padded(dim), **self._geometry(layer),
         )  # fmt: skip
 
     def _attend_absorbed(

@@ -234,16 +234,22 @@ def _fuse_mlp(mlp: Any) -> None:
         if (gating := _gating(experts)) and not _present(experts, "gate_up_proj_lora"):
             vars(experts)["fused_gating"] = gating
             mix_in(experts, _GatedExperts)
-        if any(_family(router, "TopKRouter") in _WITH_SOFTMAX_ROUTERS for router in _present(mlp, "router", "gate")):
-            mix_in(mlp, _Mixture)
-        elif _family(mlp, "SparseMoeBlock") in _DELTA_NETS:
-            _fuse_mlp(mlp.shared_expert)
-            mix_in(mlp, _MixtureWithGatedExpert)
-        elif any(_family(router, "TopkRouter") in _LATENT for router in _present(mlp, "gate")):
-            _fuse_sigmoid_mixture(mlp, mlp.config)
+        _fuse_routing(mlp)
     elif _family(mlp, "MLP") and (gating := _gating(mlp)):
         mlp.fused_gating, mlp.fused_widening = gating, join(_widening(mlp))
         mix_in(mlp, _Mlp)
+
+
+def _fuse_routing(mlp: Any) -> None:
+    """A router with adapters has a class of no family, and is left alone."""
+    router = next(iter(_present(mlp, "router", "gate")), None)
+    if (family := _family(router, "TopKRouter")) in _WITH_SOFTMAX_ROUTERS:
+        mix_in(mlp, _Mixture)
+    elif family in _DELTA_NETS:
+        _fuse_mlp(mlp.shared_expert)
+        mix_in(mlp, _MixtureWithGatedExpert)
+    elif _family(router, "TopkRouter") in _LATENT:
+        _fuse_sigmoid_mixture(mlp, mlp.config)
 
 
 def _fuse_sigmoid_mixture(mlp: Any, config: Any) -> None:
