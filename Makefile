@@ -14,6 +14,7 @@ install: .venv/.installed
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	@# Tests read real chat templates from this wheel. They run none of its code, so they need nothing that it needs.
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/chat-templates trl==1.21.0
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/triton triton==3.7.1
 	touch $@
 
 demo: install
