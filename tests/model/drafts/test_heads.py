@@ -17,7 +17,7 @@ from tests.model.drafts.references import PlainEagle3
 from tests.support.drafts import KNOWN_PROMPTS, TAPS, eagle3
 from tests.support.models import VOCAB, edited_copy, random_prompt, reference_model, reference_tokens
 
-PROMPTS = [random_prompt(length, seed=7) for length in (2, 20, 90)]
+PROMPTS = [random_prompt(length, seed=length) for length in (2, 5, 9, 20, 33, 90)]
 TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
 EXAMPLES = Path(example.__file__).parent
 
