@@ -18,10 +18,10 @@ from kvrelay.frontend.text.chat import for_template
 from kvrelay.model.load import read_module
 from tests.support.adapters import peft_tokens, save_adapter
 from tests.support.capture import NOT_IN_A_GRAPH, calls_of_a_decode
-from tests.support.engines import BLOCK, whole_blocks
+from tests.support.engines import BLOCK
 from tests.support.models import edited_copy, random_prompt, reference_model, reference_tokens, save_tiny_model
 from tests.support.pages import stored_pages
-from tests.support.parity import check_preempted, check_shared
+from tests.support.parity import check_handed_off, check_preempted, check_shared
 from tests.support.quantized import save_quantized
 
 PROMPTS = [random_prompt(30), random_prompt(150, seed=1)]
@@ -52,12 +52,7 @@ def test_two_ranks_and_one_read_each_others_pages(changes, settings, start_engin
 @pytest.mark.mooncake
 def test_a_prompt_is_handed_off_between_sizes(model, start_engine, monkeypatch):
     monkeypatch.setenv(SECRET_VARIABLE, "0123456789abcdef")
-    one, two = (start_engine(model, cache_transceiver_config={}, tensor_parallel_size=size) for size in (1, 2))
-    for context, generation, prompt in ((one, two, PROMPTS[0]), (two, one, PROMPTS[1])):
-        prefill, before = context.submit(prompt, hands_off=True), generation.metric("prompt_tokens_computed_total")
-        context.finish(prefill)
-        assert generation.generate(prompt, ticket=prefill.ticket).tokens == reference_tokens(model, prompt)
-        assert generation.metric("prompt_tokens_computed_total") - before == len(prompt) - whole_blocks(prompt)
+    check_handed_off(start_engine, model, PROMPTS[:2], partial(reference_tokens, model))
 
 
 def test_a_hit_that_ends_inside_a_block_copies_its_slots_in_every_shape(model, start_engine):

@@ -18,10 +18,10 @@ from kvrelay.errors import ConfigError
 from kvrelay.model.load import read_module
 from kvrelay.pool.keys import KeySpace
 from tests.support.adapters import peft_tokens, save_adapter
-from tests.support.engines import BLOCK, whole_blocks
+from tests.support.engines import BLOCK
 from tests.support.models import edited_copy, random_prompt, reference_model, reference_tokens, save_tiny_model
 from tests.support.pages import stored_pages
-from tests.support.parity import check_preempted, check_shared
+from tests.support.parity import check_handed_off, check_preempted, check_shared
 from tests.support.quantized import save_quantized
 
 LATENT = ("deepseek_v3", "glm4_moe_lite")
@@ -65,12 +65,7 @@ def test_attention_dp_owners_share_pages_with_one_rank(model_type, tiny_model, s
 @pytest.mark.mooncake
 def test_a_prompt_is_handed_off_between_sizes(deepseek, start_engine, monkeypatch):
     monkeypatch.setenv(SECRET_VARIABLE, "0123456789abcdef")
-    one, two = (start_engine(deepseek, cache_transceiver_config={}, tensor_parallel_size=size) for size in (1, 2))
-    for context, generation, prompt in ((one, two, OTHERS[0]), (two, one, OTHERS[1])):
-        prefill, before = context.submit(prompt, hands_off=True), generation.metric("prompt_tokens_computed_total")
-        context.finish(prefill)
-        assert generation.generate(prompt, ticket=prefill.ticket).tokens == reference_tokens(deepseek, prompt)
-        assert generation.metric("prompt_tokens_computed_total") - before == len(prompt) - whole_blocks(prompt)
+    check_handed_off(start_engine, deepseek, OTHERS[:2], partial(reference_tokens, deepseek))
 
 
 def test_a_size_that_does_not_divide_the_heads_is_refused(deepseek, start_engine):

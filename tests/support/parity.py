@@ -32,3 +32,13 @@ def check_shared(writer, reader, prompts, expect):
     assert [answer.tokens for answer in hits] == expected
     assert [answer.cached for answer in cold] == [CachedTokens()] * len(prompts)
     assert [answer.cached for answer in hits] == [CachedTokens(pool=whole_blocks(prompt)) for prompt in prompts]
+
+
+def check_handed_off(start_engine, model, prompts, expect):
+    """From one rank to two, and from two to one. The servers' secret must be set."""
+    one, two = (start_engine(model, cache_transceiver_config={}, tensor_parallel_size=size) for size in (1, 2))
+    for context, generation, prompt in zip((one, two), (two, one), prompts, strict=True):
+        prefill, before = context.submit(prompt, hands_off=True), generation.metric("prompt_tokens_computed_total")
+        context.finish(prefill)
+        assert generation.generate(prompt, ticket=prefill.ticket).tokens == expect(prompt, 8)
+        assert generation.metric("prompt_tokens_computed_total") - before == len(prompt) - whole_blocks(prompt)

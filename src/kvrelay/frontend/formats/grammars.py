@@ -9,6 +9,7 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -132,9 +133,21 @@ def _check_text(text: str, limit: int) -> None:
 
 
 def _tried(grammar: str) -> str:
-    if complaint := _complaint_about(grammar):
+    if not (lock := _lock_for(grammar)).acquire(timeout=TRIAL_TIMEOUT_S):
+        raise OverloadedError("cannot check the grammar now; try again later")
+    try:
+        complaint = _complaint_about(grammar)
+    finally:
+        lock.release()
+    if complaint:
         raise RequestError("grammar", f"cannot follow this schema or grammar: {complaint}")
     return grammar
+
+
+@lru_cache(maxsize=256)
+def _lock_for(grammar: str) -> threading.Lock:
+    """Requests that bring one new grammar together would otherwise each start a process to try it."""
+    return threading.Lock()
 
 
 @lru_cache(maxsize=256)
