@@ -28,9 +28,10 @@ class ScriptedEngine:
         self.stats = Stats("none", {})
         self.cached = []
         """What the next requests find."""
+        self._adapters = {name: Adapter(slot, name.encode()) for slot, name in enumerate(settings.lora_adapters, 1)}
 
     def wait_ready(self):
-        return Ready("cpu", "float32", 49160, 4096, 32, 4096, 0, 0, 0, None, adapters={"pirate": Adapter(1, b"arr")})
+        return Ready("cpu", "float32", 49160, 4096, 32, 4096, 0, 0, 0, None, adapters=self._adapters)
 
     def submit(self, request, deliver):
         self.requests.append(request)
@@ -45,6 +46,9 @@ class ScriptedEngine:
         self.released.append(ticket)
 
     def abort(self, request_id):
+        pass
+
+    def end_requests(self, reason):
         pass
 
     def close(self):

@@ -17,7 +17,7 @@ def frontend(tmp_path, monkeypatch):
     monkeypatch.setattr("kvrelay.frontend.images.budget.MAX_OPEN_IMAGE_BYTES", 10)
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     with patch("kvrelay.frontend.frontend.EngineClient", ScriptedEngine):
-        frontend = Frontend(Settings(model=str(tmp_path), lora_adapters={"pirate": tmp_path / "pirate"}))
+        frontend = Frontend(Settings(model=str(tmp_path)))
     frontend.engine.submit = Mock()
     return frontend
 
