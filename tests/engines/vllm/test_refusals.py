@@ -20,7 +20,7 @@ def test_bad_settings(model, folder, start_vllm, options, settings, words):
 
 
 def test_recurrent_state(folder, start_vllm, tmp_path):
-    layers = {"layer_types": ["conv", "full_attention"], "conv_dim": 128, "block_dim": 128, "block_ff_dim": 96}
+    layers = {"conv_bias": False, "conv_dim": 128, "block_dim": 128, "block_ff_dim": 96}
     with pytest.raises(Refused, match="layers whose cache is a MambaSpec"):
         start_vllm(save_model(tmp_path / "model", "lfm2", **layers), folder).wait_ready()
 

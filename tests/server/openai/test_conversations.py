@@ -99,7 +99,7 @@ def test_two_calls_are_taken_back_by_a_template_that_has_room_for_one(serve, gua
 
 
 def test_images_follow_results_that_change_places(tmp_path):
-    images = Mock(expand=Mock(return_value=([], ())), frame=str, needs_parts=False)
+    images = Mock(expand=Mock(return_value=([], ())), frame=str, needs_parts=True)
     with patch("kvrelay.frontend.frontend.load_image_prompter", return_value=images):
         server = ScriptedServer(save_tokenizer(tmp_path, ONE_CALL_WITH_PARTS))
     calls = [{"id": city, "function": {"name": "map", "arguments": {"city": city}}} for city in ("Bern", "Rome")]
