@@ -21,7 +21,7 @@ from tests.support.capture import NOT_IN_A_GRAPH, calls_of_a_decode
 from tests.support.engines import BLOCK
 from tests.support.models import edited_copy, random_prompt, reference_model, reference_tokens, save_tiny_model
 from tests.support.pages import stored_pages
-from tests.support.parity import check_handed_off, check_preempted, check_shared
+from tests.support.parity import check_followed_and_apart, check_handed_off, check_preempted, check_shared
 from tests.support.quantized import save_quantized
 
 PROMPTS = [random_prompt(30), random_prompt(150, seed=1)]
@@ -90,12 +90,8 @@ def test_pages_hold_each_layers_kv_once_in_the_documented_order(model, start_eng
 def test_a_config_that_means_other_kv_is_followed_and_shares_none(changes, model, start_engine, tmp_path):
     if sections := changes.get("rope_parameters"):
         changes = {"rope_parameters": json.loads((model / "config.json").read_text())["rope_parameters"] | sections}
-    other, prompt = edited_copy(model, tmp_path / "other", **changes), PROMPTS[1]
-    start_engine(model, pool=tmp_path / "pool").generate(prompt)
-    answer = start_engine(other, pool=tmp_path / "pool").generate(prompt)
-
-    assert (answer.tokens, answer.cached) == (reference_tokens(other, prompt), CachedTokens())
-    assert answer.tokens != reference_tokens(model, prompt)
+    other = edited_copy(model, tmp_path / "other", **changes)
+    check_followed_and_apart(start_engine, model, other, PROMPTS[1], tmp_path / "pool")
 
 
 def test_the_published_form_is_the_same_model(tiny_model, start_engine, tmp_path):

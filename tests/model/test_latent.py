@@ -21,7 +21,7 @@ from tests.support.adapters import peft_tokens, save_adapter
 from tests.support.engines import BLOCK
 from tests.support.models import edited_copy, random_prompt, reference_model, reference_tokens, save_tiny_model
 from tests.support.pages import stored_pages
-from tests.support.parity import check_handed_off, check_preempted, check_shared
+from tests.support.parity import check_followed_and_apart, check_handed_off, check_preempted, check_shared
 from tests.support.quantized import save_quantized
 
 LATENT = ("deepseek_v3", "glm4_moe_lite")
@@ -108,12 +108,8 @@ def test_a_key_says_that_its_page_is_a_latent_and_names_no_rank():
 def test_a_config_that_means_other_latents_is_followed_and_shares_none(changes, deepseek, start_engine, tmp_path):
     if scaling := changes.get("rope_scaling"):
         changes = {"rope_parameters": json.loads((deepseek / "config.json").read_text())["rope_parameters"] | scaling}
-    other, prompt = edited_copy(deepseek, tmp_path / "other", **changes), PROMPTS[2]
-    start_engine(deepseek, pool=tmp_path / "pool").generate(prompt)
-    answer = start_engine(other, pool=tmp_path / "pool").generate(prompt)
-
-    assert (answer.tokens, answer.cached) == (reference_tokens(other, prompt), CachedTokens())
-    assert answer.tokens != reference_tokens(deepseek, prompt)
+    other = edited_copy(deepseek, tmp_path / "other", **changes)
+    check_followed_and_apart(start_engine, deepseek, other, PROMPTS[2], tmp_path / "pool")
 
 
 def test_kimi_k2_as_published_is_served_without_its_own_code(start_engine, tmp_path):

@@ -4,7 +4,7 @@ import torch
 
 from kvrelay.core.request import CachedTokens
 from tests.support.engines import whole_blocks
-from tests.support.models import random_prompt
+from tests.support.models import random_prompt, reference_tokens
 
 
 @torch.no_grad()
@@ -42,3 +42,11 @@ def check_handed_off(start_engine, model, prompts, expect):
         context.finish(prefill)
         assert generation.generate(prompt, ticket=prefill.ticket).tokens == expect(prompt, 8)
         assert generation.metric("prompt_tokens_computed_total") - before == len(prompt) - whole_blocks(prompt)
+
+
+def check_followed_and_apart(start_engine, model, other, prompt, pool):
+    """`other` is `model` with a config that means other KV."""
+    start_engine(model, pool=pool).generate(prompt)
+    answer = start_engine(other, pool=pool).generate(prompt)
+    assert (answer.tokens, answer.cached) == (reference_tokens(other, prompt), CachedTokens())
+    assert answer.tokens != reference_tokens(model, prompt)

@@ -1,6 +1,5 @@
 """Latent attention on the GPU. Absorbed, Triton reads pages in place. Expanded, it is torch's flash attention."""
 
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +9,7 @@ from kvrelay.core.layout import ceil_div, next_power_of_2
 from kvrelay.kernels import attention_kernels, latent_kernels, overlap
 from kvrelay.kernels.latent import Run, TorchLatentAttention
 from kvrelay.kernels.paged import Expansion, FlatBatch, PagedLayer, upload
+from kvrelay.kernels.products import shared_bytes
 
 _MAX_SPLITS = 32
 _PROGRAMS, _UNEVEN_PROGRAMS = 128, 512
@@ -27,16 +27,10 @@ class Tiling(NamedTuple):
 
 def tiling_for(q: Tensor, expansion: Expansion) -> Tiling:
     """Hopper's matrix units take no fewer than 64 rows, whose queries and two tiles of keys just fit beside them."""
-    if q.itemsize == 2 and expansion.rank <= 512 and expansion.rotated_dim <= 64 and _has_room(q.device):
+    has_room = shared_bytes(q.device) >= _HOPPER_SHARED_BYTES
+    if q.itemsize == 2 and expansion.rank <= 512 and expansion.rotated_dim <= 64 and has_room:
         return Tiling(64, 64, 3)
     return Tiling(16, 16, 1)
-
-
-@cache
-def _has_room(device: torch.device) -> bool:
-    """Triton's interpreter has no limit."""
-    properties: Any = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
-    return properties is None or properties.shared_memory_per_block_optin >= _HOPPER_SHARED_BYTES
 
 
 class TritonLatentAttention(TorchLatentAttention):

@@ -132,13 +132,13 @@ def _options(tiling: Tiling, x: Tensor, gating: Gating | None) -> dict[str, Any]
         "EVEN": x.shape[-1] % depth == 0,
         **dict(zip(("GATING", "ALPHA", "LIMIT"), gating or (None, None, None), strict=True)),
         "num_warps": tiling.num_warps,
-        "num_stages": min(tiling.num_stages, _shared_bytes(x.device) // stage_bytes),
+        "num_stages": min(tiling.num_stages, shared_bytes(x.device) // stage_bytes),
         **overlap.options(x.device),
     }
 
 
 @cache
-def _shared_bytes(device: torch.device) -> int:
+def shared_bytes(device: torch.device) -> int:
     """That one program may have. Triton's interpreter has no limit."""
     properties: Any = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
     return int(properties.shared_memory_per_block_optin) if properties else 1 << 20

@@ -6,7 +6,9 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
+from kvrelay.core.layout import FP8_MAX
+
+FP8 = torch.float8_e4m3fn
 SMALLEST_PEAK = 1e-12
 """Keeps the scale of inputs that are all zero from being zero."""
 MIDDLE = 8

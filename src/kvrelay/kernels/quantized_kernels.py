@@ -7,10 +7,11 @@ DEPTH is a run of columns, and 4-bit codes come as 16-bit words.
 import triton
 import triton.language as tl
 
+from kvrelay.core.layout import FP8_MAX
 from kvrelay.kernels import quantized
 from kvrelay.kernels.overlap import start_next, take_turn, wait_for_previous
 
-_FP8_MAX, _SMALLEST_PEAK = tl.constexpr(quantized.FP8_MAX), tl.constexpr(quantized.SMALLEST_PEAK)
+_FP8_MAX, _SMALLEST_PEAK = tl.constexpr(FP8_MAX), tl.constexpr(quantized.SMALLEST_PEAK)
 _IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 

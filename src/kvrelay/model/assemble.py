@@ -36,8 +36,7 @@ def assemble(settings: Settings, device: torch.device, group: Group | None) -> t
     """The model, and the fingerprint of the whole of it, which is empty if no other process needs to know."""
     folder, attention = Path(settings.model), hook.register()
     is_named = bool(group or settings.kv_connector_config or settings.cache_transceiver_config)
-    is_hybrid = _check_hybrid(folder, settings)
-    _check_gemma4(folder, settings)
+    _refuse_what_it_lacks(read_config(folder).get_text_config(), settings)
     module = read_module(folder, settings.dtype, device, settings.load_format, attention, settings.quantization)
     fix_factors(module.model, settings.max_seq_len)
     kv_scales = pick_scales(settings, module, device)
@@ -48,6 +47,7 @@ def assemble(settings: Settings, device: torch.device, group: Group | None) -> t
     tensor_group, shared_mlps = None if settings.enable_attention_dp else group, None
     whole_experts = settings.moe_expert_parallel_size > 1
     if tensor_group:
+        is_hybrid = FAMILIES[module.config.model_type].is_hybrid
         shard_layers = shard_hybrid_layers if is_hybrid else sharding.shard_layers
         shard_layers(module.model.layers, tensor_group, whole_experts=whole_experts)
         sharding.shard_vocabulary(module.model.embed_tokens, module.lm_head, tensor_group)
@@ -74,24 +74,18 @@ def assemble(settings: Settings, device: torch.device, group: Group | None) -> t
     return PagedModel(module, eos_tokens(folder, module.config), folder, attached), name
 
 
-def _check_hybrid(folder: Path, settings: Settings) -> bool:
-    """Whether the model is of a family with recurrent layers. If so, refuse what does not work with those."""
-    model_type = read_config(folder).get_text_config().model_type
+def _refuse_what_it_lacks(config: Any, settings: Settings) -> None:
+    model_type = config.model_type
     family = FAMILIES[model_type]
     if family.needs_plain_weights:
         _refuse(settings, ("quantization", "lora_adapters", "lora_root"), model_type)
     if family.is_hybrid:
         names = ("speculative_config", "enable_attention_dp", "connector_module")
         _refuse(settings, names, f"{model_type}, whose layers keep recurrent state")
-    return family.is_hybrid
-
-
-def _check_gemma4(folder: Path, settings: Settings) -> None:
-    if (config := read_config(folder)).model_type != gemma4.MODEL_TYPE:
-        return
-    _refuse(settings, ("speculative_config", "connector_module"), "Gemma 4, whose layers differ in their KV")
-    if config.enable_moe_block:
-        _refuse(settings, ("quantization", "enable_attention_dp"), "Gemma 4's mixture of experts")
+    if model_type == gemma4.MODEL_TYPE:
+        _refuse(settings, ("speculative_config", "connector_module"), "Gemma 4, whose layers differ in their KV")
+        if config.enable_moe_block:
+            _refuse(settings, ("quantization", "enable_attention_dp"), "Gemma 4's mixture of experts")
 
 
 def _refuse(settings: Settings, names: tuple[str, ...], model: str) -> None:

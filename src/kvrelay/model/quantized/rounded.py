@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from kvrelay.checkpoint.quantization import MXFP4_GROUP, Scheme
-from kvrelay.core.layout import ceil_div
+from kvrelay.core.layout import FP8_MAX, ceil_div
 from kvrelay.kernels import quantized
-from kvrelay.kernels.quantized import EXPONENT_BIAS, FP8_MAX, MIDDLE, SMALLEST_PEAK, Matrix, Rounding
+from kvrelay.kernels.quantized import EXPONENT_BIAS, MIDDLE, SMALLEST_PEAK, Matrix, Rounding
 from kvrelay.model.experts import stacks_experts
 from kvrelay.model.latent import EXPANSION
 from kvrelay.model.quantized.layouts import four_bit_matrix, fp8_matrix
