@@ -72,6 +72,8 @@ class ConnectorRequest:
     """As in its `PageSave`s, whose pages may not be found without it."""
     is_alone: bool = False
     """No other request runs, loads or waits, so a synchronous load holds up nobody."""
+    snapshot_at: int = 0
+    """For a hybrid model, once it is admitted: the position of its prompt's snapshot, which supersedes earlier ones."""
 
     def longest_prefix(self, is_stored: HasPage) -> int:
         """The tokens that the store and the device cache can serve between them, in every layer group."""

@@ -36,6 +36,7 @@ METRICS = {
     "pool_pages_loaded_by_layer_total": "Loaded pages that arrived layer by layer, while the model computed",
     "pool_pages_rejected_total": "Pages that failed the check of their size or checksum",
     "pool_pages_shed_total": "Pages not saved, so that serving could go on",
+    "pool_snapshots_superseded_total": "Snapshots of recurrent state removed because a later turn's was stored",
     "pool_bytes_saved_total": "Bytes stored in the pool",
     "pool_bytes_loaded_total": "Bytes loaded from the pool and verified",
     "pool_lookup_failures_total": "Lookups that failed or timed out",

@@ -14,6 +14,8 @@ class UsedPrefix(NamedTuple):
     num_tokens: int
     retention: Retention | None = None
     tenant: str | None = None
+    snapshot_at: int = 0
+    """As in `ConnectorRequest`."""
 
 
 @dataclass(frozen=True, slots=True)

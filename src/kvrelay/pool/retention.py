@@ -7,6 +7,7 @@ from kvrelay.connector import CacheSpec, Priority
 from kvrelay.core.retention import DEFAULT_PRIORITY, Retention
 from kvrelay.pool.client import StoreClient
 from kvrelay.pool.keys import KeySpace
+from kvrelay.pool.superseded import unmark
 
 
 async def keep_prefix(
@@ -28,3 +29,4 @@ async def keep_prefix(
         if pages and rule.priority > DEFAULT_PRIORITY:
             lasts = math.inf if rule.duration_ms is None else rule.duration_ms / 1000
             await client.keep(keys.on_all_ranks(pages, tenant), Priority(rule.priority, client.now() + lasts))
+            await unmark(client, keys, spec, pages, tenant)

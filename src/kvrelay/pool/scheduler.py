@@ -73,8 +73,9 @@ class PoolScheduler(KvCacheConnectorScheduler):
     def request_finished(self, request: ConnectorRequest) -> None:
         self.lookups.forget(request)
         if request.max_tokens and self.save_when != "evicted":
+            hashes, snapshot_at = tuple(request.block_hashes), request.snapshot_at if self._config.saves else 0
             self._renewals.append(
-                UsedPrefix(tuple(request.block_hashes), request.max_tokens, request.retention, request.tenant)
+                UsedPrefix(hashes, request.max_tokens, request.retention, request.tenant, snapshot_at)
             )
 
     def _goes_by_layer(self, request: ConnectorRequest) -> bool:

@@ -15,6 +15,7 @@ from kvrelay.pool.inspection import Deletion
 from kvrelay.pool.lookups import first_pages, rest_of_snapshots
 from kvrelay.pool.pins import OverQuota
 from kvrelay.pool.stores.base import StoreError
+from kvrelay.pool.superseded import marks_of, unmark
 
 T = TypeVar("T")
 Found = dict[tuple[int, int], Source]
@@ -76,6 +77,8 @@ class PoolSteering:
         assert self._pins is not None
         pin = name, self._keys_of(prefix, needed), seconds, self._connection.pin_quota()
         pinned = await self._in_turn(partial(self._pins.pin, *pin))
+        pages = [(group, prefix.hashes[block]) for group, block in needed]
+        await unmark(self._client, self._keys, spec, pages, prefix.tenant)
         return spec.longest_prefix(end, lambda group, block: pinned.issuperset(self._keys_of(prefix, [(group, block)])))
 
     async def _release(self, name: str, prefix: Prefix) -> int:
@@ -87,7 +90,8 @@ class PoolSteering:
     async def _delete_prefix(self, prefix: Prefix) -> list[Deletion]:
         if not self._client.breakers.index_is_up:
             raise StoreError("it is out of use")
-        keys = self._keys.at_all_sizes(self._pages(prefix.hashes), prefix.tenant)
+        pages = self._pages(prefix.hashes)
+        keys = self._keys.at_all_sizes(pages + marks_of(self._spec, pages), prefix.tenant)
         if not await self._client.pending_writes.wait_for(keys, self._client.timeout):
             raise StoreError("some of these pages are still being saved; try again")
         return [await self._in_turn(partial(each.delete_pages, keys)) for each in self._connection.levels]

@@ -21,6 +21,7 @@ from kvrelay.pool.orders import PoolOrders, UsedPrefix
 from kvrelay.pool.retention import keep_prefix
 from kvrelay.pool.saver import Saver
 from kvrelay.pool.stores.base import StoreError
+from kvrelay.pool.superseded import remove_superseded
 from kvrelay.system.sizes import MIB
 
 _BYTES_PER_CALL = 32 * MIB
@@ -203,12 +204,15 @@ class PoolWorker(KvCacheConnectorWorker):
             size = ceil_div(len(keys), _RENEWAL_SLICES) or 1  # in slices, since Mooncake keeps no order within a call
             with suppress(StoreError):
                 async with self.client.renewal_turns:
+                    is_stored = True
                     for start in reversed(range(0, len(keys), size)):
-                        await self.client.contains(keys[start : start + size])
+                        is_stored &= all(await self.client.contains(keys[start : start + size]))
                     if prefix.retention:
                         await keep_prefix(
                             self.client, self.keys, spec, prefix.block_hashes, prefix.retention, prefix.tenant
                         )
+                    if prefix.snapshot_at and is_stored:
+                        await remove_superseded(self.client, self.keys, spec, prefix)
         finally:
             self._renewals_ended += 1
 

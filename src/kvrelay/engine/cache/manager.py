@@ -188,7 +188,7 @@ class CacheManager:
             block_hash = digest(parent=content.hashes.parent_of(block), tokens=tokens.tobytes())
             self._publish_block(table, block, block_hash)
             self._offer_for_partial_reuse(content, block, block_hash, num_settled)
-        refs = self._publish_pages(table, self.snapshots.take(table, least_gain=2)) if self.snapshots else []
+        refs = self._publish_pages(table, self.snapshots.take_last(table)) if self.snapshots else []
         self.retention.keep_last_window(table)
         return refs
 

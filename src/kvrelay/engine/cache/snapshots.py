@@ -7,6 +7,7 @@ chunk ends where the block does, they never change again. They are a *snapshot* 
 from array import array
 
 from kvrelay.core.layout import CacheSpec, PageRef
+from kvrelay.core.marks import LONG_TOKENS, mark_of
 from kvrelay.core.retention import DEFAULT_PRIORITY, Retention
 from kvrelay.engine.cache.pages import PageAllocator
 from kvrelay.engine.cache.table import Content, PageTable
@@ -32,10 +33,11 @@ class Snapshots:
         """A request resumes at token `hit`, and the KV of its first `seen` tokens has been computed before."""
         if content.snapshots_wanted:  # it was preempted, and has seen its own
             return
-        self.want(content, last := content.prompt_length - min(TEMPLATE_TOKENS, self._size))
+        last = content.snapshot_at = self._floor(max(0, content.prompt_length - min(TEMPLATE_TOKENS, self._size)))
+        self.want(content, last, lasts=self._outlasts_its_turn(hit, last))
         self.want(content, hit)  # in case its load fails
         if content.request.hands_off:
-            self.want(content, content.prompt_length - 1)
+            self.want(content, content.prompt_length - 1, lasts=False)
         if self.is_missing(hit, seen):  # prompts branch there, and others are likely to
             self.want(content, seen)
         for rule in (content.request.retention or Retention()).token_range_retention_configs:
@@ -46,16 +48,31 @@ class Snapshots:
         """Whether the KV reaches further beyond the hit than it does in any next turn."""
         return seen > hit + self._size
 
-    def want(self, content: Content, position: int) -> None:
-        """At the last block's end that is not beyond `position`."""
-        if len(content.snapshots_wanted) < _MAX_WANTED:
-            content.snapshots_wanted.add(position // self._size * self._size)
+    def want(self, content: Content, position: int, *, lasts: bool = True) -> None:
+        """At the last block's end that is not beyond `position`. Unless it `lasts`, a later turn supersedes it."""
+        wanted, place = content.snapshots_wanted, self._floor(position)
+        if place in wanted or len(wanted) < _MAX_WANTED:
+            wanted[place] = lasts or wanted.get(place, False)
+
+    def mark(self, content: Content, ref: PageRef) -> PageRef | None:
+        """For the first page of a new snapshot that does not last: what to save with it, so that the pool knows."""
+        if ref.group != self._groups.start or content.snapshots_wanted.get((ref.block + 1) * self._size, True):
+            return None
+        is_kept = self._allocator.priority(ref.page).level > DEFAULT_PRIORITY
+        return None if is_kept else ref._replace(block_hash=mark_of(ref.block_hash))
 
     def clip(self, content: Content, start: int, num_tokens: int) -> int:
         """How many of the tokens from `start` on to compute in one chunk, so that it ends where state can be kept."""
         end = start + num_tokens
-        places = [*content.snapshots_wanted, *([end // self._size * self._size] if end < len(content.tokens) else [])]
+        places = [*content.snapshots_wanted, *([self._floor(end)] if end < len(content.tokens) else [])]
         return min((place for place in places if start < place < end), default=end) - start
+
+    def _outlasts_its_turn(self, start: int, end: int) -> bool:
+        """A long run may be a document with a short question. And short turns must leave sparse snapshots too."""
+        return end - start >= LONG_TOKENS or start // self._tokens_between < end // self._tokens_between
+
+    def _floor(self, position: int) -> int:
+        return position // self._size * self._size
 
     # Holding
 
@@ -78,6 +95,13 @@ class Snapshots:
             return []
         table.last_snapshot = (block + 1) * self._size
         return self.refs(table, block)
+
+    def take_last(self, table: PageTable) -> list[PageRef]:
+        """At the end of a reply, if a next turn would otherwise compute more than two blocks of it."""
+        before = table.last_snapshot
+        if refs := self.take(table, least_gain=2):
+            self.want(table.content, table.last_snapshot, lasts=self._outlasts_its_turn(before, table.last_snapshot))
+        return refs
 
     def refs(self, table: PageTable, block: int) -> list[PageRef]:
         pages = zip(self._groups, table.states[block], strict=True)

@@ -38,8 +38,10 @@ class Content:
         """Its salt or its prefix was deleted after it arrived, so none of its pages is cached or saved any more."""
         self.begun_at: float | None = None
         """When it was first considered for the batch."""
-        self.snapshots_wanted: set[int] = set()
-        """For a hybrid model, the positions at which its state is to be kept."""
+        self.snapshots_wanted: dict[int, bool] = {}
+        """For a hybrid model, the positions at which its state is to be kept, and whether beyond the next turn."""
+        self.snapshot_at = 0
+        """The one of them that is near the prompt's end."""
         self.tokens_per_block = self._size = tokens_per_block
         self.prefix = self.reusable_prefix()
 

@@ -271,6 +271,7 @@ class Loads:
             retention,
             seq.content.tenant,
             is_alone,
+            seq.content.snapshot_at,
         )
 
 

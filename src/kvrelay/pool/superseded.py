@@ -1,0 +1,45 @@
+"""Removes the snapshots that a conversation has left behind. Only those that have a mark ever go.
+
+A load on another server may be reading one. Its pages are then missing or fail their check, and it computes them.
+"""
+
+from collections.abc import Iterable
+from itertools import compress
+
+from kvrelay.connector import CacheSpec
+from kvrelay.core.marks import LONG_TOKENS, mark_of
+from kvrelay.pool.client import StoreClient
+from kvrelay.pool.keys import KeySpace
+from kvrelay.pool.orders import UsedPrefix
+
+Page = tuple[int, bytes]
+"""(layer group, block hash)"""
+
+
+def marks_of(spec: CacheSpec, pages: Iterable[Page]) -> list[Page]:
+    """Those that the snapshots among `pages` may have."""
+    return [(group, mark_of(block_hash)) for group, block_hash in pages if group == spec.state_groups.start]
+
+
+async def unmark(client: StoreClient, keys: KeySpace, spec: CacheSpec, pages: list[Page], tenant: str | None) -> None:
+    """The snapshots among `pages` then stay until they are evicted."""
+    if marks := marks_of(spec, pages):
+        await client.remove(keys.at_all_sizes(marks, tenant), client.timeout)
+
+
+async def remove_superseded(client: StoreClient, keys: KeySpace, spec: CacheSpec, prefix: UsedPrefix) -> None:
+    """For a prefix whose KV is stored. If its own snapshot is not, a later turn removes what this one has to leave."""
+
+    def pages_of(hashes: Iterable[bytes]) -> list[Page]:
+        return [(group, block_hash) for block_hash in hashes for group in spec.state_groups]
+
+    *earlier, own = prefix.block_hashes[: prefix.snapshot_at // spec.tokens_per_block]
+    marks = [(spec.state_groups.start, mark_of(block_hash)) for block_hash in earlier]
+    found = await client.contains(keys.on_all_ranks(marks + pages_of([own]), prefix.tenant))
+    marked = list(compress(earlier, found[:: keys.size]))
+    if prefix.snapshot_at >= LONG_TOKENS:  # for an edit of the last message, or another branch from the turn before
+        del marked[-1:]
+    if marked and all(found[len(marks) * keys.size :]):
+        pages = pages_of(marked)
+        await client.remove(keys.at_all_sizes(pages + marks_of(spec, pages), prefix.tenant), client.timeout)
+        client.counters.add("snapshots_superseded", len(marked))
