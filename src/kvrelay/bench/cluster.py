@@ -92,6 +92,8 @@ class Cluster:
     def __init__(self, environment: Mapping[str, str] | None = None) -> None:
         self.environment = dict(environment or {})
         """Variables for the processes that are started from now on, beside those that they inherit."""
+        self.pool: str | None = None
+        """The last that was started, as `--pool` names it."""
         self._cleanup = ExitStack()  # undoes in reverse, so servers stop before their pool
         self._processes: list[Process] = []
         self._run_dir = self._temporary_folder(None)
@@ -112,12 +114,13 @@ class Cluster:
         A folder holds `size_bytes` in all. For Mooncake, each server that joins lends that much.
         """
         if store == "mooncake":
-            return {"pool": f"file://{self._start_master()}", "segment_size": size_bytes}
+            self.pool = f"file://{self._start_master()}"
+            return {"pool": self.pool, "segment_size": size_bytes}
         fits_in_memory = os.access(_SHARED_MEMORY, os.W_OK) and size_bytes < min(
             shutil.disk_usage(_SHARED_MEMORY).free, available_memory()
         )
-        folder = self._temporary_folder(_SHARED_MEMORY if fits_in_memory else None)
-        return {"pool": f"dir://{folder}", "kv_connector_config": {"folder_store": {"max_size": size_bytes}}}
+        self.pool = f"dir://{self._temporary_folder(_SHARED_MEMORY if fits_in_memory else None)}"
+        return {"pool": self.pool, "kv_connector_config": {"folder_store": {"max_size": size_bytes}}}
 
     def start_server(self, name: str, model: str | os.PathLike[str], *flags: str, **settings: Any) -> Server:
         """Returns before the server is ready, so that several can load at once. `settings` are as for `LLM`."""

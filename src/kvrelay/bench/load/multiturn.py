@@ -12,6 +12,7 @@ from kvrelay.bench.cluster import Cluster, Server
 from kvrelay.bench.load.driver import Call, Driver, Exchange
 from kvrelay.bench.load.measure import STEPS_A_RUN, measure, require_context, warm_up_tokens
 from kvrelay.bench.load.report import Report, Run, compare
+from kvrelay.bench.load.snapshots import SnapshotBytes
 from kvrelay.bench.output import Steps, progress
 from kvrelay.bench.prompts import Prompts, Tokens
 from kvrelay.bench.target import Conditions, ServerPlan, Target, TargetOptions, pooled_servers
@@ -130,10 +131,17 @@ class _Trial:
         half = Conversations(replace(self._load, turns=self._load.turns // 2), self._prompts, self.routing)
         self._earlier = Driver(fronts, self._prompts, self._load.concurrency).run(half)
 
-    def measure(self, servers: list[ServerClient], fronts: list[ServerClient], steps: Steps) -> Run:
+    def measure(
+        self, servers: list[ServerClient], fronts: list[ServerClient], steps: Steps, pool: str | None = None
+    ) -> Run:
         direct, front = (Driver(each, self._prompts, self._load.concurrency) for each in (servers, fronts))
         rest = Conversations(self._load, self._prompts, self.routing, self._earlier)
-        return measure(self._label, direct, rest, self._load.first_tokens, steps, through=front, earlier=self._earlier)
+        is_counted = servers[0].engine.get("snapshot_bytes") and not self._earlier
+        snapshots = SnapshotBytes(pool, servers[0]) if pool and is_counted else None
+        run = measure(
+            self._label, direct, rest, self._load.first_tokens, steps, snapshots, through=front, earlier=self._earlier
+        )
+        return replace(run, snapshot_bytes_over_attention=snapshots.over_attention()) if snapshots else run
 
 
 def _run_setup(target: Target, load: Multiturn, setup: Setup, steps: Steps) -> Iterator[tuple[Run, dict[str, Any]]]:
@@ -161,7 +169,7 @@ def _run_setup(target: Target, load: Multiturn, setup: Setup, steps: Steps) -> I
         for trial in trials:
             for client in clients:
                 client.reset_cache()
-            yield trial.measure(clients, _fronts(cluster, servers, trial.routing), steps), clients[0].card
+            yield trial.measure(clients, _fronts(cluster, servers, trial.routing), steps, cluster.pool), clients[0].card
 
 
 def _fronts(cluster: Cluster, servers: list[Server], routing: Routing) -> list[ServerClient]:

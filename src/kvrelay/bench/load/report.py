@@ -45,6 +45,7 @@ _LINES: Lines = {
     "follow-ups that were hot": ("hits.hot_share", percent),
     "preemptions": ("counters.preemptions_total", count),
     "computed pages saved": ("saved_share", percent),
+    "snapshot bytes / attention bytes": ("snapshot_bytes_over_attention", ratio),
     "pages shed": ("counters.pool_pages_shed_total", count),
     "pages that the pool refused": ("counters.pool_save_failures_total", count),
     "saves ended after": ("drain_s", ms),
@@ -83,6 +84,8 @@ class Run:
     hits: Hits
     saved_share: float | None = None
     """Of the whole pages computed, those that reached the pool."""
+    snapshot_bytes_over_attention: float | None = None
+    """Of what a hybrid model's run left in the pool."""
     drain_s: float | None
     """From the last token until no save was pending."""
     counters: dict[str, float]
