@@ -1,4 +1,4 @@
-"""Runs the simulator over a range of seeds: `python -m tests.sim --seeds 10000 --processes 4`."""
+"""Runs the simulator over a range of seeds: `python -m tests.sim --seeds 10000 --jobs 4`."""
 
 import argparse
 import gc
@@ -42,11 +42,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=1000)
     parser.add_argument("--first", type=int, default=0)
-    parser.add_argument("--processes", type=int, help="default: one for each core")
+    parser.add_argument("--jobs", "--processes", type=int, help="default: one for each core")
     arguments = parser.parse_args()
     logging.disable(logging.CRITICAL if arguments.seeds > 1 else logging.NOTSET)
     gc.freeze()  # or every full collection walks all that was imported
-    pool = ProcessPoolExecutor(arguments.processes, multiprocessing.get_context("fork"))
+    gc.set_threshold(50_000)  # most of a seed's objects die with it, and need not be walked before
+    pool = ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("fork"))
     try:
         totals, violations = run(range(arguments.first, arguments.first + arguments.seeds), pool)
     finally:

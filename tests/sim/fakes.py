@@ -34,6 +34,7 @@ class Truth:
         if looks_ahead:  # as a draft layer's KV does, which sees the next token's id and not its image
             pairs = zip(self.prints, self.tokens[1:], strict=False)
             self.prints = [*(hash(pair) & 0xFFFFFFFFFFFF for pair in pairs), GARBAGE]
+        self._by_offset = {0: self.prints}
 
     def slot(self, position, group, rank):
         return self.prints[position] + group + 16 * rank
@@ -45,7 +46,9 @@ class Truth:
     def slots(self, start, end, group, rank):
         """Fewer than were asked for, if they reach beyond the reply."""
         offset = group + 16 * rank
-        return [each + offset for each in self.prints[start:end]]
+        if offset not in self._by_offset:
+            self._by_offset[offset] = [each + offset for each in self.prints]
+        return self._by_offset[offset][start:end]
 
 
 class Memory(dict):
@@ -217,7 +220,10 @@ class FakeStore:
         pass
 
     def _lease(self, keys):
-        self._leased_until |= dict.fromkeys(self.objects.keys() & keys, self._loop.time() + LEASE_MS / 1000)
+        until = self._loop.time() + LEASE_MS / 1000
+        for key in keys:
+            if key in self.objects:
+                self._leased_until[key] = until
 
     def fault(self, share=1.0):
         """`share` is small for faults that trip the breaker, or the pool would seldom be in use."""

@@ -11,7 +11,9 @@ class FakeExecutor:
     """Runs a step only when its result is asked for, or by chance, as a device runs behind its host."""
 
     def __init__(self, world, addresses, is_done):
-        self._world, self._spec, self._addresses, self._is_done = world, world.spec, addresses, is_done
+        self._world, self._spec, self._is_done = world, world.spec, is_done
+        self.pages = [_Pages(world, address) for address in addresses]
+        """By rank."""
         self._parts = list(product(world.spec.attention_groups, range(len(addresses))))
         self._state_parts = list(product(enumerate(world.spec.state_groups), range(len(addresses))))
         self._queue = deque()
@@ -36,8 +38,7 @@ class FakeExecutor:
         return self._queue[-1]
 
     def page(self, page, rank=0):
-        assert page != NO_PAGE, "a step uses a block that has no page"
-        return self._world.memory[self._addresses[rank] + page * self._spec.page_stride_bytes]
+        return self.pages[rank][page]
 
     def _run(self, step):
         while step.outcome is None:
@@ -57,11 +58,13 @@ class FakeExecutor:
             self._drawn = result.tokens or self._drawn
 
     def _prepare_pages(self, plan):
-        size, ranks = self._spec.tokens_per_block, range(len(self._addresses))
-        for page, rank in product([*plan.new_pages(size), *(copy.target for copy in plan.copies)], ranks):
-            self.page(page, rank)[:] = [GARBAGE] * (size + 1)
-        for (source, target, count, _), rank in product(plan.copies, ranks):
-            self.page(target, rank)[:count] = self.page(source, rank)[:count]
+        size = self._spec.tokens_per_block
+        blank, new = [GARBAGE] * (size + 1), [*plan.new_pages(size), *[copy.target for copy in plan.copies]]
+        for pages in self.pages:
+            for page in new:
+                pages[page][:] = blank
+            for source, target, count, _ in plan.copies:
+                pages[target][:count] = pages[source][:count]
 
     def _compute(self, chunk, has_misread):
         """Anything wrong in what it reads spoils what it writes and what it draws, as in a real model."""
@@ -91,11 +94,12 @@ class FakeExecutor:
             self.page(chunk.state.target[index], rank)[:size] = state
 
     def _reads_right(self, chunk, truth):
-        return all(
-            self._read(chunk.pages[group], start, end, rank) == truth.slots(start, end, group, rank)
-            for group, rank in self._parts
-            for start, end in self._visible(chunk, group)
-        )
+        for group in self._spec.attention_groups:
+            for start, end in self._visible(chunk, group):
+                for rank in range(len(self.pages)):
+                    if self._read(chunk.pages[group], start, end, rank) != truth.slots(start, end, group, rank):
+                        return False
+        return True
 
     def _reads_right_by_layer(self, chunk):
         """Each layer sees its own slots as they are once it has waited, whatever arrives later."""
@@ -120,16 +124,17 @@ class FakeExecutor:
         ]
 
     def _read(self, pages, start, end, rank):
-        size, slots = self._spec.tokens_per_block, []
+        size, memory, slots = self._spec.tokens_per_block, self.pages[rank], []
         for block in range(start // size, (end - 1) // size + 1):
-            slots += self.page(pages[block], rank)[:size]
+            slots += memory[pages[block]]
+        del slots[size :: size + 1]  # the seals
         return slots[start % size :][: end - start]
 
     def _write(self, chunk, position, truth):
-        size = self._spec.tokens_per_block
+        block, index = divmod(position, self._spec.tokens_per_block)
         for group, rank in self._parts:
             slot = truth.slot(position, group, rank) if truth else GARBAGE
-            self.page(chunk.pages[group][position // size], rank)[position % size] = slot
+            self.pages[rank][chunk.pages[group][block]][index] = slot
 
     def _draft(self, chunk, drawn):
         """Mostly right. Each draft but the last leaves a slot behind that no later step may rely on."""
@@ -140,6 +145,18 @@ class FakeExecutor:
             self._write(chunk, position, None)
         right = [*truth.tokens[end + 1 :], *[0] * count][:count]
         return [token if rng.random() < 0.7 else rng.randrange(VOCAB) for token in right]
+
+
+class _Pages(dict):
+    """One rank's pages by number, which is quicker than by address."""
+
+    def __init__(self, world, address):
+        self._memory, self._address, self._stride = world.memory, address, world.spec.page_stride_bytes
+
+    def __missing__(self, number):
+        assert number != NO_PAGE, "a step uses a block that has no page"
+        page = self[number] = self._memory[self._address + number * self._stride]
+        return page
 
 
 class _Step:

@@ -5,11 +5,13 @@ from collections import Counter
 from dataclasses import replace
 from functools import partial
 from itertools import count, product
+from operator import itemgetter
 
 from kvrelay.config.settings import Settings
 from kvrelay.connector import CacheSpec, ConnectorContext, KvCacheLayout, LayerGroup, Region
 from kvrelay.core.request import Request
 from kvrelay.core.sampling import SamplingParams
+from kvrelay.core.step import NO_PAGE
 from kvrelay.core.tickets import TicketIssuer
 from kvrelay.core.traits import ModelTraits
 from kvrelay.engine.cache.manager import CacheManager
@@ -35,6 +37,8 @@ from tests.sim.links import FakeLink, FakeTransport, StandIn, fake_signer
 from tests.sim.model import FakeExecutor
 from tests.support.engines import Answer, Driver
 
+_without_seal = itemgetter(slice(-1))
+
 
 def make_spec(block=4, groups=((None, 0),), layers=1):
     """`groups` are (window, sink tokens). Each has `layers`, and they take turns."""
@@ -59,8 +63,8 @@ class World:
         self.transport = FakeTransport(self)
         self.servers = []
         self.truths = {}
-        self.expected = {}
-        """The slots of each whole page that any request could make, by (group, block hash, rank)."""
+        self.expected = [{} for _ in range(ranks)]
+        """The slots of each whole page that any request could make, by rank and (group, block hash)."""
         self.expected_by_seed = {}
         self.pool_seeds = {}
         """By the seed that a hand-off ties the same page to. A fake seal cannot be tied anew."""
@@ -85,17 +89,15 @@ class World:
         truth = self.truths[request.id] = Truth(request, self.traits.max_drafts > 0, self.traits.max_seq_len)
         size = self.spec.tokens_per_block
         whole = Content(Request(0, truth.tokens, params, request.cache_salt, images=request.images), size, self.traits)
-        for block, block_hash in enumerate(whole.hashes.whole):
-            for group, (rank, keys) in product(range(len(self.spec.groups)), enumerate(self.keys_by_rank)):
-                slots = truth.slots(block * size, (block + 1) * size, group, rank)
-                if group in self.spec.state_groups:
-                    slots = truth.state((block + 1) * size, group, rank, size)
-                if self.expected.get((group, block_hash, rank)) == slots:
-                    continue
-                seed = self.pool_seeds[seed_from(keys.whole(group, block_hash), rank)] = checksum_seed(
-                    keys.key(group, block_hash)
-                )
-                self.expected[group, block_hash, rank] = self.expected_by_seed[seed] = slots
+        for group, (rank, keys) in product(range(len(self.spec.groups)), enumerate(self.keys_by_rank)):
+            expected, is_state = self.expected[rank], group in self.spec.state_groups
+            for block, block_hash in enumerate(whole.hashes.whole):
+                end = (block + 1) * size
+                slots = truth.state(end, group, rank, size) if is_state else truth.slots(end - size, end, group, rank)
+                if expected.get((group, block_hash)) != slots:
+                    seed = checksum_seed(keys.key(group, block_hash))
+                    expected[group, block_hash] = self.expected_by_seed[seed] = slots
+                    self.pool_seeds[seed_from(keys.whole(group, block_hash), rank)] = seed
         return request
 
     def prompt(self, length):
@@ -136,7 +138,8 @@ class SimServer(Driver):
         super().__init__(Engine(self.scheduler, executor, self.connector, handoff_worker=handoff_worker))
         self.quarantined = Counter()
         self.trims = 0
-        self._memory = [_Pages(self.executor, rank) for rank in range(size)]
+        self._balanced = None
+        self._published = list(map(_Published, self.executor.pages, world.expected))
 
     def pool_halves(self, kind="pool", config=None, in_place=False, rank=0):
         world, context = self.world, self.world.contexts[rank]
@@ -169,7 +172,7 @@ class SimServer(Driver):
         mover = FakePieceMover(
             world,
             self._layouts[rank].region.address,
-            partial(self.executor.page, rank=rank),
+            self.executor.pages[rank].__getitem__,
             world.memory,
             world.expected_by_seed,
             world.pool_seeds,
@@ -207,7 +210,8 @@ class SimServer(Driver):
         for follower in self.followers:
             follower.step(wait=0)
         self.check()
-        self.trims += any(load.was_trimmed for load in self.scheduler.loads._open.values())
+        if self.scheduler.loads._open:
+            self.trims += any(load.was_trimmed for load in self.scheduler.loads._open.values())
         self.world.loop.sleep(seconds)
 
     def run_until(self, condition, seconds=3600):
@@ -225,11 +229,8 @@ class SimServer(Driver):
     def check(self):
         assert not self.world.background.errors, self.world.background.errors
         self._check_conservation()
-        for rank, memory in enumerate(self._memory):
-            for (group, block_hash), page in self.pool._index.items():
-                slots = memory[page][:-1]
-                expected = self.world.expected.get((group, block_hash, rank), slots)
-                assert slots == expected, f"page {page} is published with wrong content"
+        for published in self._published:
+            published.check(self.pool._index, version=len(self.world.truths))  # only a new request adds expectations
 
     def _check_conservation(self):
         """Each page's count equals the holders that can be found, and the rest are free."""
@@ -238,26 +239,44 @@ class SimServer(Driver):
         if quarantined:
             reports = scheduler.resumption._held_back.values()
             quarantined = quarantined - Counter(page for report in reports for page in report.unsafe_pages)
-        held = [page for seq in scheduler._running.values() for page in seq.table.tails_first()]
+        held = []
+        for seq in scheduler._running.values():
+            for pages in (*seq.table.pages, *seq.table.states.values()):
+                held += pages
+        if NO_PAGE in held:
+            held = [page for page in held if page != NO_PAGE]
         held += [page for batch in scheduler._in_flight for page in batch.held]
         held += [ref.page for load in scheduler.loads._open.values() for ref in load.pages]
         held += [hold.ref.page for hold in scheduler.saves._holds.values()]
         held += [ref.page for hold in scheduler.handoffs.holds.values() for ref in hold.pages]
-        held += quarantined.elements()
+        if quarantined:
+            held += quarantined.elements()
+        books = held, self.pool._holders, len(quarantined), self.pool.num_held
+        if books == self._balanced:
+            return
         holders = [0] * len(self.pool._holders)
         for page in held:
             assert page >= 0, "a hold names no page"
             holders[page] += 1
-        assert holders == list(self.pool._holders), "holds are miscounted"
+        assert holders == self.pool._holders, "holds are miscounted"
         assert len(set(held)) - len(quarantined) == self.pool.num_held, "pages are lost"
+        self._balanced = held, holders, *books[2:]
 
 
-class _Pages(dict):
-    """One rank's pages by number, which is quicker than by address. Every tick checks all that are published."""
+class _Published:
+    """Checks one rank's published pages, unless they, their keys and what is expected are all as when it last did."""
 
-    def __init__(self, executor, rank):
-        self._executor, self._rank = executor, rank
+    def __init__(self, pages, expected):
+        self._pages, self._expected = pages, expected
+        self._index, self._version, self._live, self._copies = None, None, [], []
 
-    def __missing__(self, number):
-        page = self[number] = self._executor.page(number, self._rank)
-        return page
+    def check(self, index, version):
+        if version == self._version and self._live == self._copies and index == self._index:
+            return
+        live = list(map(self._pages.__getitem__, index.values()))
+        found = list(map(_without_seal, live))
+        expected = list(map(self._expected.get, index, found))
+        if found != expected:
+            wrong = [page for page, has, due in zip(index.values(), found, expected, strict=True) if has != due]
+            raise AssertionError(f"page {wrong[0]} is published with wrong content")
+        self._index, self._version, self._live, self._copies = index.copy(), version, live, list(map(list.copy, live))

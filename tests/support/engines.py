@@ -9,7 +9,6 @@ from kvrelay.core.request import CachedTokens, CacheMiss, Failure, Request
 from kvrelay.core.sampling import SamplingParams
 from kvrelay.core.stats import SERIES
 from kvrelay.core.steering import Steering
-from kvrelay.engine.runtime.build import build_engine
 from tests.support.settings import waiting_settings
 from tests.support.waiting import eventually
 
@@ -120,6 +119,8 @@ class Driver:
 
 class LocalEngine(Driver):
     def __init__(self, model, cache=None, overlap=False, wake=never_wake, **settings):
+        from kvrelay.engine.runtime.build import build_engine  # here, so that the simulator needs no torch
+
         cache = {"tokens_per_block": BLOCK, "max_tokens": 4096, **(cache or {})}
         engine, self.ready = build_engine(
             waiting_settings(model, kv_cache_config=cache, **{"device": "cpu", **settings}), wake=wake

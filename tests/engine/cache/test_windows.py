@@ -100,7 +100,7 @@ def test_a_reader_loads_only_the_last_window_and_each_page_was_saved_before_it_s
 def test_one_group_of_a_block_is_missing_from_the_pool(world, group, block, expected):
     prompt = world.prompt(41)
     world.add_server(connector="pool").generate(prompt, max_tokens=1)
-    hashes = [block_hash for index, block_hash, _ in world.expected if index == group]
+    hashes = [block_hash for index, block_hash in world.expected[0] if index == group]
     del world.store.objects[world.keys.key(group, hashes[block])]
 
     reader = world.add_server(connector="pool")

@@ -58,7 +58,7 @@ class Worker(KvCacheConnectorWorker):
 
     def _write(self):
         for ref in (ref for load in self.pending for ref in load.pages if self.is_open and ref.block < self.blocks):
-            self.server.executor.page(ref.page)[:-1] = self.server.world.expected[ref.group, ref.block_hash, 0]
+            self.server.executor.page(ref.page)[:-1] = self.server.world.expected[0][ref.group, ref.block_hash]
 
 
 @pytest.fixture
