@@ -4,8 +4,8 @@ import random
 from collections import Counter
 from dataclasses import replace
 from functools import partial
-from itertools import count, product
-from operator import itemgetter
+from itertools import compress, count, product
+from operator import ne
 
 from kvrelay.config.settings import Settings
 from kvrelay.connector import CacheSpec, ConnectorContext, KvCacheLayout, LayerGroup, Region
@@ -36,8 +36,6 @@ from tests.sim.fakes import IMAGE_TOKEN, VOCAB, FakePieceMover, FakeStore, Memor
 from tests.sim.links import FakeLink, FakeTransport, StandIn, fake_signer
 from tests.sim.model import FakeExecutor
 from tests.support.engines import Answer, Driver
-
-_without_seal = itemgetter(slice(-1))
 
 
 def make_spec(block=4, groups=((None, 0),), layers=1):
@@ -98,6 +96,8 @@ class World:
                     seed = checksum_seed(keys.key(group, block_hash))
                     expected[group, block_hash] = self.expected_by_seed[seed] = slots
                     self.pool_seeds[seed_from(keys.whole(group, block_hash), rank)] = seed
+                    for server in self.servers:
+                        server.published[rank].forget((group, block_hash))
         return request
 
     def prompt(self, length):
@@ -139,7 +139,7 @@ class SimServer(Driver):
         self.quarantined = Counter()
         self.trims = 0
         self._balanced = None
-        self._published = list(map(_Published, self.executor.pages, world.expected))
+        self.published = list(map(_Published, self.executor.pages, world.expected))
 
     def pool_halves(self, kind="pool", config=None, in_place=False, rank=0):
         world, context = self.world, self.world.contexts[rank]
@@ -229,8 +229,8 @@ class SimServer(Driver):
     def check(self):
         assert not self.world.background.errors, self.world.background.errors
         self._check_conservation()
-        for published in self._published:
-            published.check(self.pool._index, version=len(self.world.truths))  # only a new request adds expectations
+        for published in self.published:
+            published.check(self.pool._index)
 
     def _check_conservation(self):
         """Each page's count equals the holders that can be found, and the rest are free."""
@@ -264,19 +264,24 @@ class SimServer(Driver):
 
 
 class _Published:
-    """Checks one rank's published pages, unless they, their keys and what is expected are all as when it last did."""
+    """Checks one rank's published pages, but for those that equal a copy that has passed under the same key."""
 
     def __init__(self, pages, expected):
         self._pages, self._expected = pages, expected
-        self._index, self._version, self._live, self._copies = None, None, [], []
+        self._passed = {}
+        self._index, self._live, self._copies = {}, [], []
 
-    def check(self, index, version):
-        if version == self._version and self._live == self._copies and index == self._index:
+    def forget(self, key):
+        """What is expected under it has changed."""
+        if self._passed.pop(key, None):
+            self._index = None
+
+    def check(self, index):
+        if self._live == self._copies and index == self._index:
             return
-        live = list(map(self._pages.__getitem__, index.values()))
-        found = list(map(_without_seal, live))
-        expected = list(map(self._expected.get, index, found))
-        if found != expected:
-            wrong = [page for page, has, due in zip(index.values(), found, expected, strict=True) if has != due]
-            raise AssertionError(f"page {wrong[0]} is published with wrong content")
-        self._index, self._version, self._live, self._copies = index.copy(), version, live, list(map(list.copy, live))
+        self._index, self._live = index.copy(), list(map(self._pages.__getitem__, index.values()))
+        self._copies = list(map(self._passed.get, index))
+        for at, key in compress(enumerate(index), map(ne, self._live, self._copies)):
+            slots = self._live[at][:-1]
+            assert slots == self._expected.get(key, slots), f"page {index[key]} is published with wrong content"
+            self._copies[at] = self._passed[key] = self._live[at][:]
