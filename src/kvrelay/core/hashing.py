@@ -4,12 +4,14 @@ import struct
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import lru_cache
 from hashlib import sha256
 
 _HASH_BYTES = 32
 _TOKEN_BYTES = 4
 
 
+@lru_cache(maxsize=256)
 def _header(tag: str, length: int) -> bytes:
     return struct.pack("<B", len(tag)) + tag.encode() + struct.pack("<Q", length)
 

@@ -17,6 +17,8 @@ from kvrelay.engine.scheduler.connector import Connector
 from kvrelay.engine.scheduler.scheduler import Scheduler
 from kvrelay.errors import OverloadedError, RequestError
 
+_NO_TRANSFERS = SchedulerOutput()
+
 
 class LaunchedStep(Protocol):
     def is_done(self) -> bool: ...
@@ -121,7 +123,8 @@ class Engine:
         if self._launched and self._launched[0].is_done():  # on the CPU, always: its tokens need not wait a step
             self._settle_oldest()
         # Pages that have just become whole start on their way now, not after the next step.
-        self._start_transfers(SchedulerOutput(saves=self._scheduler.saves.take()))
+        saves = self._scheduler.saves.take()
+        self._start_transfers(SchedulerOutput(saves=saves) if saves else _NO_TRANSFERS)
         self._start_handoffs()
         return progressed
 

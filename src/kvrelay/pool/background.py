@@ -123,7 +123,7 @@ class Background:
 
 def drain(queue: deque[T]) -> list[T]:
     """For the engine's thread to take what the loop has appended so far."""
-    return [queue.popleft() for _ in range(len(queue))]
+    return [queue.popleft() for _ in range(len(queue))] if queue else []
 
 
 async def _cancel_others() -> None:

@@ -30,7 +30,7 @@ class Breakers:
 
     @property
     def all_closed(self) -> bool:
-        return self.index_is_up and self.takes_saves and all(self.allows(peer) for peer in list(self._rests))
+        return self.index_is_up and self.takes_saves and all(map(self.allows, list(self._rests)))
 
     def index_failed(self, reason: str) -> None:
         if self.index_is_up and self.takes_saves:

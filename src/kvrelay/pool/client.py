@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import math
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -35,14 +34,17 @@ class PendingWrites:
     """The keys of pages that have left the cache, and are not in the store yet."""
 
     def __init__(self) -> None:
-        self._counts: Counter[str] = Counter()
+        self._counts: dict[str, int] = {}
         self._some_ended = asyncio.Event()
 
     def add(self, pages: Iterable[PageWrite]) -> None:
-        self._counts.update(page.key for page in pages)
+        for page in pages:
+            self._counts[page.key] = self._counts.get(page.key, 0) + 1
 
     def remove(self, pages: Iterable[PageWrite]) -> None:
-        self._counts -= Counter(page.key for page in pages)
+        for page in pages:
+            if (count := self._counts.pop(page.key, 0)) > 1:
+                self._counts[page.key] = count - 1
         self._some_ended.set()
 
     async def wait_for(self, keys: Sequence[str], timeout: float) -> bool:
@@ -76,8 +78,10 @@ class StoreClient:
     @property
     def index_lag(self) -> float:
         """How long the index has owed its oldest answer. May be read from any thread."""
-        calls = list(self.calls_in_progress.values())
-        return max((self.now() - began for threads, began in calls if threads is self._index_calls), default=0)
+        for threads, began in list(self.calls_in_progress.values()):  # oldest first
+            if threads is self._index_calls:
+                return self.now() - began
+        return 0
 
     async def contains(self, keys: Sequence[str]) -> list[bool]:
         return await self._ask_index(lambda: self._store.contains(keys), self.timeout)

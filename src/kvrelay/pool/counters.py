@@ -14,9 +14,12 @@ class Counters:
     def __init__(self, clock: Clock, prefix: str = "pool_") -> None:
         self._clock, self._prefix = clock, prefix
         self._totals: defaultdict[str, float] = defaultdict(float)
+        self._metrics: dict[str, float] = {}
+        """The totals under their published names, which other ranks read after every order."""
 
     def add(self, name: str, amount: float = 1) -> None:
         self._totals[name] += amount
+        self._metrics[f"{self._prefix}{name}_total"] = self._totals[name]
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
@@ -27,7 +30,7 @@ class Counters:
             self.add(f"{phase}_seconds", self._clock() - began)
 
     def metrics(self) -> dict[str, float]:
-        return {f"{self._prefix}{name}_total": value for name, value in self._totals.copy().items()}
+        return self._metrics.copy()
 
     def summary(self) -> str:
         n = self._totals.copy()

@@ -63,7 +63,10 @@ class Images:
 
     def encode_next(self, running: Iterable[Sequence]) -> None:
         """Once a step is launched. Requests are served in order, so none waits for one that waits for its pages."""
-        needs = (need for seq in running if seq.content.request.images for need in _needs_ahead(seq))
+        with_images = [seq for seq in running if seq.content.request.images]
+        if not (with_images or self._starts):
+            return
+        needs = (need for seq in with_images for need in _needs_ahead(seq))
         wanted = {need.key: need for need in islice(needs, MAX_IMAGES)}
         for key in [key for key in self._starts if key not in wanted or not self._is_begun(wanted[key])]:
             del self._starts[key]

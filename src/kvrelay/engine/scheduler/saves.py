@@ -13,7 +13,7 @@ from kvrelay.engine.cache.manager import CacheManager
 from kvrelay.engine.cache.table import Content
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Hold:
     ref: PageRef
     overdue_at: float
