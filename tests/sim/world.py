@@ -3,7 +3,6 @@
 import random
 from collections import Counter
 from dataclasses import replace
-from functools import partial
 from itertools import compress, count, product
 from operator import ne
 
