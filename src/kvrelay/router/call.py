@@ -8,10 +8,10 @@ from urllib.parse import quote, urlencode
 from starlette.requests import Request
 
 from kvrelay.errors import RequestError
-from kvrelay.router.body import Json, encode_json, read_json
+from kvrelay.router.body import Json, decode_json, encode_json
 from kvrelay.router.prompt import Prompt, read_prompt
 from kvrelay.web.apis import Api, api_of
-from kvrelay.web.request import CONVERSATION_HEADERS, as_utf8, body_limit
+from kvrelay.web.request import CONVERSATION_HEADERS, as_utf8, body_limit, read_bytes
 from kvrelay.web.response_ids import ResponseId, item_type
 
 _TRACE_HEADERS = ("traceparent", "tracestate")
@@ -43,7 +43,8 @@ class Call:
         max_bytes = body_limit(path.startswith(_TAKE_IMAGES))  # only a server knows whether its model reads images
         body, as_sent = None, None
         if request.method == "POST":
-            body, as_sent = await read_json(request, max_bytes, may_have_ids=path.startswith(_TAKE_IDS))
+            as_sent = await read_bytes(request, max_bytes)
+            body = await decode_json(as_sent, may_have_ids=path.startswith(_TAKE_IDS))
         headers = [(name, _as_text(name, value)) for name, value in request.headers.items() if name in _PASSED_HEADERS]
         return cls(quote(path), headers, body, request.method, urlencode(request.query_params.multi_items()), as_sent)
 

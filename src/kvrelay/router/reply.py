@@ -79,8 +79,8 @@ def _refusal(status: int, body: bytes) -> HttpError:
 
 async def _whole(backend: Backend, response: aiohttp.ClientResponse) -> bytes:
     body = bytearray()
-    while piece := await backend.wait_for(response.content.readany()):
-        body += piece
+    while not response.content.at_eof():
+        body += await backend.wait_for(response.content.readany())
         check_reply_size(body, MAX_REPLY_BYTES)
     return bytes(body)
 

@@ -10,6 +10,7 @@ from kvrelay.errors import ConfigError
 from kvrelay.router.app import create_app
 from kvrelay.router.members import DNS_SCHEME
 from kvrelay.router.router import RouterOptions, open_router
+from kvrelay.system.sizes import MIB
 from kvrelay.web.drain import Drain
 from kvrelay.web.listener import Listener
 from kvrelay.web.server import WebServer
@@ -66,6 +67,15 @@ async def _serve(options: RouterOptions, listener: Listener) -> None:
         # A client needs a connection to a server too, and with no files left all servers would look down.
         server = WebServer(app, drain, connections=MAX_CONNECTIONS, files_each=2)
         gc.freeze()  # or each full collection would walk the imported libraries, and stall every stream
+        _keep_freed_memory()
         sockets = [listener.open()]
         log.info("routing at %s, by the policy %s", listener.url, options.policy)
         await server.serve(sockets)
+
+
+def _keep_freed_memory() -> None:
+    """Or glibc gives a long body's buffers back to the kernel, and each request faults their pages in again.
+
+    It keeps up to twice the largest block that it has unmapped, so one such block is made and dropped. See mallopt(3).
+    """
+    bytes(4 * MIB)

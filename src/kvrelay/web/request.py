@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import io
 import re
 from typing import Any, TypeVar
 
@@ -38,8 +39,13 @@ def body_limit(has_images: bool) -> int:
 
 
 async def read_body(request: Request, schema: type[Body], max_bytes: int = MAX_BODY_BYTES) -> Body:
-    raw = await _read_in_time(request, max_bytes)
+    raw = await read_bytes(request, max_bytes)
     return _decode(raw, schema) if len(raw) <= QUICK_BYTES else await asyncio.to_thread(_decode, raw, schema)
+
+
+async def parse_object(raw: bytes) -> dict[str, Any]:
+    """For a body whose fields are someone else's to check."""
+    return _parse(raw) if len(raw) <= QUICK_BYTES else await asyncio.to_thread(_parse, raw)
 
 
 def read_query(request: Request, schema: type[Body]) -> Body:
@@ -48,25 +54,25 @@ def read_query(request: Request, schema: type[Body]) -> Body:
 
 async def read_field_names(request: Request) -> list[str]:
     """Of a short body that may be left out."""
-    raw = (await _read_in_time(request, QUICK_BYTES)).removeprefix(codecs.BOM_UTF8)
+    raw = await read_bytes(request, QUICK_BYTES)
     return list(_parse(raw)) if raw.strip() else []
 
 
-async def _read_in_time(request: Request, max_bytes: int) -> bytes:
+async def read_bytes(request: Request, max_bytes: int) -> bytes:
     try:
         async with asyncio.timeout(BODY_TIMEOUT_S):
-            return await _read_bytes(request, max_bytes)
+            return (await _read_pieces(request, max_bytes)).removeprefix(codecs.BOM_UTF8)
     except (TimeoutError, ClientDisconnect):
         raise HttpError(408, f"the body did not arrive within {BODY_TIMEOUT_S} s") from None
 
 
-async def _read_bytes(request: Request, max_bytes: int) -> bytes:
+async def _read_pieces(request: Request, max_bytes: int) -> bytes:
     _check_size(int(request.headers.get("content-length", 0)), max_bytes)
-    raw = bytearray()
-    async for chunk in request.stream():
-        raw += chunk
-        _check_size(len(raw), max_bytes)  # a chunked body declares no length
-    return bytes(raw)
+    raw = io.BytesIO()  # unlike a bytearray, it gives its bytes without copying them
+    async for piece in request.stream():
+        raw.write(piece)
+        _check_size(raw.tell(), max_bytes)  # a chunked body declares no length
+    return raw.getvalue()
 
 
 def _check_size(size: int, max_bytes: int) -> None:
@@ -75,7 +81,7 @@ def _check_size(size: int, max_bytes: int) -> None:
 
 
 def _decode(raw: bytes, schema: type[Body]) -> Body:
-    return _validate(_parse(raw.removeprefix(codecs.BOM_UTF8)), schema)
+    return _validate(_parse(raw), schema)
 
 
 def _parse(raw: bytes) -> dict[str, Any]:
