@@ -1,18 +1,18 @@
 """Replay a trace on four tiny servers behind each router, and on one server that has all their cache.
 
-Prompts are text, which every router can read, and no request names a conversation. With a pool every router
-leaves the servers the same tokens to compute, so they differ by less than a machine's pace can change within a minute.
-The routers therefore take turns, in an order that is reversed for each round.
+Prompts are text, which every router can read, and no request names a conversation. Routers differ by less than a
+machine's pace can change within a minute, and the first to use a server or a pool pays for touching its memory. So each
+has servers and a pool of its own, and they take turns of a few seconds at most.
 """
 
+import math
 import shutil
 import subprocess
 import tempfile
-from collections import Counter, defaultdict
-from contextlib import ExitStack
-from itertools import islice, product
+from collections import Counter
+from itertools import chain, cycle, islice, permutations, product
 from pathlib import Path
-from statistics import mean
+from statistics import mean, stdev
 from string import ascii_lowercase
 
 import psutil
@@ -34,6 +34,7 @@ WORDS = ["".join(letters) for letters in islice(product(ascii_lowercase, repeat=
 """With its space a token has five characters, so our router's guess of four is off, as it is on real text."""
 REPLY_TOKENS = 4
 BLOCK = 32
+TURN_REQUESTS = 50
 
 
 class Replay(Excerpt):
@@ -67,9 +68,7 @@ def start_vllm_router(program, servers, stack):
 def start_router(name, cluster, servers, options, stack):
     if name == "vllm-router":
         return start_vllm_router(options.vllm_router, servers, stack)
-    router = cluster.start_router(servers, "--policy", name)
-    stack.callback(router.process.stop)
-    return router.wait_ready().client
+    return cluster.start_router(servers, "--policy", name).wait_ready().client
 
 
 def cpu_seconds(servers):
@@ -77,35 +76,61 @@ def cpu_seconds(servers):
     return sum(sum(each.cpu_times()[:2]) for front in fronts for each in (front, *front.children()))
 
 
-def replay(label, front, servers, rows, options, joint_rate=None):
-    """Each replay has a salt of its own, and begins with empty caches."""
-    prompts = TextPrompts(len(WORDS), 0)
-    for server in servers:
-        Driver([server.client], prompts, 2).run(distinct_calls(prompts, "warm-up", 4, 512, REPLY_TOKENS))
-        server.client.wait_for_saves()
-        server.client.reset_cache()
-    excerpt = Replay(limit=None, tokens_per_id=options.tokens_per_id, max_output_tokens=None)
-    calls = FixedCalls(Call(call.pieces, REPLY_TOKENS) for call in trace_calls(rows, excerpt, prompts))
-    before = [Counter(server.client.metrics()) for server in servers]
-    cpu_before = cpu_seconds(servers)
-    exchanges = Driver([front], prompts, options.concurrency).run(calls)
-    cpu_s = (cpu_seconds(servers) - cpu_before) / len(exchanges)
-    added = [Counter(server.client.metrics()) - old for server, old in zip(servers, before, strict=True)]
-    hits = Hits.of(exchanges, BLOCK)
-    device = hits.rate_by_source.get("device", 0)
-    requests, computed = (
-        max(each[name] for each in added) / mean(each[name] for each in added)
-        for name in ("generation_tokens_total", "prompt_tokens_computed_total")
-    )
-    first_token_s = mean(each.reply.first_token_s for each in exchanges)
-    print(
-        f"{label}: {device:.1%} device hits ({device / (joint_rate or device):.0%} of the joint cache's), "
-        f"{hits.rate:.1%} in all; busiest server {requests:.2f}x the mean requests, {computed:.2f}x the mean prefill; "
-        f"{cpu_s * 1e3:.1f} ms of the servers' CPU for a request; "
-        f"mean first token {first_token_s * 1e3:.0f} ms",
-        flush=True,
-    )
-    return device, first_token_s
+class Trial:
+    """One replay, a turn at a time. It has a salt of its own, and begins with empty caches."""
+
+    def __init__(self, front, servers, rows, options):
+        prompts = TextPrompts(len(WORDS), 0)
+        for server in servers:
+            Driver([server.client], prompts, 2).run(distinct_calls(prompts, "warm-up", 4, 512, REPLY_TOKENS))
+            server.client.wait_for_saves()
+            server.client.reset_cache()
+        excerpt = Replay(limit=None, tokens_per_id=options.tokens_per_id, max_output_tokens=None)
+        self._calls = [Call(call.pieces, REPLY_TOKENS) for call in trace_calls(rows, excerpt, prompts)]
+        self._servers, self._driver = servers, Driver([front], prompts, options.concurrency)
+        self._before = [Counter(server.client.metrics()) for server in servers]
+        self._exchanges, self._cpu_s = [], 0
+        self.waits = []
+        """The mean time to the first token in each turn."""
+
+    @property
+    def device_rate(self):
+        return Hits.of(self._exchanges, BLOCK).rate_by_source.get("device", 0)
+
+    def play(self, count):
+        done, cpu_before = len(self._exchanges), cpu_seconds(self._servers)
+        exchanges = self._driver.run(FixedCalls(self._calls[done : done + count]))
+        for server in self._servers:
+            server.client.wait_for_saves()  # or the next router would pay for them
+        self._cpu_s += cpu_seconds(self._servers) - cpu_before
+        self._exchanges += exchanges
+        self.waits.append(mean(each.reply.first_token_s for each in exchanges))
+
+    def describe(self, joint_rate):
+        added = [Counter(each.client.metrics()) - old for each, old in zip(self._servers, self._before, strict=True)]
+        requests, computed = (
+            max(each[name] for each in added) / mean(each[name] for each in added)
+            for name in ("generation_tokens_total", "prompt_tokens_computed_total")
+        )
+        return (
+            f"{self.device_rate:.1%} device hits ({self.device_rate / joint_rate:.0%} of the joint cache's), "
+            f"{Hits.of(self._exchanges, BLOCK).rate:.1%} in all; "
+            f"busiest server {requests:.2f}x the mean requests, {computed:.2f}x the mean prefill; "
+            f"{self._cpu_s / len(self._exchanges) * 1e3:.1f} ms of the servers' CPU for a request; "
+            f"mean first token {mean(each.reply.first_token_s for each in self._exchanges) * 1e3:.1f} ms"
+        )
+
+
+def compare(trials, num_requests, joint_rate):
+    for order in islice(cycle(permutations(trials.values())), math.ceil(num_requests / TURN_REQUESTS)):
+        for trial in order:
+            trial.play(TURN_REQUESTS)
+    baseline = trials["round-robin"].waits
+    for name, trial in trials.items():
+        gaps = [(own - other) / mean(baseline) for own, other in zip(trial.waits, baseline, strict=True)]
+        error = stdev(gaps) / len(gaps) ** 0.5 if len(gaps) > 1 else math.nan
+        share = f"{1 + mean(gaps):.3f} of round-robin's, with a standard error of {error:.3f}"
+        print(f"{name}: {trial.describe(joint_rate)} ({share})", flush=True)
 
 
 def add_options(parser):
@@ -115,7 +140,6 @@ def add_options(parser):
     parser.add_argument("--servers", type=int, default=4)
     parser.add_argument("--cache-tokens", type=int, default=65536, help="of each server")
     parser.add_argument("--concurrency", type=int, default=8)
-    parser.add_argument("--rounds", type=int, default=2, help="of replays behind each router")
     parser.add_argument("--no-pool", action="store_true")
     parser.add_argument("--vllm-router", metavar="PROGRAM", help="also measure its cache-aware policy")
 
@@ -124,25 +148,27 @@ def main(options, stack):
     rows = read_trace(options.trace, options.limit)
     model = save_model(stack.enter_context(tempfile.TemporaryDirectory()))
     cluster = stack.enter_context(Cluster({"OMP_NUM_THREADS": "1"}))  # more would spin on each other's cores
-    pool = {} if options.no_pool else cluster.start_pool("folder", GIB // 2)
 
     def start(name, tokens, **settings):
         return start_server(
             cluster, model, name, load_format="dummy", kv_cache_config={"max_tokens": tokens}, **settings
         )
 
+    def start_fleet(name):
+        pool = {} if options.no_pool else cluster.start_pool("folder", GIB // 2)
+        return [start(f"{name}'s server {number}", options.cache_tokens, **pool) for number in range(options.servers)]
+
     joint = start("the joint cache", options.servers * options.cache_tokens)
-    servers = [start(f"server {number}", options.cache_tokens, **pool) for number in range(options.servers)]
-    for server in (joint, *servers):
+    names = ["cache-aware", "round-robin", *["vllm-router"] * bool(options.vllm_router)]
+    fleets = {name: start_fleet(name) for name in names}
+    for server in chain([joint], *fleets.values()):
         server.wait_ready()
-    joint_rate, _ = replay("one joint cache", joint.client, [joint], rows, options)
+    alone = Trial(joint.client, [joint], rows, options)
+    alone.play(len(rows))
+    print(f"one joint cache: {alone.device_rate:.1%} device hits", flush=True)
     joint.process.stop()
-    names, waits = ["cache-aware", "round-robin", *["vllm-router"] * bool(options.vllm_router)], defaultdict(list)
-    for number in range(options.rounds):
-        for name in reversed(names) if number % 2 else names:
-            with ExitStack() as running:
-                front = start_router(name, cluster, servers, options, running)
-                waits[name].append(replay(name, front, servers, rows, options, joint_rate)[1])
-    for name, each in waits.items():
-        share = mean(each) / mean(waits["round-robin"])
-        print(f"{name}, all rounds: mean first token {mean(each) * 1e3:.0f} ms, {share:.2f} of round-robin's")
+    trials = {
+        name: Trial(start_router(name, cluster, servers, options, stack), servers, rows, options)
+        for name, servers in fleets.items()
+    }
+    compare(trials, len(rows), alone.device_rate)
