@@ -101,6 +101,7 @@ class FakeMover:
         self._page, self._memory, self._expected, self._pool_seeds = page, memory, expected_by_seed, pool_seeds
 
     def save(self, refs, seeds, targets):
+        assert len({ref.page for ref in refs}) == len(refs), "a GPU writes the checksums of a whole batch at once"
         for index, (ref, seed) in enumerate(zip(refs, seeds, strict=True)):
             page = self._page(ref.page)
             assert page[:-1] == self._expected.get(seed, page[:-1]), "a page is saved with other content than its key's"

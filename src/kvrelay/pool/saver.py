@@ -110,7 +110,7 @@ class Saver:
                 self._shed(self._backlog.values(), len(self._backlog))
                 return
             cells = await self._context.staging.take(min(len(self._backlog), self._context.pages_per_call))
-            batch = [self._backlog.pop(save_id) for save_id in list(islice(self._backlog, len(cells)))]
+            batch = self._take_batch(len(cells))
             try:
                 staged = await self._copy_out(await self._write_in_place(batch), cells)
             except Exception:  # the pages must still be let go
@@ -122,6 +122,14 @@ class Saver:
             self._staged += staged
             self._client.pending_writes.add(staged)
             self._writers.wake()
+
+    def _take_batch(self, most: int) -> list[_Queued]:
+        """No page comes twice, as a snapshot's may for its mark: a page has room for only one key's checksums."""
+        by_page: dict[int, _Queued] = {}
+        for queued in islice(self._backlog.values(), most):
+            if by_page.setdefault(queued.save.ref.page, queued) is not queued:
+                break
+        return [self._backlog.pop(queued.save.save_id) for queued in by_page.values()]
 
     async def _write_in_place(self, batch: list[_Queued]) -> list[_Queued]:
         """One try, straight from the KV pages. Gives those that have to wait for room, which they do in staging."""
