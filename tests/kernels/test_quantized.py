@@ -45,6 +45,7 @@ def random_matrix(scheme, outputs, inputs, dtype):
     ("scheme", "dtype", "outputs", "inputs"),
     [
         (INT4, HALF, 200, 1152),
+        (Scheme("awq", 64), torch.float16, 70, 4160),
         (Scheme("awq", 32), torch.float16, 72, 576),
         (MXFP4, HALF, 72, 384),
         (Scheme("fp8", 128), HALF, 200, 1024),
@@ -61,7 +62,7 @@ def test_products(scheme, dtype, outputs, inputs):
     torch.manual_seed(0)
     matrix, rounding = random_matrix(scheme, outputs, inputs, dtype), rounding_of(scheme)
     bias = torch.randn(outputs).to(DEVICE, dtype) / 4
-    for tokens in (3, 70, 131):
+    for tokens in (1, 3, 70, 131):
         x = (torch.randn(tokens, inputs) * (0.5 + torch.rand(tokens, 1))).to(DEVICE, dtype)
         got, expected = multiply(x, matrix, bias, rounding).sum(0), quantized.multiply(x, matrix, bias, rounding)
         assert error_of(got, expected) < max(TOLERANCES[dtype], 2e-3 if rounding else 0), tokens
@@ -90,6 +91,18 @@ def test_an_input_that_is_not_finite_spoils_its_own_token_and_no_other(rounding,
     x, matrix = torch.randn(3, 1152).to(DEVICE, HALF), random_matrix(Scheme("fp8"), 208, 1152, HALF)
     x[1, 7] = value
     assert multiply(x, matrix, None, rounding).sum(0).isfinite().all(1).tolist() == [True, False, True]
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, 3000, 0])
+def test_one_token_with_an_extreme_input_through_4_bit_weights(value):
+    """Its inputs become integers, which must neither hide what is not finite nor drown the small beside the large."""
+    from kvrelay.kernels.quantized_products import multiply
+
+    torch.manual_seed(0)
+    x, matrix = torch.randn(1, 256).to(DEVICE, HALF), random_matrix(INT4, 24, 256, HALF)
+    x[0, 7], x[0, 128:] = value, 0
+    got, expected = multiply(x, matrix, None, None).sum(0), x.double() @ matrix.widen(torch.float32).double().T
+    assert error_of(got, expected) < 2e-4 if x.isfinite().all() else not got.isfinite().any()
 
 
 @pytest.mark.parametrize("scheme", [INT4, MXFP4, Scheme("fp8", 128), Scheme("fp8")], ids=str)

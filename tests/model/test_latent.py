@@ -224,7 +224,7 @@ def test_on_a_gpu_half_precision_is_close_to_transformers_in_both_ways(start_eng
     model = save_tiny_model(tmp_path, "deepseek_v3", initializer_range=0.1, first_k_dense_replace=2)
     engine = start_engine(model, device="cuda", dtype="float16", max_batch_size=4, max_num_tokens=1100)
     long = random_prompt(2200)
-    for prompt, cached in ((long, 0), (long + random_prompt(50, seed=1), 2192)):
+    for prompt, cached in ((long, 0), (long + random_prompt(50, seed=1), len(long))):
         answer = engine.generate(prompt, max_tokens=2, logprobs=1)
         expected = reference_model(model)(torch.tensor([prompt + answer.tokens[:1]])).logits[0, -2:].log_softmax(-1)
         assert answer.cached == CachedTokens(device=cached)

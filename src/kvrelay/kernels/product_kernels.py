@@ -6,6 +6,7 @@ A tile is [outputs, tokens], since Hopper's matrix units take as few as 8 column
 import triton
 import triton.language as tl
 
+from kvrelay.kernels.layer_kernels import add_parts
 from kvrelay.kernels.overlap import start_next, take_turn, wait_for_previous
 
 
@@ -103,17 +104,17 @@ def multiply_by_experts(
 
 @triton.jit
 def gate_values(
-    gate, up, out, width, row_stride,
+    both, out, width, part_stride, PARTS: tl.constexpr,
     BLOCK: tl.constexpr, GATING: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """Grid: (tokens, width / BLOCK)."""
+    """Grid: (tokens, width / BLOCK). `both` is [parts, tokens, 2 * width]."""
+    dtype: tl.constexpr = out.dtype.element_ty
     take_turn(OVERLAP)
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    real, offsets = columns < width, token * row_stride + columns
-    gates, ups = tl.load(gate + offsets, mask=real).to(tl.float32), tl.load(up + offsets, mask=real).to(tl.float32)
-    tl.store(
-        out + token * width + columns, _gated(gates, ups, GATING, ALPHA, LIMIT).to(out.dtype.element_ty), mask=real
-    )
+    real, first = columns < width, both + token * 2 * width + columns
+    gates = add_parts(first, real, part_stride, PARTS, dtype)
+    ups = add_parts(first + width, real, part_stride, PARTS, dtype)
+    tl.store(out + token * width + columns, _gated(gates, ups, GATING, ALPHA, LIMIT).to(dtype), mask=real)
 
 
 @triton.jit(do_not_specialize=["num_choices", "num_tokens"])

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from kvrelay.core.layout import ceil_div, next_power_of_2
+from kvrelay.kernels import one_token_kernels as one_token
 from kvrelay.kernels import overlap
 from kvrelay.kernels import product_kernels as kernels
 from kvrelay.kernels.grouped import Gating, Weights
@@ -49,25 +50,31 @@ def multiply(x: Tensor, weights: Weights) -> Tensor:
     """In parts. `x` is [tokens, inputs]."""
     if len(x) > FEW_TOKENS:
         return nn.functional.linear(x, *weights)[None]
+    if _suits_one_token(x):
+        return one_token.multiply(x.contiguous(), *weights)
     return _multiply_few(x, weights, None, None)
 
 
 def multiply_gated(x: Tensor, weights: Weights, gating: Gating) -> Tensor:
     """[tokens, outputs / 2]. The first half of the outputs are the gates."""
-    if len(x) > FEW_TOKENS:
-        gate, up = nn.functional.linear(x, *weights).chunk(2, dim=1)
-        return gated(gate, up, gating)
+    if len(x) > FEW_TOKENS or _suits_one_token(x):
+        return gated(multiply(x, weights), x.dtype, gating)
     gates, ups = map(Weights, weights.matrix.chunk(2), (None, None) if weights.bias is None else weights.bias.chunk(2))
     return _multiply_few(x, gates, ups, gating)[0]
 
 
-def gated(gate: Tensor, up: Tensor, gating: Gating) -> Tensor:
-    """Both are [tokens, width], with the same strides."""
-    out = gate.new_empty(gate.shape)
-    kernels.gate_values[len(gate), ceil_div(gate.shape[1], _GATED_AT_ONCE)](
-        gate, up, out, gate.shape[1], gate.stride(0), _GATED_AT_ONCE, *gating, **overlap.options(gate.device)
+def gated(both: Tensor, dtype: torch.dtype, gating: Gating) -> Tensor:
+    """As `multiply_gated`, from the product in parts."""
+    (parts, tokens, width), at_once = both.shape, _GATED_AT_ONCE if both.shape[1] > FEW_TOKENS else _GATED_AT_ONCE // 4
+    out = both.new_empty((tokens, width // 2), dtype=dtype)
+    kernels.gate_values[tokens, ceil_div(width // 2, at_once)](
+        both.contiguous(), out, width // 2, tokens * width, parts, at_once, *gating, **overlap.options(both.device)
     )
     return out
+
+
+def _suits_one_token(x: Tensor) -> bool:
+    return len(x) == 1 and x.itemsize == 2 and one_token.has_even_shares(x.shape[1])
 
 
 def _multiply_few(x: Tensor, weights: Weights, up: Weights | None, gating: Gating | None) -> Tensor:

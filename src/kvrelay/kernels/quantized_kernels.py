@@ -15,6 +15,17 @@ _FP8_MAX, _SMALLEST_PEAK = tl.constexpr(FP8_MAX), tl.constexpr(quantized.SMALLES
 _IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
+@triton.jit
+def _divide(values, scale):
+    """Rounded as a division is. The GPU's own branches for each value, and is slowest for zeros."""
+    if _IS_INTERPRETED:  # whose `fma` rounds twice
+        quotients = tl.div_rn(values, scale)
+    else:
+        inverse = tl.div_rn(1.0, scale)
+        quotients = tl.fma(tl.fma(values * inverse, -scale, values), inverse, values * inverse)
+    return quotients
+
+
 @triton.jit(do_not_specialize=["num_tokens", "padded_tokens"])
 def to_fp8(
     x, codes, scales, num_tokens, padded_tokens, num_groups, group, static_scale,
@@ -34,7 +45,7 @@ def to_fp8(
         scale = tl.div_rn(tl.maximum(tl.max(tl.abs(values), 1), _SMALLEST_PEAK), _FP8_MAX)
     if ROUNDED_BITS:
         scale = ((scale.to(tl.int32, bitcast=True) + ROUNDED_BITS) & (-1 - ROUNDED_BITS)).to(tl.float32, bitcast=True)
-    scaled = tl.clamp(tl.div_rn(values, scale[:, None]), -_FP8_MAX, _FP8_MAX)
+    scaled = tl.clamp(_divide(values, scale[:, None]), -_FP8_MAX, _FP8_MAX)
     scaled += values * 0.0  # NaN unless finite, or the clamp would hide it from the checks that guard the cache
     tl.store(codes + places, scaled.to(codes.dtype.element_ty), mask=inside)
     tl.store(scales + groups * padded_tokens + token, scale, mask=groups < num_groups)

@@ -11,6 +11,7 @@ import torch
 import triton
 from torch import Tensor, nn
 
+from kvrelay.kernels import one_token_kernels as one_token
 from kvrelay.kernels import overlap, product_kernels
 from kvrelay.kernels import quantized_kernels as kernels
 from kvrelay.kernels.quantized import FP8, FRACTION_BITS, Matrix, Rounding
@@ -106,6 +107,10 @@ def _has_block_products(device: torch.device) -> bool:
 
 def _multiply(x: Tensor, inputs: Tensor, scales: Tensor | None, matrix: Matrix, bias: Tensor | None) -> Tensor:
     """`inputs` are `x`, or its FP8 codes with their `scales`."""
+    if len(x) == 1 and matrix.kind == "fp8":
+        return one_token.multiply(inputs, matrix.codes, bias, matrix.scales, scales)
+    if len(x) == 1 and matrix.kind == "int4" and matrix.group == matrix.run and x.itemsize == 2:
+        return one_token.multiply(x, matrix.codes.view(torch.int32), bias, matrix.scales)
     tiling = dense_tiling(len(x), matrix)
     options = _format(matrix) | _tile_options(tiling, inputs, matrix.run)
     across, down = triton.cdiv(matrix.num_outputs, tiling.outputs), triton.cdiv(len(x), tiling.tokens)

@@ -118,9 +118,8 @@ class _Mlp(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if isinstance(self.fused_widening, Weights):
             return project(self.down_proj, products.multiply_gated(x[0], self.fused_widening, self.fused_gating))
-        both = [projection(x)[0] for projection in self.fused_widening]
-        gate, up = both if len(both) == 2 else both[0].chunk(2, dim=-1)
-        return project(self.down_proj, products.gated(gate, up, self.fused_gating))
+        both = project_all(self.fused_widening, x)
+        return project(self.down_proj, products.gated(both, x.dtype, self.fused_gating))
 
 
 class _GatedExperts(Experts):
