@@ -53,3 +53,13 @@ def test_a_recording_gives_each_piece_with_its_time():
     recording = Recording()
     recording.pieces += [(1, b"abc"), (2, b"d")]
     assert [(recording.read(2), recording.arrived_at) for _ in range(4)] == [(b"ab", 1), (b"c", 1), (b"d", 2), (b"", 2)]
+
+
+@pytest.mark.parametrize(
+    ("shape", "quantization", "share"), [("qwen3-8b", "fp8", 1 / 2), ("qwen3-8b-awq", None, 17 / 64)]
+)
+def test_a_quantized_step_reads_fewer_bytes(shape, quantization, share):
+    """The head stays in bfloat16. 4-bit weights have four bytes of scale for each 128."""
+    head, layers = 2 * 151936 * 4096, 2 * 36 * 4096 * (6144 + 4096 + 3 * 12288)
+    floor = hardware.DecodeFloor.measure(str(EXAMPLES / f"{shape}-shape"), "bfloat16", "cpu", "auto", quantization)
+    assert floor.shared_bytes == pytest.approx(head + share * layers, rel=1e-3)

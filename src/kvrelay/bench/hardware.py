@@ -66,13 +66,16 @@ class DecodeFloor:
     shape: ModelShape
 
     @classmethod
-    def measure(cls, model: str, dtype: str, device: str, kv_cache_dtype: str = "auto") -> Self:
+    def measure(
+        cls, model: str, dtype: str, device: str, kv_cache_dtype: str = "auto", quantization: str | None = None
+    ) -> Self:
         """It loads no weights, so there is room for it beside a server."""
         from kvrelay.bench.routing import experts_of  # these import transformers' models, which takes seconds
         from kvrelay.model import load
         from kvrelay.model.experts import experts_per_token
 
-        module = load.read_module(resolve_model(model, weights=False), dtype, torch.device("meta"), "dummy", "eager")
+        folder = resolve_model(model, weights=False)
+        module = load.read_module(folder, dtype, torch.device("meta"), "dummy", "eager", quantization)
         weights = [weight for part in (module.model.layers, module.lm_head) for weight in part.parameters()]
         stacked = [weight for experts in experts_of(module) for weight in experts.parameters()]
         return cls(
@@ -103,7 +106,13 @@ class ComputeFloors:
 
 @torch.inference_mode()
 def compute_floors(
-    model: str, dtype: str, device: str, load_format: str, lengths: Sequence[int], kv_cache_dtype: str
+    model: str,
+    dtype: str,
+    device: str,
+    load_format: str,
+    lengths: Sequence[int],
+    kv_cache_dtype: str,
+    quantization: str | None = None,
 ) -> ComputeFloors:
     from kvrelay.model.quantized.modules import describe
 
@@ -112,7 +121,7 @@ def compute_floors(
     for layer in module.model.layers if is_compiled else ():
         layer.forward = torch.compile(layer.forward, dynamic=False)
     prefill_s = {length: _median_seconds(partial(_prefill, module, length), module.device) for length in lengths}
-    return ComputeFloors(prefill_s, DecodeFloor.measure(model, dtype, device, kv_cache_dtype))
+    return ComputeFloors(prefill_s, DecodeFloor.measure(model, dtype, device, kv_cache_dtype, quantization))
 
 
 def load_module(model: str, dtype: str, device: str, load_format: str, attention: str) -> Any:

@@ -181,4 +181,6 @@ class Conditions:
         from kvrelay.bench.hardware import compute_floors
 
         model, load_format = target.options.model, target.settings.load_format
-        return compute_floors(model, self.dtype, self.device, load_format, lengths, self.kv_cache_dtype)
+        return compute_floors(
+            model, self.dtype, self.device, load_format, lengths, self.kv_cache_dtype, target.settings.quantization
+        )

@@ -80,7 +80,7 @@ def with_floors(waves: Sequence[Wave], prompts: Tokens, target: Target, conditio
     from kvrelay.bench import hardware, routing  # they import torch
 
     model, dtype, device = target.options.model, conditions.dtype, conditions.device
-    floor = hardware.DecodeFloor.measure(model, dtype, device, conditions.kv_cache_dtype)
+    floor = hardware.DecodeFloor.measure(model, dtype, device, conditions.kv_cache_dtype, target.settings.quantization)
     timed = {number: wave for number, wave in enumerate(waves) if wave.decode and wave.num_steps}
     experts = {}
     if floor.bytes_an_expert and timed:
