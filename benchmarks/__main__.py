@@ -24,7 +24,7 @@ MODULES = (
     "hit_profile",
     "start_cost",
     "large_folder",
-    "disk_read",
+    "disk_hit",
     "refusal_cost",
     "scheduler_cost",
     "token_cost",
