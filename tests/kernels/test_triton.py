@@ -202,6 +202,8 @@ def test_a_token_that_is_not_finite_is_flagged_and_spoils_no_earlier_one(part, s
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", FP8])
 def test_loaded_pages_are_vetted_alike_on_both_devices(dtype):
+    from kvrelay.kernels.page_kernels import scan
+
     spec = CacheSpec((LayerGroup((0, 1, 2)), LayerGroup((3, 4))), 32, 2, 72, dtype)
     kv = torch.randn((6, 2, 3, 2 * 32 * 72)).to(getattr(torch, dtype))
     kv[0, 0, 0, :2] = torch.tensor([torch.finfo(kv.dtype).max, torch.finfo(kv.dtype).min])
@@ -209,24 +211,31 @@ def test_loaded_pages_are_vetted_alike_on_both_devices(dtype):
     kv[1, 1, 2, -1], kv[2, 0, 0, 0], kv[3, 1, 1, -1], kv[4, 0, 2, 0] = worst, torch.nan, -worst, torch.nan
     on_host, groups = kv.flatten(1).view(torch.uint8), [0, 0, 0, 1, 1, 1]
     on_device = on_host.to(DEVICE, copy=True)
-    table = finite.vetting_table(spec, [PageRef(group, 0, b"", page) for page, group in enumerate(groups)])
+    table = finite.page_table(spec, [PageRef(group, 0, b"", page) for page, group in enumerate(groups)])
 
-    got = finite.queue_vetting(spec, on_device, *torch.tensor(table, device=DEVICE)).all(1).tolist()
+    got = scan("vet", spec, on_device, table.to(DEVICE)).all(1).tolist()
     expected = [finite.vet_page(spec, page.numpy(), group) for page, group in zip(on_host, groups, strict=True)]
 
     assert got == expected == [True, False, False, False, True, True]
     assert torch.equal(on_device.cpu(), on_host) and not kv[3:, :, 2].float().any() and kv[0, :, 2].float().any()
 
 
-@pytest.mark.parametrize("head_words", [100, 4096, 10000])
-def test_the_checksum_is_the_same_on_both_devices(head_words):
-    from kvrelay.kernels.page_kernels import weighted_sums
+@pytest.mark.parametrize(("heads", "head_dim"), [(1, 8), (3, 64), (6, 152)])
+def test_the_checksum_is_the_same_on_both_devices(heads, head_dim):
+    from kvrelay.kernels.page_kernels import scan
 
-    memory = np.random.default_rng(0).integers(0, 256, (5, 3 * head_words * 4 + 256), dtype=np.uint8)
-    multipliers = torch.from_numpy(checksum.multipliers(head_words).view(np.int64))
-    got = weighted_sums(*(t.to(DEVICE) for t in (torch.from_numpy(memory), torch.tensor([4, 1]), multipliers)), 3)
-    expected = [checksum.weighted_sums(memory[page, :-256], 3).tolist() for page in (4, 1)]
-    assert got.cpu().numpy().view(np.uint64).tolist() == expected
+    spec, pages, seeds = CacheSpec((LayerGroup((0, 1)),), 32, heads, head_dim, "float16"), [4, 1], [2**64 - 3, 7]
+    memory = torch.randn(5, spec.page_stride_bytes // 2).half().view(torch.uint8).to(DEVICE)
+    table = finite.page_table(spec, [PageRef(0, 0, b"", page) for page in pages], seeds).to(DEVICE)
+    assert scan("check", spec, memory, table).all(1).tolist() == [False, False]
+
+    scan("sign", spec, memory, table)
+
+    signed = memory[pages].cpu().numpy()
+    sums = np.stack([checksum.weighted_sums(page[: spec.kv_bytes], heads) for page in signed])
+    assert signed[:, spec.kv_bytes : spec.page_bytes].tobytes() == (sums + checksum.bindings(seeds, heads)).tobytes()
+    memory[1, spec.kv_bytes - 2] ^= 1
+    assert scan("check", spec, memory, table).all(1).tolist() == [True, False]
 
 
 @pytest.mark.parametrize(("layout", "dtype"), CASES)

@@ -11,7 +11,6 @@ from kvrelay.connector import CacheSpec, LayerGroup
 from kvrelay.core.request import CachedTokens
 from kvrelay.engine.runtime import build
 from kvrelay.pool.layerwise import plan_stages
-from kvrelay.pool.scheduler import LEAST_TOKENS_BY_LAYER
 from kvrelay.pool.transfer.devices import pool_device
 from kvrelay.system.sizes import KIB
 from tests.support.drafts import eagle3, save_eagle3_head
@@ -209,14 +208,11 @@ def test_others_run_and_are_preempted_while_a_verdict_is_late(llama, start, is_a
 
 
 @on_a_folder
-def test_by_default_only_a_hit_with_many_new_tokens_goes_by_layer(llama, start_engine, mapped_pool, monkeypatch):
+def test_by_default_a_device_that_copies_pieces_fast_loads_by_layer(llama, start_engine, mapped_pool, monkeypatch):
     monkeypatch.setattr(build, "pool_device", lambda device: replace(pool_device(device), least_piece_bytes=1))
-    engine = start_engine(llama, **mapped_pool(), max_num_tokens=512)
-    blocks = len(store_in_place(engine, PROMPT))
-
-    for seed, (new, by_layer) in enumerate([(LEAST_TOKENS_BY_LAYER, 0), (LEAST_TOKENS_BY_LAYER + 1, blocks)]):
-        assert hit(engine, llama, PROMPT[: blocks * BLOCK] + random_prompt(new, seed + 1)) == blocks
-        assert engine.metric("pool_pages_loaded_by_layer_total") == by_layer
+    engine = start_engine(llama, **mapped_pool())
+    store_in_place(engine, PROMPT)
+    assert (hit(engine, llama), engine.metric(BY_LAYER)) == (BLOCKS, BLOCKS)
 
 
 def test_by_default_a_cpu_loads_whole_pages(llama, start_engine, mapped_pool):

@@ -16,8 +16,8 @@ Explain = Callable[[Token], CacheMiss | None]
 class TurnInProgress:
     """Follows one request's reply, and enters it in the history when it ends."""
 
-    def __init__(self, request: Request, history: History, explain: Explain, *, explains: bool) -> None:
-        self._request, self._history = request, history
+    def __init__(self, turn: Turn, history: History, explain: Explain, *, explains: bool) -> None:
+        self._turn, self._history = turn, history
         self._explain: Explain | None = explain
         self._reply = array("I")
         self.explains = explains
@@ -34,7 +34,7 @@ class TurnInProgress:
     def end(self) -> None:
         """With no token the prompt may not have been computed. The last token is never fed back, so it has no KV."""
         if self._reply:
-            self._history.add(Turn.of(self._request, self._reply[:-1]))
+            self._history.add(self._turn.followed_by(self._reply[:-1]))
             del self._reply[:]
 
 
@@ -52,8 +52,9 @@ class CacheMisses:
 
     def begin(self, request: Request, *, explains: bool) -> TurnInProgress:
         """Precedents are found now, since a request that ends later was not there to be hit."""
-        explain = partial(self._explain, request, self._history.precedents(Turn.of(request)), self._failed_lookups())
-        return TurnInProgress(request, self._history, explain, explains=explains)
+        turn = Turn.of(request)
+        explain = partial(self._explain, request, self._history.precedents(turn), self._failed_lookups())
+        return TurnInProgress(turn, self._history, explain, explains=explains)
 
     def _explain(self, request: Request, precedents: Precedents, failures: float, first: Token) -> CacheMiss | None:
         if request.params.prompt_logprobs is not None:

@@ -29,15 +29,17 @@ class Turn(NamedTuple):
     has_images: bool = False
 
     @classmethod
-    def of(cls, request: Request, reply: Sequence[int] = ()) -> Self:
+    def of(cls, request: Request) -> Self:
         tokens = array("I", request.prompt)
-        tokens.extend(reply)
         for image in request.images:
             tokens[image.start] = int.from_bytes((image.digest or secrets.token_bytes())[:_TOKEN_BYTES])
         salt, name = request.cache_salt, request.conversation_id
         conversation = None if name is None else digest(salt=salt, conversation=name)
         root = digest(salt=salt)[:_SALT_BYTES] + digest(adapter=request.adapter)[_SALT_BYTES:]
         return cls(root + tokens.tobytes(), request.id, conversation, bool(request.images))
+
+    def followed_by(self, reply: Sequence[int]) -> Self:
+        return self._replace(content=self.content + array("I", reply).tobytes())
 
     @property
     def num_tokens(self) -> int:

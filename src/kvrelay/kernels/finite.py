@@ -4,7 +4,6 @@ A server of version 0.1.0 could store KV that had overflowed, and left whatever 
 """
 
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvrelay.core.layout import FP8, OPAQUE, STATE_DTYPE, CacheSpec, PageRef
+from kvrelay.core.layout import FP8, OPAQUE, CacheSpec, PageRef
 from kvrelay.kernels import native
 from kvrelay.kernels.paged import upload
 
@@ -48,23 +47,19 @@ def vet_pages(spec: CacheSpec, memory: Tensor, refs: Sequence[PageRef]) -> Tenso
     """The same for pages of `memory`, which is uint8 [pages, bytes] on any device. Gives bool [refs] there."""
     if memory.is_cpu:
         return torch.tensor([vet_page(spec, memory[ref.page].numpy(), ref.group) for ref in refs])
-    return queue_vetting(spec, memory, *upload(torch.tensor(vetting_table(spec, refs)), memory.device)).all(1)
+    from kvrelay.kernels.page_kernels import scan  # CPU builds of torch come without Triton
+
+    return scan("vet", spec, memory, upload(page_table(spec, refs), memory.device)).all(1)
 
 
-def vetting_table(spec: CacheSpec, refs: Sequence[PageRef]) -> list[list[int]]:
-    """Three rows: the pages, the words in each one's heads before the padding, and whether it holds state."""
-    used = [spec.used_head_bytes(group) // 4 for group in range(len(spec.groups))]
-    return [
-        [ref.page for ref in refs],
-        [used[ref.group] for ref in refs],
-        [int(ref.group in spec.state_groups) for ref in refs],
-    ]
+def page_table(spec: CacheSpec, refs: Sequence[PageRef], seeds: Sequence[int] | None = None) -> Tensor:
+    """What the GPU needs to know of pages, in four rows of int64.
 
-
-def queue_vetting(spec: CacheSpec, memory: Tensor, pages: Tensor, used_words: Tensor, is_state: Tensor) -> Tensor:
-    """int32 [pages, heads], from the rows of a `vetting_table` that is on the GPU already."""
-    from kvrelay.kernels.page_kernels import vet_heads  # CPU builds of torch come without Triton
-
-    vet = partial(vet_heads, memory, pages, used_words, spec.num_kv_heads, spec.head_bytes // 4)
-    is_finite = vet(BITS[spec.dtype])
-    return vet(BITS[STATE_DTYPE]).where(is_state[:, None] > 0, is_finite) if spec.state_groups else is_finite
+    Those are each page, the words in each of its heads before the padding, whether it holds state, and its seed.
+    """
+    groups = range(len(spec.groups))
+    by_group = np.array([[spec.used_head_bytes(each) // 4, each in spec.state_groups] for each in groups])
+    table = np.zeros((4, len(refs)), np.int64)
+    table[0], table[1:3] = [ref.page for ref in refs], by_group[[ref.group for ref in refs]].T
+    table[3] = np.array(seeds or 0, np.uint64).view(np.int64)
+    return torch.from_numpy(table)

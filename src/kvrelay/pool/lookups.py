@@ -86,11 +86,6 @@ class Lookups:
         """Whether every stored page of a request that has its answer can be read in place."""
         return self._lookups[request.request_id].located is not None
 
-    def tokens_beyond(self, request: ConnectorRequest) -> int:
-        """Those that follow the last stored block, of a request that has its answer."""
-        blocks = 1 + max((block for _, block in self._lookups[request.request_id].stored or ()), default=-1)
-        return request.max_tokens - blocks * request.spec.tokens_per_block
-
     def located(self, request: ConnectorRequest, refs: Sequence[PageRef]) -> Located | None:
         """Where these stored pages are, if all can be read in place."""
         lookup = self._lookups.get(request.request_id)

@@ -18,8 +18,6 @@ from kvrelay.pool.connection import Connection
 from kvrelay.pool.lookups import Lookups, Stored
 from kvrelay.pool.orders import PoolOrders, UsedPrefix
 
-LEAST_TOKENS_BY_LAYER = 256
-"""Many small copies are a little slower than whole pages, so there must be this much to compute meanwhile."""
 _MAX_RENEWALS = 1024
 
 
@@ -80,9 +78,7 @@ class PoolScheduler(KvCacheConnectorScheduler):
 
     def _goes_by_layer(self, request: ConnectorRequest) -> bool:
         """A step that waits for its pages would hold up every other request, and must not depend on a peer."""
-        if not (self._connection.loads_by_layer and request.is_alone and self.lookups.is_located(request)):
-            return False
-        return self._config.layerwise_load != "auto" or self.lookups.tokens_beyond(request) >= LEAST_TOKENS_BY_LAYER
+        return self._connection.loads_by_layer and request.is_alone and self.lookups.is_located(request)
 
 
 def _kv_prefix(request: ConnectorRequest, stored: Stored) -> int:

@@ -14,13 +14,11 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from kvrelay.connector import KvCacheLayout, PageRef
-from kvrelay.kernels.checksum import bindings, multipliers
-from kvrelay.kernels.finite import queue_vetting, vetting_table
-from kvrelay.kernels.page_kernels import weighted_sums
-from kvrelay.kernels.paged import upload
+from kvrelay.kernels.finite import page_table
+from kvrelay.kernels.page_kernels import scan
 from kvrelay.pool.layerwise import Addresses, Wait
 from kvrelay.pool.memory import zero_each
-from kvrelay.system.sizes import KIB, format_size
+from kvrelay.system.sizes import KIB, MIB, format_size
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +32,7 @@ _IN_STREAM_ORDER = (c_int * 6)(1)
 """A `cudaMemcpyAttributes` with no hints and no flags."""
 _COPIES_PER_BATCH = 1024
 """A batch starts only once the driver has prepared all of it, which takes about half a microsecond for each copy."""
+_BYTES_PER_TURN = 64 * MIB
 LEAST_PIECE_BYTES = 64 * KIB if _CUDA_VERSION >= _BATCHES_SINCE else None
 
 
@@ -65,76 +64,89 @@ def _beside_captures() -> Iterator[None]:
         _runtime().cudaThreadExchangeStreamCaptureMode(byref(mode))
 
 
+class Link:
+    """Copies to the GPU in the order in which they are queued. Side by side, loads would also end together.
+
+    The copy engine stays with one stream for as long as that has work, and a step's own upload would wait for a whole
+    load. So two streams take turns of about a millisecond, and others get in between.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._streams, self._lock = (torch.cuda.Stream(device), torch.cuda.Stream(device)), threading.Lock()
+
+    def queue(
+        self, targets: Addresses, sources: Addresses, sizes: Addresses, after: torch.cuda.Stream | None = None
+    ) -> torch.cuda.Event:
+        """Gives their end. If it raises, none of them is under way any more."""
+        count = max(1, _BYTES_PER_TURN // int(sizes.max()))
+        with self._lock:
+            if after:
+                self._streams[0].wait_stream(after)
+            try:
+                for turn in (slice(first, first + count) for first in range(0, len(sizes), count)):
+                    last, following = self._streams
+                    following.wait_stream(last)
+                    self._streams = following, last
+                    queue_copies(targets[turn], sources[turn], sizes[turn], following)
+            except Exception:
+                self._streams[0].synchronize()
+                raise
+            end: torch.cuda.Event = self._streams[0].record_event()
+        return end
+
+
 class CudaMover:
     """Whole pages never wait for the model's stream: it is given only pages that the device is done with."""
 
     def __init__(self, layout: KvCacheLayout) -> None:
-        self._spec = spec = layout.spec
-        self._region = layout.region
+        self._spec, self._region = layout.spec, layout.region
         self._pages: Tensor = layout.region.tensor
         self._device = self._pages.device
-        self._stored = self._pages[:, spec.kv_bytes :].view(torch.int64)
-        self._multipliers = torch.from_numpy(multipliers(spec.head_bytes // 4).view(np.int64)).to(self._device)
-        self._threads = threading.local()
-        self._link, self._link_lock = torch.cuda.Stream(self._device), threading.Lock()
-        self.load([PageRef(0, 0, b"", 0)], [0], None)  # compiles the kernels, which the first hit should not wait for
+        self._threads, self._link = threading.local(), Link(self._device)
+        self._last_piece = torch.cuda.Event()
+        for compile_kernel in (self.save, self.load):  # which the first request should not wait for
+            compile_kernel([PageRef(0, 0, b"", 0)], [0], None)
 
     def save(self, refs: Sequence[PageRef], seeds: Sequence[int], targets: Sequence[int] | None) -> None:
-        pages = [ref.page for ref in refs]
+        table = page_table(self._spec, refs, seeds).pin_memory()
         with self.own_stream() as stream:
-            indices, bound = self._upload(torch.tensor(pages)), self._upload(self._bindings(seeds))
-            self._stored[indices] = self._sums(indices) + bound
+            scan("sign", self._spec, self._pages, table)
             if targets:
-                queue_copies(targets, self.addresses(pages), self._spec.page_bytes, stream)
+                queue_copies(targets, self.addresses([ref.page for ref in refs]), self._spec.page_bytes, stream)
 
     def load(self, refs: Sequence[PageRef], seeds: Sequence[int], sources: Sequence[int] | None) -> list[bool]:
-        """Batches take the link in turn, since side by side they would also end together, and leave it idle.
+        """This thread waits for the copies, and not its stream.
 
-        A batch's check is queued in its turn too. Queued later, it was seen to wait for the next batch's copies.
+        Streams share a few queues in the hardware, so one that waited could hold up the model's.
         """
-        with self.own_stream() as stream, self._link_lock:
+        with self.own_stream():
+            copied = self._queue_pages(refs, sources) if sources else self._last_piece
             try:
-                if sources:
-                    queue_copies(self.addresses([ref.page for ref in refs]), sources, self._spec.page_bytes, self._link)
-                with torch.cuda.stream(self._link):  # on another stream, it could wait for the next batch too
-                    table = self._upload(self.check_table(refs, seeds))
+                table = page_table(self._spec, refs, seeds).pin_memory()
             finally:
-                stream.wait_stream(self._link)
-            passed = self.queue_check(table).to("cpu", non_blocking=True)
-        return passed.tolist()
+                copied.synchronize()
+            passed = self.queue_check(table)
+        return passed.all(1).tolist()
 
     def queue_pieces(self, targets: Addresses, sources: Addresses, sizes: Addresses) -> Wait:
-        """The link first waits for the model's stream, whose own uploads would otherwise wait for the link."""
         model = torch.cuda.current_stream(self._device)
-        with torch.cuda.device(self._device), self._link_lock:
-            self._link.wait_stream(model)
-            queue_copies(targets, sources, sizes, self._link)
-            return partial(model.wait_event, self._link.record_event())
-
-    def check_table(self, refs: Sequence[PageRef], seeds: Sequence[int]) -> Tensor:
-        """All that `queue_check` needs to know, with a column for each page."""
-        return torch.cat([torch.tensor(vetting_table(self._spec, refs)), self._bindings(seeds).T])
+        with torch.cuda.device(self._device):
+            self._last_piece = self._link.queue(targets, sources, sizes, after=model)
+        return partial(model.wait_event, self._last_piece)
 
     def queue_check(self, table: Tensor) -> Tensor:
-        """bool [pages]. It uploads nothing, since even a small upload waits for the copies that are on the link."""
-        pages, used_words, is_state, bound = table[0], table[1], table[2], table[3:].T
-        is_intact: Tensor = self._stored[pages] - self._sums(pages) == bound
-        return is_intact.logical_and(queue_vetting(self._spec, self._pages, pages, used_words, is_state)).all(1)
+        """See `scan`."""
+        return scan("check", self._spec, self._pages, table)
 
     def wipe(self, addresses: Sequence[int]) -> None:
         zero_each(addresses, self._spec.page_bytes)
 
-    def _upload(self, tensor: Tensor) -> Tensor:
-        return upload(tensor, self._device)
+    def addresses(self, pages: Sequence[int]) -> Addresses:
+        return self._region.address + np.array(pages, np.int64) * self._region.stride_bytes
 
-    def _bindings(self, seeds: Sequence[int]) -> Tensor:
-        return torch.from_numpy(bindings(seeds, self._spec.num_kv_heads).view(np.int64))
-
-    def _sums(self, indices: Tensor) -> Tensor:
-        return weighted_sums(self._pages, indices, self._multipliers, self._spec.num_kv_heads)
-
-    def addresses(self, pages: Sequence[int]) -> list[int]:
-        return [self._region.address + page * self._region.stride_bytes for page in pages]
+    def _queue_pages(self, refs: Sequence[PageRef], sources: Sequence[int]) -> torch.cuda.Event:
+        targets = self.addresses([ref.page for ref in refs])
+        return self._link.queue(targets, np.array(sources, np.int64), np.full(len(refs), self._spec.page_bytes))
 
     @contextmanager
     def own_stream(self) -> Iterator[torch.cuda.Stream]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.connector import PageRef
+from kvrelay.kernels.finite import page_table
 from kvrelay.kernels.paged import upload
 from kvrelay.pool.memory import StridedLayout
 from kvrelay.pool.transfer import strided
@@ -22,7 +23,7 @@ class _LoadBuffer:
         self._mover, self._page_bytes = CudaMover(self._buffer.layout), layout.spec.page_bytes
 
     def queue_load(self, group: int, sources: list[int], table: Tensor, link: torch.cuda.Stream) -> Tensor:
-        """`table` is a row of the cache's pages on top of a `check_table`. Gives the verdicts, on the device."""
+        """`table` is a row of the cache's pages on top of a `page_table`. Gives the verdicts, on the device."""
         stream = torch.cuda.current_stream()
         link.wait_event(self._is_empty)
         try:
@@ -30,7 +31,7 @@ class _LoadBuffer:
         finally:
             stream.wait_stream(link)
         self._buffer.scatter_and_read_back(group, table[0])
-        passed = self._mover.queue_check(table[1:])
+        passed = self._mover.queue_check(table[1:]).all(1)
         self._is_empty.record(stream)
         return passed
 
@@ -40,7 +41,7 @@ class StridedCudaMover(StridedMover):
 
     def __init__(self, layout: StridedLayout) -> None:
         buffer = _new_buffer(layout)
-        self._cuda = CudaMover(buffer.layout)
+        self._cuda, self._spec = CudaMover(buffer.layout), buffer.layout.spec
         super().__init__(buffer, self._cuda)
         self._load_buffers = cycle([_LoadBuffer(layout), _LoadBuffer(layout)])
         self._link, self._link_lock, self._lock = torch.cuda.Stream(buffer.device), threading.Lock(), threading.Lock()
@@ -69,7 +70,7 @@ class StridedCudaMover(StridedMover):
 
     def _table(self, batches: list[Batch], refs: Sequence[PageRef], seeds: Sequence[int]) -> Tensor:
         places = [place for batch in batches for place in batch.places]
-        checks = self._cuda.check_table([row for batch in batches for row in batch.rows], [seeds[at] for at in places])
+        checks = page_table(self._spec, [row for batch in batches for row in batch.rows], [seeds[at] for at in places])
         return torch.cat([torch.tensor([[refs[at].page for at in places]]), checks])
 
     @contextmanager
