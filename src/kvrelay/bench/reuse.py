@@ -38,6 +38,8 @@ _STREAM: Lines = {
     "mean / usual": ("mean_over_usual", ratio),
     "worst while it loads / usual": ("worst_loading_over_usual", ratio),
     "worst / usual": ("worst_over_usual", ratio),
+    "mean / beside a local hit": ("mean_over_local", ratio),
+    "worst / beside a local hit": ("worst_over_local", ratio),
 }
 _DECODE: Lines = {
     "a token": ("token_s", ms),
@@ -64,6 +66,8 @@ class Stream:
     mean_over_usual: float
     worst_over_usual: float
     worst_loading_over_usual: float
+    mean_over_local: float | None
+    worst_over_local: float | None
 
     @classmethod
     def of(cls, trials: list[Trial]) -> Self | None:
@@ -71,8 +75,12 @@ class Stream:
             return None
         usual_s = median(each.usual_gap_s for each in seen)
         mean_s, worst_s = median(each.mean_gap_s for each in seen), median(each.worst_gap_s for each in seen)
-        gaps = (mean_s, worst_s, median(each.worst_loading_gap_s for each in seen))
-        return cls(usual_s, *gaps, *(gap / usual_s for gap in gaps))
+        loading_s = median(each.worst_loading_gap_s for each in seen)
+        local = [trial.local_disturbance for trial in trials if trial.local_disturbance]
+        mean_over_local = mean_s / median(each.mean_gap_s for each in local) if local else None
+        worst_over_local = worst_s / median(each.worst_gap_s for each in local) if local else None
+        over_usual = (mean_s / usual_s, worst_s / usual_s, loading_s / usual_s)
+        return cls(usual_s, mean_s, worst_s, loading_s, *over_usual, mean_over_local, worst_over_local)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -185,7 +193,7 @@ def run_reuse(
 
 def _target(options: TargetOptions, lengths: list[int], turns: list[Turn], rounds: int) -> Target:
     """The pool has room for the whole run, so that no eviction is timed. The caches are small, to share a device."""
-    round_tokens = sum(length + DECODE_TOKENS + MAX_STREAM_TOKENS for length in (SHORT_PROMPT_TOKENS, *lengths))
+    round_tokens = sum(length + DECODE_TOKENS + 2 * MAX_STREAM_TOKENS for length in (SHORT_PROMPT_TOKENS, *lengths))
     round_tokens += sum(2 * turn.concurrency * turn.new_tokens for turn in turns)
     prefix_tokens = sum({turn.concurrency * turn.pooled_tokens for turn in turns})
     longest = max([*lengths, *(turn.tokens + turn.concurrency * turn.new_tokens for turn in turns)])

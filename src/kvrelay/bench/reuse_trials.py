@@ -59,6 +59,8 @@ class Trial:
     remote_cached_tokens: int
     disturbance: Disturbance | None
     """From a second hit, so that `remote_hit_s` is that of an idle server."""
+    local_disturbance: Disturbance | None
+    """The same for a hit in that server's own cache."""
 
 
 class Trials:
@@ -76,7 +78,7 @@ class Trials:
         local = self._ask(self._first, prompt, DECODE_TOKENS)
         self._check_hit(length, local, "device")
         self._first.wait_for_saves()
-        remote = self._replay(prompt)
+        remote, pooled = self._replay(prompt), self._only_in_pool(prompt)
         return Trial(
             cold_s=cold.first_token_s,
             local_hit_s=local.first_token_s,
@@ -85,7 +87,8 @@ class Trials:
             cold_cached_tokens=cold.cached_tokens,
             local_cached_tokens=local.cached_tokens,
             remote_cached_tokens=remote.cached_tokens,
-            disturbance=self._disturb(self._only_in_pool(prompt)),
+            disturbance=self._disturb(partial(self._replay, pooled)),
+            local_disturbance=self._disturb(partial(self._ask, self._second, pooled, 1)),
         )
 
     def short_decode_s(self) -> float:
@@ -114,10 +117,10 @@ class Trials:
         self._second.reset_cache()
         return replayed
 
-    def _disturb(self, prompt: Tokens) -> Disturbance | None:
+    def _disturb(self, send_hit: Callable[[], TimedReply]) -> Disturbance | None:
         room = (self._second.card.get("max_model_len") or MAX_STREAM_TOKENS) - SHORT_PROMPT_TOKENS
         fields = self._prompts.fields(self._second, self._new_prompt(SHORT_PROMPT_TOKENS), min(room, MAX_STREAM_TOKENS))
-        replies = _stream_beside_hit(self._second, fields, partial(self._replay, prompt))
+        replies = _stream_beside_hit(self._second, fields, send_hit)
         self._second.wait_for_saves()
         return Disturbance.of(*replies)
 
