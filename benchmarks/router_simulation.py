@@ -1,6 +1,7 @@
 """Drive the router's policies with a simulated fleet of 256 servers, for hits, balance, time and memory.
 
 The servers are simple: each computes one prompt at a time, and evicts the blocks that it used longest ago.
+It fails if the cache-aware policy passes its bounds on time or memory.
 """
 
 import gc
@@ -22,6 +23,9 @@ from kvrelay.router.prompt import Prompt
 PREFILL_TOKENS_PER_S = 25_000
 POOL_COST = 0.1
 TOKEN_GAP_S = 0.015
+MAX_CPU_S = 0.003
+"""For a request, at the 99th percentile."""
+MAX_MIB = 200
 
 
 @dataclass
@@ -162,13 +166,17 @@ def main(options, stack):
         return [Server(options.cache_tokens, "ok" if options.pool else "none") for _ in range(options.servers)]
 
     print(f"one joint cache: {joint_hit_rate(requests, options.cache_tokens * options.servers):.1%} device hits")
+    p99_s = {}
     for name, make_policy in POLICIES.items():
         run = Simulation(make_servers(), make_policy).run(requests)
         cuts = quantiles(run.cpu_seconds, n=100)
+        p99_s[name] = cuts[98]
         print(
             f"{name}: {run.hit_rate:.1%} device hits, busiest server {run.worst_load:.2f}x the mean, "
             f"first token {mean(run.first_tokens) * 1e3:.0f} ms (simulated), "
-            f"CPU for a request {cuts[49] * 1e3:.2f} ms (p99 {cuts[98] * 1e3:.2f})"
+            f"CPU for a request {cuts[49] * 1e3:.2f} ms (p99 {p99_s[name] * 1e3:.2f})"
         )
     mib, keys = policy_mib(make_servers, requests)
     print(f"cache-aware holds {keys:,} keys, of at most {2 * MAX_KEYS:,}, in {mib:.0f} MiB")
+    if p99_s["cache-aware"] > MAX_CPU_S or mib > MAX_MIB:
+        raise SystemExit(f"cache-aware is not within {MAX_CPU_S * 1e3:g} ms for a request and {MAX_MIB} MiB")
