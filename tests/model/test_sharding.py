@@ -9,6 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from kvrelay.checkpoint.architectures import DENSE, MIXTURES_OF_EXPERTS
+from kvrelay.checkpoint.families import FAMILIES
 from kvrelay.errors import ConfigError
 from kvrelay.model import sharding
 from kvrelay.model.experts import group_experts
@@ -66,6 +67,27 @@ def test_two_halves_give_the_logits_of_the_whole(model_type, tied, tmp_path):
     assert halves[0].num_parameters() < 0.52 * (whole.num_parameters() + on_all_ranks)
 
 
+@pytest.mark.parametrize("model_type", [name for name in DENSE + MIXTURES_OF_EXPERTS if not FAMILIES[name].is_latent])
+def test_four_ranks_with_copies_of_two_kv_heads_give_the_logits_of_the_whole(model_type, tmp_path):
+    changes = {"llama": {"attention_bias": True}, "gemma4_text": {"num_key_value_heads": 2}}.get(model_type, {})
+    folder = save_tiny_model(tmp_path, model_type, **changes)
+    whole, *shares = (load_with_random_biases(folder) for _ in range(5))
+    table, barrier, ids = [None] * 4, threading.Barrier(4), torch.tensor([random_prompt(60)])
+    assert sharding.ranks_per_kv_head(whole.config, 4) == 2
+    for rank, each in enumerate(shares):
+        sharding.shard_layers(each.model.layers, ThreadGroup(rank, table, barrier), kv_copies=2)
+
+    with ThreadPoolExecutor(4) as threads:
+        for logits in threads.map(lambda each: each(ids, use_cache=False).logits, shares):
+            torch.testing.assert_close(logits, whole(ids).logits, atol=2e-3, rtol=0)
+
+
+def test_a_layer_with_too_few_queries_for_the_copies_is_refused(llama):
+    layers = load_with_random_biases(llama).model.layers
+    with pytest.raises(ConfigError, match="4 ranks for each KV head, which does not divide the 2 query heads"):
+        sharding.shard_layers(layers, ThreadGroup(0, [None] * 8, None), kv_copies=4)
+
+
 @pytest.mark.parametrize("model_type", WITH_EXPERTS_IN_MLPS)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.2)])
 @pytest.mark.parametrize("size", [3, 5])
@@ -105,5 +127,5 @@ def test_more_ranks_than_whole_experts_are_refused(tiny_model):
 
 
 def test_a_size_that_does_not_fit_the_heads_is_refused(llama, start_engine):
-    with pytest.raises(ConfigError, match=r"size 3 does not divide the model's 2 KV heads.*one of 1, 2"):
+    with pytest.raises(ConfigError, match=r"size 3 does not divide the model's 2 KV heads.*one of 1, 2, 4, or"):
         start_engine(llama, tensor_parallel_size=3)

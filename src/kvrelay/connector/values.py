@@ -39,16 +39,23 @@ class ConnectorContext:
     """The ranks that divide each page's heads. Each attention-DP owner has whole pages, so it is rank 0 of 1."""
     wake: Callable[[], None] = never_wake
     """Call it from any thread once an offer or a report is ready. Else an idle engine asks within a millisecond."""
+    ranks_per_kv_head: int = 1
+    """More than 1 if there are more ranks than KV heads."""
+
+    @property
+    def num_copies(self) -> int:
+        """So many neighbouring ranks have the same pages. Of a latent, all do."""
+        return self.tensor_parallel_size if self.spec.is_latent else self.ranks_per_kv_head
 
     @property
     def num_shards(self) -> int:
-        """The different pages that the ranks have for a block of a layer group. Of a latent, all have the same."""
-        return 1 if self.spec.is_latent else self.tensor_parallel_size
+        """The different pages that the ranks have for a block of a layer group."""
+        return self.tensor_parallel_size // self.num_copies
 
     @property
     def heads(self) -> range:
         """Which of the model's KV heads this rank's pages hold."""
-        first = self.rank % self.num_shards * self.spec.num_kv_heads
+        first = self.rank // self.num_copies * self.spec.num_kv_heads
         return range(first, first + self.spec.num_kv_heads)
 
 

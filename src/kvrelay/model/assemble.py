@@ -1,5 +1,6 @@
 """Puts one rank's model together: the checkpoint, its adapters and its draft head, each cut to the rank's share."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +49,8 @@ def assemble(settings: Settings, device: torch.device, group: Group | None) -> t
     whole_experts = settings.moe_expert_parallel_size > 1
     if tensor_group:
         is_hybrid = FAMILIES[module.config.model_type].is_hybrid
-        shard_layers = shard_hybrid_layers if is_hybrid else sharding.shard_layers
+        kv_copies = sharding.ranks_per_kv_head(module.config, tensor_group.size)
+        shard_layers = shard_hybrid_layers if is_hybrid else partial(sharding.shard_layers, kv_copies=kv_copies)
         shard_layers(module.model.layers, tensor_group, whole_experts=whole_experts)
         sharding.shard_vocabulary(module.model.embed_tokens, module.lm_head, tensor_group)
     elif group:
@@ -62,7 +64,7 @@ def assemble(settings: Settings, device: torch.device, group: Group | None) -> t
         draft = load_draft(config, folder, module, attention, settings.load_format == "dummy")
         name = with_draft(name, draft) if is_named else ""
         if tensor_group:  # its KV shares the model's pages. An attention-DP owner drafts alone.
-            sharding.shard_layers(list(draft.layers), tensor_group, whole_experts=whole_experts)
+            shard_layers(list(draft.layers), tensor_group, whole_experts=whole_experts)
     if kv_scales:
         kv_scales += [UNCALIBRATED] * (len(draft.layers) if draft else 0)
         name = with_fp8_kv(name, kv_scales) if is_named else ""

@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -21,14 +21,23 @@ _ROW_ALIGNMENT_BYTES = 16
 """A GPU reads other rows several times more slowly."""
 
 
-class Group(Protocol):
-    """Every rank must make the same calls in the same order."""
+class Place(Protocol):
+    """Which of how many shares a rank keeps."""
 
     @property
     def rank(self) -> int: ...
 
     @property
     def size(self) -> int: ...
+
+
+class _Place(NamedTuple):
+    rank: int
+    size: int
+
+
+class Group(Place, Protocol):
+    """Every rank must make the same calls in the same order."""
 
     def sum(self, tensor: Tensor) -> Tensor:
         """May work in place."""
@@ -54,32 +63,37 @@ def share(total: int, rank: int, size: int) -> range:
     return range(total * rank // size, total * (rank + 1) // size)
 
 
-def check_heads(config: Any, size: int) -> None:
-    heads, counts = config.num_attention_heads, {layer.num_key_value_heads for layer in config.per_layer_config}
-    kv_heads = " and ".join(map(str, sorted(counts)))
-    is_latent = FAMILIES[config.model_type].is_latent
-    divided = heads if is_latent else math.gcd(*counts)
-    words = f"{heads} heads" if is_latent else f"{kv_heads} KV heads (of {heads} heads)"
-    if divided % size:
-        fitting = ", ".join(str(n) for n in range(1, divided + 1) if divided % n == 0)
-        fitting += "" if FAMILIES[config.model_type].is_hybrid else ", or enable_attention_dp"
-        raise ConfigError(f"tensor_parallel_size {size} does not divide the model's {words}; use one of {fitting}")
+def ranks_per_kv_head(config: Any, size: int) -> int:
+    """Ranks beyond the number of KV heads keep copies of them, and divide only the queries."""
+    family, heads = FAMILIES[config.model_type], config.num_attention_heads
+    counts = {layer.num_key_value_heads for layer in config.per_layer_config}
+    divided = heads if family.is_latent else math.gcd(*counts)
+    # A copy has the same pages, so it could have no share of its own in recurrent state, or in another layer's heads.
+    most = divided if family.is_hybrid or len(counts) > 1 else heads
+    fitting = [n for n in range(1, most + 1) if most % n == 0 and (divided % n == 0 or n % divided == 0)]
+    if size not in fitting:
+        kv_heads = " and ".join(map(str, sorted(counts)))
+        words = f"{heads} heads" if family.is_latent else f"{kv_heads} KV heads (of {heads} heads)"
+        advice = ", ".join(map(str, fitting)) + ("" if family.is_hybrid else ", or enable_attention_dp")
+        raise ConfigError(f"tensor_parallel_size {size} does not divide the model's {words}; use one of {advice}")
+    return max(1, size // divided)
 
 
-def shard_layers(layers: Sequence[Any], group: Group, *, whole_experts: bool = False) -> None:
+def shard_layers(layers: Sequence[Any], group: Group, *, whole_experts: bool = False, kv_copies: int = 1) -> None:
+    """`kv_copies` is what `ranks_per_kv_head` gave."""
+    kv_place = _Place(group.rank // kv_copies, group.size // kv_copies)
     cut_mlps(layers, group, whole_experts=whole_experts)
     for layer in layers:
         on_output(layer.mlp, partial(_sum_over, group))
         for experts in _experts_beside_mlp(layer):
             on_output(experts, lambda out: _sum_over(group, out[None])[0])
         attention = layer.self_attn
-        _cut_projections(attention, group)
+        _cut_projections(attention, group, kv_place)
         keep_share(attention, "sinks", 0, group)
-        if hasattr(attention, "qkv_proj"):  # Phi3 finds the three parts by its head counts
-            config = attention.config = copy.copy(attention.config)
-            cut_outputs(attention.qkv_proj, group, (config.num_attention_heads, *[config.num_key_value_heads] * 2))
-            config.num_attention_heads //= group.size
-            attention.num_key_value_heads //= group.size
+        if hasattr(attention, "qkv_proj"):
+            _cut_joined_qkv(attention, group, kv_place)
+        if kv_copies > 1:
+            attention.num_key_value_groups = _divide_queries(attention.num_key_value_groups, kv_copies)
         on_output(attention, partial(_sum_over, group))
 
 
@@ -128,21 +142,46 @@ def _sum_over(group: Group, parts: Tensor) -> Tensor:
     return outside_graphs(group.sum, add_parts(parts))
 
 
-def _cut_projections(parent: nn.Module, group: Group) -> None:
+def _divide_queries(queries_per_kv_head: int, kv_copies: int) -> int:
+    """Only a draft head can fail here, since it need not have the model's number of queries."""
+    if queries_per_kv_head % kv_copies:
+        raise ConfigError(
+            f"this tensor_parallel_size has {kv_copies} ranks for each KV head, "
+            f"which does not divide the {queries_per_kv_head} query heads that a layer has for each"
+        )
+    return queries_per_kv_head // kv_copies
+
+
+def _cut_joined_qkv(attention: Any, group: Group, kv_place: Place) -> None:
+    """Phi3 finds the three parts by its head counts."""
+    config = attention.config = copy.copy(attention.config)
+    joined, parts = attention.qkv_proj, (config.num_attention_heads, *[config.num_key_value_heads] * 2)
+    queries, _, _ = shares_of_parts(joined.out_features, group, parts)
+    _, keys, values = shares_of_parts(joined.out_features, kv_place, parts)
+    _keep_outputs(joined, [queries, keys, values])
+    config.num_attention_heads //= group.size
+    attention.num_key_value_heads //= kv_place.size
+
+
+def _cut_projections(parent: nn.Module, group: Group, kv_place: Place | None = None) -> None:
     for name, child in parent.named_children():
         if name in _WIDENING:
-            cut_outputs(child, group)
+            cut_outputs(child, kv_place if kv_place and name in ("k_proj", "v_proj") else group)
         elif name in _NARROWING:
             cut_inputs(child, group)
 
 
-def cut_outputs(linear: Any, group: Group, parts: Sequence[int] = (1,)) -> None:
+def cut_outputs(linear: Any, place: Place, parts: Sequence[int] = (1,)) -> None:
+    _keep_outputs(linear, shares_of_parts(linear.out_features, place, parts))
+
+
+def _keep_outputs(linear: Any, kept: list[range]) -> None:
     for name in ("bias", "lora_b"):
-        keep_share(linear, name, 0, group, parts)
+        _keep(linear, name, 0, kept)
     if isinstance(linear, QuantizedLinear):
-        linear.keep_outputs(shares_of_parts(linear.out_features, group, parts))
+        linear.keep_outputs(kept)
     else:
-        keep_share(linear, "weight", 0, group, parts)
+        _keep(linear, "weight", 0, kept)
         linear.out_features = linear.weight.shape[0]
 
 
@@ -193,16 +232,20 @@ def _cut_experts(experts: Any, group: Group) -> None:
 
 def keep_share(module: object, name: str, dim: int, group: Group, parts: Sequence[int] = (1,), unit: int = 1) -> None:
     if (tensor := getattr(module, name, None)) is not None:
-        kept = shares_of_parts(tensor.shape[dim], group, parts, unit)
+        _keep(module, name, dim, shares_of_parts(tensor.shape[dim], group, parts, unit))
+
+
+def _keep(module: object, name: str, dim: int, kept: list[range]) -> None:
+    if (tensor := getattr(module, name, None)) is not None:
         tensor.data = torch.cat([tensor.data.narrow(dim, own.start, len(own)) for own in kept], dim)
         vars(module).setdefault("cuts", []).append((name, dim, kept))  # for adapters that are loaded later
 
 
-def shares_of_parts(total: int, group: Group, parts: Sequence[int] = (1,), unit: int = 1) -> list[range]:
+def shares_of_parts(total: int, place: Place, parts: Sequence[int] = (1,), unit: int = 1) -> list[range]:
     """This rank's share of each part of `total`. `parts` are their relative lengths."""
     kept, start = [], 0
     for length in (total * part // sum(parts) for part in parts):
-        own = share(length // unit, group.rank, group.size)
+        own = share(length // unit, place.rank, place.size)
         kept.append(range(start + own.start * unit, start + own.stop * unit))
         start += length
     return kept

@@ -79,7 +79,7 @@ class PoolWorker(KvCacheConnectorWorker):
 
         That call is made on another thread. Without it, unfinished KV would be stored with a good checksum.
         """
-        if self.context.rank >= self.context.num_shards:  # an earlier rank has the same pages, and stores them
+        if self.context.rank % self.context.num_copies:  # an earlier rank has the same pages, and stores them
             self._let_go.extend(save.save_id for save in meta.saves)
             meta = PoolOrders(meta.prefix_loads)
         ready = wait_for_device and self._background.start(self._call_off_the_loop(wait_for_device))

@@ -6,7 +6,10 @@ from itertools import count
 import pytest
 
 from kvrelay.core.request import CachedTokens
+from kvrelay.core.tickets import SECRET_VARIABLE
 from kvrelay.errors import ConfigError
+from kvrelay.pool.stores.folder.admin import FolderAdmin
+from tests.support.adapters import peft_tokens, save_adapter
 from tests.support.engines import BLOCK, whole_blocks
 from tests.support.models import WINDOW, random_prompt, reference_tokens
 from tests.support.pages import stored_page
@@ -46,6 +49,32 @@ def test_two_ranks_equal_transformers_and_share_pages_with_one(model_type, pool,
     check(one, model, prompts_of(1000), hits=False)
     check(two, model, prompts_of(1000), hits=True)
     assert two.metric("pages_in_use") == two.metric("pool_pages_rejected_total") == 0
+
+
+@pytest.mark.slow
+@pytest.mark.mooncake
+def test_more_ranks_than_kv_heads_store_each_head_once(llama, start_engine, tmp_path, monkeypatch):
+    monkeypatch.setenv(SECRET_VARIABLE, "0123456789abcdef")
+    adapter = save_adapter(tmp_path / "x", llama)
+    settings = {"pool": tmp_path / "pool", "cache_transceiver_config": {}, "lora_adapters": {"x": adapter}}
+    four, one = (start_engine(llama, tensor_parallel_size=size, **settings) for size in (4, 1))
+
+    check(four, llama, prompts_of(0), hits=False)
+    stored = FolderAdmin(tmp_path / "pool").status()
+    assert len(stored.models) == 2 and stored.pages == four.metric("pool_pages_saved_total") == 2 * (2 + 13)
+    four.engine.reset_cache()
+    check(four, llama, prompts_of(0), hits=True)
+    check(one, llama, prompts_of(0), hits=True)
+    check(one, llama, prompts_of(1000), hits=False)
+    check(four, llama, prompts_of(1000), hits=True)
+
+    for seed, (context, generation) in enumerate([(four, one), (one, four)]):
+        prompt, before = random_prompt(150, seed), generation.metric("prompt_tokens_computed_total")
+        context.finish(prefill := context.submit(prompt, hands_off=True, adapter="x"))
+        answer = generation.generate(prompt, ticket=prefill.ticket, adapter="x")
+        assert answer.tokens == peft_tokens(llama, adapter, prompt)
+        assert generation.metric("prompt_tokens_computed_total") - before == 6
+        assert generation.metric("handoff_pages_received_total") and not generation.metric("handoff_failures_total")
 
 
 def test_the_model_takes_over_the_head_of_a_load_that_stalls_on_one_rank(llama, start_engine, tmp_path):

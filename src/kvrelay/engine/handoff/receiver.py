@@ -123,9 +123,11 @@ class Receiver:
     def _holders(self, claim: Claim) -> dict[int, range]:
         """The senders that have our heads, and all the heads of each. There are none if it is another model."""
         keys, size = self._context.keys, len(claim.senders)
-        if self._context.spec.is_latent:
-            return {keys.rank % size: keys.heads}
-        return {} if keys.total_heads % size else overlapping(keys.heads, size, keys.total_heads)
+        shards = min(size, keys.total_heads)
+        if size % shards or keys.total_heads % shards:
+            return {}
+        copies, wanted = size // shards, overlapping(keys.heads, shards, keys.total_heads)
+        return {shard * copies + keys.rank % copies: heads for shard, heads in wanted.items()}
 
     async def _fetch(self, batch: _Batch, claim: Claim) -> None:
         for rank, heads in self._holders(claim).items():

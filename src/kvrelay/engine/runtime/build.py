@@ -42,6 +42,7 @@ from kvrelay.model.assemble import assemble
 from kvrelay.model.load import pick_device
 from kvrelay.model.lora import AdapterSlots
 from kvrelay.model.paged_model import PagedModel
+from kvrelay.model.sharding import ranks_per_kv_head
 from kvrelay.pool.config import MooncakeStoreConfig
 from kvrelay.pool.transfer.devices import pool_device
 from kvrelay.pool.worker import PoolWorker
@@ -91,7 +92,8 @@ def build_components(
 
     config, layout = settings.kv_connector_config, KvCacheLayout(spec, memory.region(), num_spare)
     rank = (sharers.rank, sharers.size) if sharers else (0, 1)
-    context = ConnectorContext(spec, fingerprint, config.connector_options if config else {}, *rank, wake)
+    copies = ranks_per_kv_head(model.config, sharers.size) if sharers else 1
+    context = ConnectorContext(spec, fingerprint, config.connector_options if config else {}, *rank, wake, copies)
     pool = connect(config, context, memory) if config else None
     settings = _reconciled(settings, has_pool=pool is not None and not pool.connector.worker.capacity_only)
     workers = start_workers(settings, context, layout, pool, signer, sharers)

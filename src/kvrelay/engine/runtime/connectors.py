@@ -136,7 +136,8 @@ def _import_connector(config: KvConnectorConfig, context: ConnectorContext) -> C
     except ImportError as error:
         raise ConfigError(f"cannot import connector_module {config.connector_module!r}: {error}") from None
     if context.tensor_parallel_size > 1:  # so that even a connector that knows nothing of ranks keeps them apart
-        heads, copy = f"{context.heads.start}:{context.heads.stop}", context.rank if context.spec.is_latent else None
+        heads = f"{context.heads.start}:{context.heads.stop}"
+        copy = context.rank if context.num_copies > 1 else None
         own = digest(model=context.model_fingerprint, heads=heads, copy=copy)
         context = replace(context, model_fingerprint=own.hex())
     halves = []

@@ -20,7 +20,7 @@ from kvrelay.engine.parallel.collectives import Rendezvous, TorchGroup
 from kvrelay.engine.parallel.link import RankLink
 from kvrelay.errors import ConfigError, EngineError
 from kvrelay.model.load import pick_device, read_config
-from kvrelay.model.sharding import check_heads
+from kvrelay.model.sharding import ranks_per_kv_head
 from kvrelay.system.torchrun import Launch, launch_of_this_process, meeting_address, route_collectives
 
 log = logging.getLogger(__name__)
@@ -157,7 +157,7 @@ def check_settings(settings: Settings) -> None:
     if (launch := launch_of_this_process()) and launch.size != size:
         raise ConfigError(f"{launch.size} ranks were started, but tensor_parallel_size is {size}")
     if not settings.enable_attention_dp:
-        check_heads(read_config(Path(settings.model)).get_text_config(), size)
+        ranks_per_kv_head(read_config(Path(settings.model)).get_text_config(), size)  # for its refusal
     elif config and config.store and not config.store.async_load:
         raise ConfigError("enable_attention_dp needs async_load: all owners would wait for one that waits for its load")
     if _has_a_gpu_each(settings) and not launch and torch.cuda.device_count() < size:
