@@ -14,6 +14,7 @@ from kvrelay.bench.prompts import Prompts
 from kvrelay.checkpoint.files import resolve_model
 from kvrelay.config.load import load_settings
 from kvrelay.config.settings import Settings
+from kvrelay.core.layout import STATES_HELD
 from kvrelay.errors import ConfigError
 from kvrelay.system.memory import available_memory
 from kvrelay.system.sizes import MIB, format_size, parse_size
@@ -23,8 +24,8 @@ if TYPE_CHECKING:
 
 MAX_POOL_SHARE = 0.6
 """Of the free memory, for a pool whose size was not given."""
-_STATES_A_REQUEST = 2
-"""It holds so many while it runs, and leaves snapshots at the ends of its prompt and of its reply."""
+_SNAPSHOTS_A_REQUEST = 2
+"""At the ends of its prompt and of its reply."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -73,12 +74,12 @@ class Target:
         self.options = options
         self.settings = load_settings(options.model, options.config, **options.overrides)
         counts_state = not options.urls and (streams > 1 or requests)
-        state_tokens = _STATES_A_REQUEST * self._shape().snapshot_tokens if counts_state else 0
-        cache_tokens += (streams - 1) * state_tokens  # the server adds room for one
+        state_tokens = self._shape().snapshot_tokens if counts_state else 0
+        cache_tokens += (streams - 1) * STATES_HELD * state_tokens  # the server adds room for one
         self._cache_tokens = options.cache_tokens or self.settings.kv_cache_config.max_tokens or cache_tokens
         self._pool_bytes = 0
         if pool_tokens is not None and not options.urls:
-            self._pool_bytes = self._size_pool(pool_tokens + requests * state_tokens)
+            self._pool_bytes = self._size_pool(pool_tokens + requests * _SNAPSHOTS_A_REQUEST * state_tokens)
 
     @property
     def pool_description(self) -> str:

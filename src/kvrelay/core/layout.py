@@ -25,7 +25,7 @@ STATE_DTYPE = "float32"
 """Of recurrent state, whatever the model's."""
 STATE_WINDOW = 0
 """That of a group of state, which sees no token."""
-_STATES_HELD = 2
+STATES_HELD = 2
 """A chunk reads one state, and writes another."""
 _ALIGNMENT_BYTES = 256
 _MAX_PADDING = 1 / 8
@@ -251,7 +251,7 @@ class CacheSpec:
         if layers.window is None:
             return blocks
         if layers.window == STATE_WINDOW:
-            return min(blocks, _STATES_HELD)
+            return min(blocks, STATES_HELD)
         behind = self.blocks_for(layers.sink_tokens) + self.blocks_for(layers.window - 1)
         return min(blocks, behind + 1 + self.blocks_for(chunk_tokens - 1))
 
@@ -262,7 +262,7 @@ class CacheSpec:
 
     def tokens_in(self, num_pages: int) -> int:
         """The most for which `pages_for` is no more than this."""
-        beside_state = (num_pages - _STATES_HELD * len(self.state_groups)) // len(self.attention_groups)
+        beside_state = (num_pages - STATES_HELD * len(self.state_groups)) // len(self.attention_groups)
         return max(num_pages // len(self.groups), beside_state) * self.tokens_per_block
 
     def longest_prefix(self, max_tokens: int, has_page: HasPage) -> int:
