@@ -81,6 +81,16 @@ def test_replies_take_room_and_a_prompts_last_block_is_computed(plan):
     assert plan(prompts, flags, [3], spare_tokens=0, output_length=513)[3][0] == 0
 
 
+def test_a_hybrids_snapshots_take_room(plan):
+    """Its tokens have as many bytes as the other model's, and each request adds a snapshot of just over three ids."""
+    prompts, flags = [[1, 2], [3], [1, 2]], "--servers 1 --cache-tokens 0"
+    plain, hybrid = (
+        plan(prompts, f"{flags} --model {MODEL.with_name(name)}", [4, 12])
+        for name in (MODEL.name, "tiny-qwen3.5-shape")
+    )
+    assert [rows[size][0] for rows in (plain, hybrid) for size in (4, 12)] == [2, 2, 0, 2]
+
+
 def test_the_default_sizes_reach_the_endless_pool(plan, tmp_path):
     *_, before, largest, endless = plan([list(range(20))] * 2, f"--cache-tokens 0 --plot {tmp_path}/plan.png").items()
     assert (before, largest, endless) == ((16, (14, 0)), (32, (20, 0)), (None, (20, 0)))

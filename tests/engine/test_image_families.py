@@ -1,5 +1,7 @@
 """Gemma 3's images, whose tokens attend both ways, and Qwen3.5's, which RoPE turns by row and column."""
 
+import copy
+import json
 import random
 import re
 import shutil
@@ -25,7 +27,8 @@ from tests.support.drafts import eagle3, save_eagle3_head
 from tests.support.engines import BLOCK, whole_blocks
 from tests.support.image_families import GEMMA_IMAGE_TOKENS, ImageModel, messages_of
 from tests.support.images import data_url, picture
-from tests.support.models import random_prompt, reference_model
+from tests.support.models import edited_copy, random_prompt, reference_model
+from tests.support.quantized import LAYOUTS, write_projections
 from tests.support.servers import MODEL_NAME, cached, sdk, start_server, token_ids
 from tests.support.settings import waiting_pool
 from tests.support.waiting import eventually
@@ -260,9 +263,29 @@ def test_a_processor_that_does_not_suit_is_refused(name, changes, words, request
         start_engine(folder)
 
 
-def test_a_quantized_checkpoint_reads_only_text(gemma3, tmp_path):
+def test_a_quantized_language_model_reads_images_through_its_plain_tower(model, start_engine, tmp_path):
+    folder, meant = (shutil.copytree(model.folder, tmp_path / name / model.folder.name) for name in ("awq", "meant"))
+    weights = {name: each for name, each in load_file(folder / "model.safetensors").items() if "language_model" in name}
+    stored, rounded = write_projections(weights, LAYOUTS["awq"].write)
+    edited_copy(model.folder, folder, stored, quantization_config=LAYOUTS["awq"].config)
+    reference, turn = copy.copy(model), [INTRO, CAT, QUESTION]
+    reference.folder = edited_copy(model.folder, meant, rounded)
+    a, b = (start_engine(folder, pool=tmp_path / "pool") for _ in range(2))
+
+    assert a.ready.weight_bytes < start_engine(meant).ready.weight_bytes
+    assert (ask(a, reference, turn), a.metric(ENCODED)) == (CachedTokens(), 1)
+    assert (ask(b, reference, turn), b.metric(ENCODED)) == (CachedTokens(pool=hit_of(model, turn)), 0)
+
+
+@pytest.mark.parametrize("has_index", [False, True])
+def test_a_checkpoint_whose_tower_is_quantized_reads_only_text(has_index, gemma3, tmp_path):
     folder = shutil.copytree(gemma3.folder, tmp_path / "copy")
-    edit_json(folder / "config.json", quantization_config={"quant_method": "fp8"})
+    scale = {"vision_tower.encoder.layers.0.mlp.fc1.weight_scale_inv": torch.ones(1)}
+    edited_copy(gemma3.folder, folder, scale, quantization_config={"quant_method": "fp8"})
+    if has_index:
+        (folder / "model.safetensors").unlink()
+        assert image_family(folder) == "gemma3"  # as `kvrelay check` finds it, with no tensors
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": dict.fromkeys(scale, "any")}))
     assert (image_family(gemma3.folder), image_family(folder)) == ("gemma3", None)
 
 

@@ -137,13 +137,13 @@ def save_quantized(folder, name, model_type="llama", **changes):
     layout, plain = LAYOUTS[name], save_tiny_model(folder / "plain", model_type, **changes)
     weights = load_file(plain / "model.safetensors")
     biases = {key: 0.2 * torch.randn_like(weights[key]) for key in weights if key.endswith("bias")}
-    stored, meant = _write_experts(weights) if name == "mxfp4" else _write_projections(weights, layout.write)
+    stored, meant = _write_experts(weights) if name == "mxfp4" else write_projections(weights, layout.write)
     model = edited_copy(plain, folder / "quantized", stored | biases, quantization_config=layout.config)
     meant_folder = edited_copy(plain, folder / "meant", meant | biases)
     return Quantized(model, meant_folder, with_rounded_inputs(reference_model(meant_folder), layout.inputs))
 
 
-def _write_projections(weights, write):
+def write_projections(weights, write):
     stored, meant = {}, {}
     for match in filter(None, map(_PROJECTION.fullmatch, weights)):
         tensors, meant[match[0]] = write(weights[match[0]])

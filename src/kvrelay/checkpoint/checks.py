@@ -8,7 +8,7 @@ from kvrelay.checkpoint.families import WRAPPERS
 from kvrelay.checkpoint.json_files import read_json
 from kvrelay.checkpoint.quantization import QUANTIZATION_FILES, declarations, read_scheme
 from kvrelay.checkpoint.rope import read_rope
-from kvrelay.checkpoint.weights import main_file
+from kvrelay.checkpoint.weights import has_quantized_vision, main_file
 from kvrelay.errors import ConfigError
 
 _ADAPTER_FILE = "adapter_config.json"
@@ -30,13 +30,13 @@ def check_checkpoint(folder: Path) -> None:
 
 
 def image_family(folder: Path) -> str | None:
-    """That of a checkpoint that is served with images. One that is quantized, or has no processor, reads only text."""
+    """That of a checkpoint that is served with images. It needs a processor, and an unquantized vision tower."""
     raw = read_json(folder / "config.json")
     wrapper = WRAPPERS.get(raw.get("model_type", ""))
     has_processor = any((folder / name).is_file() for name in _PROCESSOR_FILES)
-    if wrapper and (is_loaded_whole(raw) or (has_processor and not read_scheme(folder, raw))):
-        return wrapper.images
-    return None
+    if not (wrapper and wrapper.images and (is_loaded_whole(raw) or has_processor)):
+        return None
+    return None if read_scheme(folder, raw) and has_quantized_vision(folder) else wrapper.images
 
 
 def check_plain_weights(folder: Path, *sections: dict[str, Any]) -> None:

@@ -5,6 +5,8 @@ from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from kvrelay.checkpoint.json_files import read_json
 from kvrelay.core.layout import ITEM_BYTES
 from kvrelay.errors import ConfigError
@@ -17,16 +19,22 @@ _OTHER_HEAD = r"^(model\.)?(mtp|mtp_layers|v_head)\."
 _KV_SCALE = re.compile(r"(^|\.)self_attn\.(\w+\.)?(q|k|v|kv|prob)_(scale|zero_point)$")
 _MTP_LAYER = re.compile(r"(model\.layers\.\d+\.)eh_proj\.weight")
 _VISION = re.compile(r"(model\.)?(vision_tower|visual|multi_modal_projector|audio_tower|embed_vision|embed_audio)\.")
+_QUANTIZED = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv")
+"""A quantized matrix has one of these tensors in every layout that a multimodal model may have."""
 _WRAPPED = {"language_model.": "", "model.language_model.": "model."}
 """As published, and as transformers holds them in memory, which is how some tools save them."""
 
 
 def read_index(path: Path, prefix: str = "") -> list[str]:
     """The files that hold the tensors whose names start with `prefix`. Empty if there is no index."""
+    return sorted({file for name, file in _read_weight_map(path).items() if name.startswith(prefix)})
+
+
+def _read_weight_map(path: Path) -> dict[str, str]:
     files = read_json(path).get("weight_map") if path.is_file() else {}
     if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
         raise ConfigError(f"{path} has no weight_map from tensors to files")
-    return sorted({file for name, file in files.items() if name.startswith(prefix)})
+    return files
 
 
 def main_file(raw_config: dict[str, object]) -> str | None:
@@ -36,6 +44,29 @@ def main_file(raw_config: dict[str, object]) -> str | None:
     if ".safetensors" not in PurePosixPath(str(name)).suffixes:
         raise ConfigError(f"transformers_weights names {name!r}, and only safetensors are loaded")
     return str(name)
+
+
+def main_path(folder: Path) -> Path:
+    """The only file of tensors, or the index of several."""
+    usual = INDEX if (folder / INDEX).is_file() and not (folder / SINGLE_FILE).is_file() else SINGLE_FILE
+    return folder / (main_file(read_json(folder / "config.json")) or usual)
+
+
+def has_quantized_vision(folder: Path) -> bool:
+    """By the names of the tensors. Most quantizers leave vision alone, so that is assumed where there are none."""
+    if not (main := main_path(folder)).is_file():
+        return False
+    return any(_VISION.match(name) and name.endswith(_QUANTIZED) for name in _tensor_names(main))
+
+
+def _tensor_names(main: Path) -> list[str]:
+    if main.suffix == ".json":
+        return list(_read_weight_map(main))
+    try:
+        with safe_open(main, framework="numpy") as file:
+            return list(file.offset_keys())
+    except SafetensorError as error:
+        raise ConfigError(f"cannot load the weights in {main.parent}: {error}") from None
 
 
 def unstated_dtype(raw_config: dict[str, Any]) -> str:

@@ -6,8 +6,7 @@ from pathlib import Path
 from safetensors import safe_open
 from torch import Tensor
 
-from kvrelay.checkpoint.json_files import read_json
-from kvrelay.checkpoint.weights import INDEX, SINGLE_FILE, main_file, name_in_language_model, read_index
+from kvrelay.checkpoint.weights import main_path, name_in_language_model, read_index
 from kvrelay.errors import ConfigError
 
 
@@ -31,6 +30,5 @@ def read_tensors(folder: Path, rename: Callable[[str], str | None]) -> dict[str,
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    usual = INDEX if (folder / INDEX).is_file() and not (folder / SINGLE_FILE).is_file() else SINGLE_FILE
-    main = folder / (main_file(read_json(folder / "config.json")) or usual)
+    main = main_path(folder)
     return [folder / name for name in read_index(main)] if main.suffix == ".json" else [main]
