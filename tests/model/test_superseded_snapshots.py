@@ -162,8 +162,7 @@ def test_ranks_remove_what_another_size_has_stored(qwen, start_engine, tmp_path)
     history, first = servers.ask(follow_up(history))
     history, second = servers.ask(follow_up(history))
     assert (first, second, servers.snapshots(history)) == (6, 9, [12])
-    history, _ = servers.ask(prompt := follow_up(history))
-    servers.engines[1].generate(prompt)  # the first time, rank 0 may have looked before rank 1 had saved
+    history, _ = servers.ask(follow_up(history))
     assert servers.snapshots(history) == [15]
 
 

@@ -3,6 +3,7 @@
 A load on another server may be reading one. Its pages are then missing or fail their check, and it computes them.
 """
 
+import asyncio
 from collections.abc import Iterable
 from itertools import compress
 
@@ -14,6 +15,7 @@ from kvrelay.pool.orders import UsedPrefix
 
 Page = tuple[int, bytes]
 """(layer group, block hash)"""
+_PAUSES_SECONDS = (0.01, 0.05, 0.2, 0.5)
 
 
 def marks_of(spec: CacheSpec, pages: Iterable[Page]) -> list[Page]:
@@ -25,6 +27,17 @@ async def unmark(client: StoreClient, keys: KeySpace, spec: CacheSpec, pages: li
     """The snapshots among `pages` then stay until they are evicted."""
     if marks := marks_of(spec, pages):
         await client.remove(keys.at_all_sizes(marks, tenant), client.timeout)
+
+
+async def wait_for_other_ranks(client: StoreClient, keys: KeySpace, spec: CacheSpec, prefix: UsedPrefix) -> None:
+    """Only the store tells when they have saved a prompt's snapshot, which they do after its KV."""
+    own = prefix.block_hashes[prefix.snapshot_at // spec.tokens_per_block - 1]
+    wanted = keys.on_all_ranks([(group, own) for group in spec.state_groups], prefix.tenant)
+    for pause in _PAUSES_SECONDS:
+        async with client.renewal_turns:
+            if all(await client.contains(wanted)):
+                return
+        await asyncio.sleep(pause)
 
 
 async def remove_superseded(client: StoreClient, keys: KeySpace, spec: CacheSpec, prefix: UsedPrefix) -> None:

@@ -21,7 +21,7 @@ from kvrelay.pool.orders import PoolOrders, UsedPrefix
 from kvrelay.pool.retention import keep_prefix
 from kvrelay.pool.saver import Saver
 from kvrelay.pool.stores.base import StoreError
-from kvrelay.pool.superseded import remove_superseded
+from kvrelay.pool.superseded import remove_superseded, wait_for_other_ranks
 from kvrelay.system.sizes import MIB
 
 _BYTES_PER_CALL = 32 * MIB
@@ -203,6 +203,8 @@ class PoolWorker(KvCacheConnectorWorker):
             )
             size = ceil_div(len(keys), _RENEWAL_SLICES) or 1  # in slices, since Mooncake keeps no order within a call
             with suppress(StoreError):
+                if prefix.snapshot_at and self.keys.size > 1:
+                    await wait_for_other_ranks(self.client, self.keys, spec, prefix)
                 async with self.client.renewal_turns:
                     is_stored = True
                     for start in reversed(range(0, len(keys), size)):
