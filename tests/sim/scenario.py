@@ -197,6 +197,7 @@ def _judge(meddler, cancelled):
     counts = Counter(preemptions=server.metric("preemptions_total"), quarantined=len(server.quarantined))
     counts.update(rejected=server.metric("pool_pages_rejected_total"), shed=server.metric("pool_pages_shed_total"))
     counts.update(trims=server.trims, loads_on_ranks=bool(server.followers) * server.metric("pool_pages_loaded_total"))
+    counts.update(superseded_snapshots=server.metric("pool_snapshots_superseded_total"))
     counts.update(read_in_place=server.metric("pool_pages_read_directly_total"))
     if server.executor.loads:
         counts.update(loaded_by_layer=server.metric("pool_pages_loaded_by_layer_total"))

@@ -25,7 +25,7 @@ def test_no_seed_violates_an_invariant():
     events = {"device_tokens", "loaded_tokens", "preemptions", "rejected", "shed", "trims", "loads_on_ranks"}
     events |= {"draft_tokens_accepted", "handoff_pages_received", "handoff_failures", "handoffs_expired"}
     events |= {"deleted_pages", "looked_up_tokens", "trims_on_ranks", "images", "open_ended_preemptions"}
-    events |= {"tokens_from_pooled_snapshots", "hybrid_preemptions", "read_in_place"}
+    events |= {"tokens_from_pooled_snapshots", "hybrid_preemptions", "read_in_place", "superseded_snapshots"}
     events |= {"loaded_by_layer", *(f"spoiled_at_layer_{layer}" for layer in range(4))}
     assert events <= set(totals)
     assert totals["draft_tokens_accepted"] < totals["draft_tokens_proposed"]
