@@ -65,7 +65,7 @@ def test_preemption_into_a_tier(qwen, start_engine):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", ["qwen3_next", *ONE_OF_A_KIND])
+@pytest.mark.parametrize("model_type", ["qwen3_next", "qwen3_5_moe_text", *ONE_OF_A_KIND])
 def test_two_ranks_and_one_read_each_others_snapshots(model_type, tiny_model, start_engine, tmp_path):
     model = tiny_model(model_type)
     one, two = (start_engine(model, pool=tmp_path, tensor_parallel_size=size) for size in (1, 2))
