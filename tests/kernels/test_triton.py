@@ -112,7 +112,7 @@ def test_attention_matches_its_reference(dtype, shape, options):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("shape", "sinks"), [((8, 2, 128), False), ((9, 3, 64), True)])
+@pytest.mark.parametrize(("shape", "sinks"), [((8, 2, 128), False), ((9, 3, 64), True), ((4, 1, 256), False)])
 def test_long_prefills_match_across_the_cudnn_split(shape, sinks):
     requests = [(14500, 2048 + 1500), (20000, 1), (0, 4200), (9000, 40)]
     assert attention_error("bfloat16", *shape, requests, block=32, sinks=sinks) < 2e-2

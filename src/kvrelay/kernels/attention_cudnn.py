@@ -30,7 +30,7 @@ class Slab(NamedTuple):
 
 
 def supports(q: Tensor) -> bool:
-    suits = q.dtype != torch.float32 and q.shape[2] in (64, 128)
+    suits = q.dtype != torch.float32 and q.shape[2] in (64, 128, 256)
     return suits and is_hopper_or_later(q.device) and bool(torch.backends.cudnn.is_available())
 
 
