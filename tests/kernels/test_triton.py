@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from kvrelay.core.layout import FP8, CacheSpec, HeadShape, KvScales, LayerGroup, PageRef, Rounding
+from kvrelay.core.layout import FP8, CacheSpec, HeadShape, KvRounding, KvScales, LayerGroup, PageRef
 from kvrelay.core.step import NO_PAGE, Chunk
 from kvrelay.engine.executor.inputs import pack, unpack
 from kvrelay.engine.executor.memory import KvMemory
@@ -48,7 +48,7 @@ def fp8_as_on_a_gpu(monkeypatch):
 
 
 def in_fp8(spec, scales):
-    return replace(spec, dtype=FP8, rounding=Rounding(spec.dtype, (scales,) * 4)) if scales else spec
+    return replace(spec, dtype=FP8, rounding=KvRounding(spec.dtype, (scales,) * 4)) if scales else spec
 
 
 def attention_error(

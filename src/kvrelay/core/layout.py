@@ -82,7 +82,7 @@ class KvScales(NamedTuple):
     value: float
 
 
-class Rounding(NamedTuple):
+class KvRounding(NamedTuple):
     """How a model's KV becomes FP8."""
 
     model_dtype: str
@@ -135,7 +135,7 @@ class CacheSpec:
     dtype: str
     is_latent: bool = False
     """Its one KV head is then a latent of twice `head_dim`, of which every tensor-parallel rank has the whole."""
-    rounding: Rounding | None = None
+    rounding: KvRounding | None = None
     """With the dtype FP8. The model's fingerprint covers it."""
 
     @classmethod

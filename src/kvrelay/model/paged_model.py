@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvrelay.checkpoint.families import FAMILIES
 from kvrelay.checkpoint.rope import context_of
-from kvrelay.core.layout import FP8, CacheSpec, HeadShape, KvScales, Rounding
+from kvrelay.core.layout import FP8, CacheSpec, HeadShape, KvRounding, KvScales
 from kvrelay.kernels.paged_state import StepState
 from kvrelay.model.attention_dp import SharedMlps
 from kvrelay.model.cpu_layers import make_layers_native
@@ -95,7 +95,7 @@ class PagedModel:
         is_latent = FAMILIES[self.config.model_type].is_latent
         spec = replace(CacheSpec.of_layers(layers, tokens_per_block, self.dtype), is_latent=is_latent)
         if scales := self.attached.kv_scales:
-            spec = replace(spec, dtype=FP8, rounding=Rounding(self.dtype, scales))
+            spec = replace(spec, dtype=FP8, rounding=KvRounding(self.dtype, scales))
         return spec.with_state(self._state_words)
 
     def fuse(self) -> None:
