@@ -21,6 +21,7 @@ MODULES = (
     "soak",
     "frozen_master",
     "slow_link",
+    "hit_speed",
     "hit_profile",
     "start_cost",
     "large_folder",

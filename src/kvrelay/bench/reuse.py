@@ -182,7 +182,8 @@ def run_reuse(
     with progress(3 + (len(lengths) + len(turns)) * (1 + repeats)) as steps:
         steps.begin("waiting for the servers")
         with target.servers(WRITER_AND_READER) as (first, second):
-            trials, turn_trials = Trials(first, second, target, pause_s), Turns(first, second, target, pause_s)
+            trials = Trials(first, second, target, pause_s)
+            turn_trials = Turns(first, second, target.prompts(first), pause_s, may_reset=not options.urls)
             by_length = {n: _time(partial(trials.run, n), f"{n:,} tokens", repeats, steps) for n in lengths}
             by_turn = {turn: _time(partial(turn_trials.run, turn), f"{turn} tokens", repeats, steps) for turn in turns}
             steps.begin("decoding after a short prompt")

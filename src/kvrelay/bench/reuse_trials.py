@@ -120,7 +120,7 @@ class Trials:
     def _disturb(self, send_hit: Callable[[], TimedReply]) -> Disturbance | None:
         room = (self._second.card.get("max_model_len") or MAX_STREAM_TOKENS) - SHORT_PROMPT_TOKENS
         fields = self._prompts.fields(self._second, self._new_prompt(SHORT_PROMPT_TOKENS), min(room, MAX_STREAM_TOKENS))
-        replies = _stream_beside_hit(self._second, fields, send_hit)
+        replies = stream_beside_hit(self._second, fields, send_hit)
         self._second.wait_for_saves()
         return Disturbance.of(*replies)
 
@@ -140,7 +140,7 @@ class Trials:
             )
 
 
-def _stream_beside_hit(
+def stream_beside_hit(
     server: ServerClient, stream_fields: dict[str, Any], send_hit: Callable[[], TimedReply]
 ) -> tuple[TimedReply, TimedReply]:
     """(stream, hit). The hit is sent once the stream has shown its usual gap, and the stream ends just after it."""

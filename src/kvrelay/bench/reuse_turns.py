@@ -12,8 +12,7 @@ import numpy as np
 from kvrelay.bench.client import ServerClient, TimedReply
 from kvrelay.bench.output import Lines, ms, percent, ratio
 from kvrelay.bench.output import count as number
-from kvrelay.bench.prompts import Tokens
-from kvrelay.bench.target import Target
+from kvrelay.bench.prompts import Prompts, Tokens
 
 DEFAULT_NEW_TOKENS = 16
 LINES: Lines = {
@@ -105,9 +104,11 @@ class TurnRow:
 class Turns:
     """`first` computes the prefixes, and `second` answers the turns."""
 
-    def __init__(self, first: ServerClient, second: ServerClient, target: Target, pause_s: float) -> None:
+    def __init__(
+        self, first: ServerClient, second: ServerClient, prompts: Prompts, pause_s: float, *, may_reset: bool
+    ) -> None:
         self._first, self._second, self._pause_s = first, second, pause_s
-        self._prompts, self._may_reset = target.prompts(first), not target.options.urls
+        self._prompts, self._may_reset = prompts, may_reset
         self._numbers = count()
         self._prefixes: list[Tokens] = []
 
