@@ -82,12 +82,13 @@ def test_prompt_logprobs_equal_the_cpus(llama, start_engine):
     ("model_type", "mode"),
     [
         ("gemma3_text", {}),
+        ("llama", {"tensor_parallel_size": 4}),  # with copies of its two KV heads
         ("gpt_oss", {}),
         ("gpt_oss", {"enable_attention_dp": True, "moe_expert_parallel_size": 2}),
     ],
     ids=str,
 )
-def test_two_ranks_on_one_gpu_equal_transformers(model_type, mode, tiny_model, start_engine, tmp_path):
+def test_ranks_on_one_gpu_equal_transformers(model_type, mode, tiny_model, start_engine, tmp_path):
     model = tiny_model(model_type)
     ranks = {"device": "cuda:0", "tensor_parallel_size": 2, **mode}
     engine, expected = (
