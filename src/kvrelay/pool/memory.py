@@ -4,13 +4,16 @@ import asyncio
 import ctypes
 import mmap
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Protocol, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvrelay.connector import CacheSpec, KvCacheLayout
 from kvrelay.core.layout import PageRef
@@ -19,6 +22,8 @@ from kvrelay.system.sizes import MIB
 _MADV_POPULATE_WRITE = 23
 _POPULATE_BYTES = 4 * MIB
 """At a time, since the process can map or unmap nothing meanwhile."""
+PIN_BYTES = 16 * MIB
+"""At a time while a server runs, since it can start no work on the GPU meanwhile. This much takes about 4 ms."""
 
 Pinner = Callable[[int, int], Callable[[], None]]
 """Prepares (address, size) for fast copies to the device, and gives the function that undoes it."""
@@ -75,14 +80,37 @@ def no_pinning(address: int, size: int) -> Callable[[], None]:
 class HostMemory:
     """A mapping, pinned for as long as this object is referred to."""
 
-    def __init__(self, mapping: mmap.mmap, pinner: Pinner) -> None:
+    def __init__(
+        self, mapping: mmap.mmap, pinner: Pinner, *, is_serving: bool = False, populates: bool = False
+    ) -> None:
+        """If the process `is_serving`, pinning leaves the model half of the time. See `cut_at_pins`."""
         self.size = len(mapping)
         self.address: int = np.frombuffer(mapping, np.uint8).ctypes.data
-        weakref.finalize(self, _let_go, mapping, pinner(self.address, self.size)).atexit = False
+        if populates:
+            _populate(self.address, self.address + self.size)
+        unpins = _pin_in_pieces(self.address, self.size, pinner) if is_serving else [pinner(self.address, self.size)]
+        weakref.finalize(self, _let_go, mapping, unpins).atexit = False
 
     @classmethod
     def allocate(cls, size: int, pinner: Pinner) -> Self:
         return cls(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), pinner)
+
+
+def _pin_in_pieces(address: int, size: int, pinner: Pinner) -> list[Callable[[], None]]:
+    borders, unpins = range(address - address % PIN_BYTES + PIN_BYTES, address + size, PIN_BYTES), []
+    for start, end in pairwise([address, *borders, address + size]):
+        began = time.monotonic()
+        unpins.append(pinner(start, end - start))
+        time.sleep(time.monotonic() - began)
+    return unpins
+
+
+def cut_at_pins(copies: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The same copies, as rows of targets, sources and sizes, but none spans memory that was pinned in two calls."""
+    while len(long := np.flatnonzero(copies[2] > (room := PIN_BYTES - (copies[:2] % PIN_BYTES).max(0)))):
+        copies = np.hstack([copies, copies[:, long] + room[long] * [[1], [1], [-1]]])
+        copies[2, long] = room[long]
+    return copies
 
 
 def zero_each(addresses: Iterable[int], size: int) -> None:
@@ -97,6 +125,7 @@ def populate_soon(address: int, size: int) -> None:
 
 
 def _populate(start: int, end: int) -> None:
+    """`MAP_POPULATE` would stop the whole process, for half a second a GiB."""
     madvise = ctypes.CDLL(None).madvise
     for address in range(start, end, _POPULATE_BYTES):
         length = min(_POPULATE_BYTES, end - address)
@@ -104,8 +133,9 @@ def _populate(start: int, end: int) -> None:
             return
 
 
-def _let_go(mapping: mmap.mmap, unpin: Callable[[], None]) -> None:
-    unpin()
+def _let_go(mapping: mmap.mmap, unpins: list[Callable[[], None]]) -> None:
+    for unpin in unpins:
+        unpin()
     mapping.close()
 
 

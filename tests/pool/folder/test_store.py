@@ -166,7 +166,7 @@ def test_files_are_pinned_once_ahead_of_need_and_let_go_when_deleted(open_store,
     [place] = reader.locate(["page"])
     shutil.rmtree(in_memory)
     assert reader.locate(["page"]) == [None]
-    assert (ctypes.string_at(place.address, SIZE), pinned) == (content("page"), [16 * MIB])
+    assert (ctypes.string_at(place.address, SIZE), sum(pinned)) == (content("page"), 16 * MIB)
     del place
     eventually(lambda: not pinned)
 

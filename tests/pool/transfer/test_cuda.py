@@ -1,9 +1,14 @@
 """Copies by address, with and without CUDA's batches, and pinning."""
 
+import mmap
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
+
+from kvrelay.pool.memory import HostMemory
 
 pytestmark = pytest.mark.gpu
 
@@ -60,3 +65,17 @@ def test_memory_is_pinned_and_let_go_while_the_engine_captures_a_graph():
     graph.replay()
 
     assert (count.item(), host.is_pinned()) == (1, False)
+
+
+def test_pages_that_span_pieces_of_pinned_memory_arrive_in_turns():
+    from kvrelay.pool.transfer import cuda
+
+    size, device, mapping = 5_000_000, torch.device("cuda", 0), mmap.mmap(-1, 200_000_000)
+    memory, offsets = HostMemory(mapping, partial(cuda.pin, device), is_serving=True), np.arange(0, len(mapping), size)
+    mapping[:] = sent = np.random.default_rng(0).bytes(len(mapping))
+    pages = torch.zeros(len(mapping), dtype=torch.uint8, device=device)
+    torch.cuda.synchronize()
+
+    cuda.Link(device).queue(pages.data_ptr() + offsets, memory.address + offsets, offsets * 0 + size).synchronize()
+
+    assert pages.cpu().numpy().tobytes() == sent

@@ -17,8 +17,8 @@ from kvrelay.connector import KvCacheLayout, PageRef
 from kvrelay.kernels.finite import page_table
 from kvrelay.kernels.page_kernels import scan
 from kvrelay.pool.layerwise import Addresses, Wait
-from kvrelay.pool.memory import zero_each
-from kvrelay.system.sizes import KIB, MIB, format_size
+from kvrelay.pool.memory import cut_at_pins, zero_each
+from kvrelay.system.sizes import KIB, MIB
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def pin(device: torch.device, address: int, size: int) -> Callable[[], None]:
     with torch.cuda.device(device), _beside_captures():
         error = int(runtime.cudaHostRegister(address, size, _PORTABLE))
         if error:
-            log.warning("cannot pin %s (CUDA error %d); copies from it will be slower", format_size(size), error)
+            _warn_once(error)
             with suppress(RuntimeError):  # the error is reported once more, by this thread's next launch
                 torch.zeros(1, device=device)
             return lambda: None
@@ -51,6 +51,11 @@ def pin(device: torch.device, address: int, size: int) -> Callable[[], None]:
             runtime.cudaHostUnregister(address)
 
     return unpin
+
+
+@cache
+def _warn_once(error: int) -> None:
+    log.warning("cannot pin some of the pool's memory (CUDA error %d); copies from it will be slower", error)
 
 
 @contextmanager
@@ -77,10 +82,13 @@ class Link:
     def queue(
         self, targets: Addresses, sources: Addresses, sizes: Addresses, after: torch.cuda.Stream | None = None
     ) -> torch.cuda.Event:
-        """Gives their end. If it raises, none of them is under way any more."""
-        count = max(1, _BYTES_PER_TURN // int(sizes.max()))
+        """Gives their end. If it raises, none of them is under way any more.
+
+        Copies that follow a step's stream, `after`, are for that step alone, and so take one turn.
+        """
+        count = len(sizes) if after is not None else max(1, _BYTES_PER_TURN // int(sizes.max()))
         with self._lock:
-            if after:
+            if after is not None:
                 self._streams[0].wait_stream(after)
             try:
                 for turn in (slice(first, first + count) for first in range(0, len(sizes), count)):
@@ -165,7 +173,8 @@ def queue_copies(targets: ArrayLike, sources: ArrayLike, sizes: ArrayLike, strea
 
     torch queues copies one by one, and the link then rests for 3 µs after each. From CUDA 13 on, a batch keeps it full.
     """
-    queue, table = c_void_p(stream.cuda_stream), np.array(np.broadcast_arrays(targets, sources, sizes), np.int64)
+    queue = c_void_p(stream.cuda_stream)
+    table = np.ascontiguousarray(cut_at_pins(np.array(np.broadcast_arrays(targets, sources, sizes), np.int64)))
     if _CUDA_VERSION >= _BATCHES_SINCE:
         attributes = (_IN_STREAM_ORDER, byref(c_size_t(0)), c_size_t(1))  # one set, from the first copy on
         for first in range(0, table.shape[1], _COPIES_PER_BATCH):

@@ -97,7 +97,7 @@ class Files:
         _in_parallel(write, pages, addresses)
 
     def keep_mapped(self, pinner: Pinner, list_files: Callable[[], Iterable[int]]) -> None:
-        """In the background, since pinning takes a quarter of a second for each GiB. Until then a file is read."""
+        """In the background, since that takes about a second for each GiB. Until then a file is read."""
         self._mapper = threading.Thread(target=self._watch, args=(pinner, list_files), name="kvrelay-map", daemon=True)
         self._mapper.start()
 
@@ -122,8 +122,8 @@ class Files:
         self._mappings = {file: memory for file, memory in self._mappings.items() if file in files}
         for file in sorted(files - self._mappings.keys(), reverse=True):
             with suppress(FileNotFoundError), self._open(file, os.O_RDWR) as descriptor:
-                mapping = mmap.mmap(descriptor, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE)
-                self._mappings = self._mappings | {file: HostMemory(mapping, pinner)}
+                memory = HostMemory(mmap.mmap(descriptor, 0), pinner, is_serving=True, populates=True)
+                self._mappings = self._mappings | {file: memory}
                 return
         self._closed.wait(_SCAN_SECONDS)
 

@@ -133,7 +133,9 @@ class LocalSegments:
         self._by_exporter: dict[str, Mapping] = {}
         self.by_endpoint: dict[str, Mapping] = {}
         self._closed = threading.Event()
+        self._is_serving = False
         self._scan()
+        self._is_serving = True
         threading.Thread(target=self._watch, name="kvrelay-segments", daemon=True).start()
 
     def close(self) -> None:
@@ -167,7 +169,8 @@ class LocalSegments:
                     return None
                 message, files, _, _ = socket.recv_fds(connection, 1024, 1)
             owner = json.loads(message)
-            return Mapping(owner["endpoint"], owner["base"], HostMemory(mmap.mmap(files[0], 0), self._pinner))
+            memory = HostMemory(mmap.mmap(files[0], 0), self._pinner, is_serving=self._is_serving)
+            return Mapping(owner["endpoint"], owner["base"], memory)
         except (OSError, ValueError, LookupError) as error:
             log.debug("cannot map %s, so its pages are read by a get: %s", exporter, error)
             return None
