@@ -29,13 +29,15 @@ def scan(task: Task, spec: CacheSpec, memory: Tensor, table: Tensor) -> Tensor:
 
     `memory` is uint8 [all pages, bytes]. The table may be in pinned host memory, and then the result is too.
     """
-    heads, words = min(_HEADS_AT_ONCE, triton.next_power_of_2(spec.num_kv_heads)), memory.view(torch.int32)
+    # A save has few pages. In many short programs with no shared memory, they hold up the model's kernels least.
+    heads, stages = (1, 1) if task == "sign" else (min(_HEADS_AT_ONCE, triton.next_power_of_2(spec.num_kv_heads)), 3)
+    words = memory.view(torch.int32)
     grid = (table.shape[1], ceil_div(spec.num_kv_heads, heads))
     passed = torch.empty(grid, dtype=torch.bool, device=table.device, pin_memory=table.is_pinned())
     _scan[grid](
         words, table, table.stride(0), *_multipliers(spec.head_bytes // 4, memory.device), passed, task,
         words.stride(0), spec.head_bytes // 4, spec.num_kv_heads, *BITS[spec.dtype], *BITS[STATE_DTYPE],
-        CHECKSUM_HEAD_STEP, heads, _WORDS_AT_ONCE // heads, num_warps=8,
+        CHECKSUM_HEAD_STEP, heads, _WORDS_AT_ONCE // heads, stages, num_warps=8,
     )  # fmt: skip
     return passed
 
@@ -63,7 +65,7 @@ def _scan(
     PAGE_WORDS: tl.constexpr, HEAD_WORDS: tl.constexpr, HEADS: tl.constexpr,
     EXPONENTS: tl.constexpr, LOWEST_BITS: tl.constexpr, SIGNS: tl.constexpr,
     STATE_EXPONENTS: tl.constexpr, STATE_LOWEST_BITS: tl.constexpr, STATE_SIGNS: tl.constexpr,
-    HEAD_STEP: tl.constexpr, AT_ONCE: tl.constexpr, STEP: tl.constexpr,
+    HEAD_STEP: tl.constexpr, AT_ONCE: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Grid: (pages, heads / AT_ONCE)."""
     entry, heads = table + tl.program_id(0), tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
@@ -73,7 +75,7 @@ def _scan(
     lowest_bits = _either(is_state, STATE_LOWEST_BITS, LOWEST_BITS)
     starts, real = (page + heads * HEAD_WORDS)[:, None], heads < HEADS
     sums, carried = tl.zeros([AT_ONCE, STEP], tl.uint64), tl.zeros([AT_ONCE, STEP], tl.uint32)
-    for start in tl.range(0, HEAD_WORDS, STEP, num_stages=3):
+    for start in tl.range(0, HEAD_WORDS, STEP, num_stages=STAGES):
         at = (start + tl.arange(0, STEP))[None, :]
         values = _unsigned(tl.load(starts + at, mask=real[:, None] & (at < HEAD_WORDS), other=0))
         low = _unsigned(tl.load(low_multipliers + at, mask=at < HEAD_WORDS, other=0)).to(tl.uint64)
