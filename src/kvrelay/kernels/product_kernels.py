@@ -104,16 +104,16 @@ def multiply_by_experts(
 
 @triton.jit
 def gate_values(
-    both, out, width, part_stride, PARTS: tl.constexpr,
+    gate, up, out, width, part_stride, row_stride, PARTS: tl.constexpr,
     BLOCK: tl.constexpr, GATING: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """Grid: (tokens, width / BLOCK). `both` is [parts, tokens, 2 * width]."""
+    """Grid: (tokens, width / BLOCK)."""
     dtype: tl.constexpr = out.dtype.element_ty
     take_turn(OVERLAP)
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    real, first = columns < width, both + token * 2 * width + columns
-    gates = add_parts(first, real, part_stride, PARTS, dtype)
-    ups = add_parts(first + width, real, part_stride, PARTS, dtype)
+    real, offsets = columns < width, token * row_stride + columns
+    gates = add_parts(gate + offsets, real, part_stride, PARTS, dtype)
+    ups = add_parts(up + offsets, real, part_stride, PARTS, dtype)
     tl.store(out + token * width + columns, _gated(gates, ups, GATING, ALPHA, LIMIT).to(dtype), mask=real)
 
 

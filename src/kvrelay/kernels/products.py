@@ -58,17 +58,18 @@ def multiply(x: Tensor, weights: Weights) -> Tensor:
 def multiply_gated(x: Tensor, weights: Weights, gating: Gating) -> Tensor:
     """[tokens, outputs / 2]. The first half of the outputs are the gates."""
     if len(x) > FEW_TOKENS or _suits_one_token(x):
-        return gated(multiply(x, weights), x.dtype, gating)
+        gate, up = multiply(x, weights).chunk(2, dim=2)
+        return gated(gate, up, x.dtype, gating)
     gates, ups = map(Weights, weights.matrix.chunk(2), (None, None) if weights.bias is None else weights.bias.chunk(2))
     return _multiply_few(x, gates, ups, gating)[0]
 
 
-def gated(both: Tensor, dtype: torch.dtype, gating: Gating) -> Tensor:
-    """As `multiply_gated`, from the product in parts."""
-    (parts, tokens, width), at_once = both.shape, _GATED_AT_ONCE if both.shape[1] > FEW_TOKENS else _GATED_AT_ONCE // 4
-    out = both.new_empty((tokens, width // 2), dtype=dtype)
-    kernels.gate_values[tokens, ceil_div(width // 2, at_once)](
-        both.contiguous(), out, width // 2, tokens * width, parts, at_once, *gating, **overlap.options(both.device)
+def gated(gate: Tensor, up: Tensor, dtype: torch.dtype, gating: Gating) -> Tensor:
+    """[tokens, width]. Both are in parts, with the same strides."""
+    (parts, tokens, width), out = gate.shape, gate.new_empty(gate.shape[1:], dtype=dtype)
+    at_once = _GATED_AT_ONCE if tokens > FEW_TOKENS else _GATED_AT_ONCE // 4
+    kernels.gate_values[tokens, ceil_div(width, at_once)](
+        gate, up, out, width, *gate.stride()[:2], parts, at_once, *gating, **overlap.options(gate.device)
     )
     return out
 

@@ -51,7 +51,7 @@ def expert_tiling(tokens_each: float) -> Tiling:
 
 
 def multiply(x: Tensor, matrix: Matrix, bias: Tensor | None, rounding: Rounding | None) -> Tensor:
-    """In parts, [parts, tokens, outputs], which are float32 if there are several. `x` is [tokens, columns]."""
+    """In parts, [parts, tokens, outputs], which may be float32. `x` is [tokens, columns]."""
     x = x.contiguous()
     if rounding is None:
         if len(x) > FEW_TOKENS:

@@ -118,8 +118,11 @@ class _Mlp(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if isinstance(self.fused_widening, Weights):
             return project(self.down_proj, products.multiply_gated(x[0], self.fused_widening, self.fused_gating))
-        both = project_all(self.fused_widening, x)
-        return project(self.down_proj, products.gated(both, x.dtype, self.fused_gating))
+        if len(self.fused_widening) == 1:
+            gate, up = project(self.fused_widening[0], x[0]).chunk(2, dim=2)
+        else:
+            gate, up = (projection(x) for projection in self.fused_widening)
+        return project(self.down_proj, products.gated(gate, up, x.dtype, self.fused_gating))
 
 
 class _GatedExperts(Experts):
