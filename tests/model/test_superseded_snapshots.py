@@ -6,10 +6,13 @@ from itertools import cycle
 import pytest
 
 from kvrelay.core.hashing import BlockHashes
-from kvrelay.core.marks import LONG_TOKENS, mark_of
 from kvrelay.core.request import CachedTokens
+from kvrelay.core.retention import LONG_TOKENS
 from kvrelay.core.tickets import SECRET_VARIABLE
 from kvrelay.pool.stores.base import Write
+from kvrelay.pool.stores.folder.admin import FolderAdmin
+from kvrelay.pool.superseded import mark_of
+from kvrelay.pool.verification import verify
 from tests.support.engines import BLOCK
 from tests.support.models import random_prompt, reference_tokens, save_tiny_model
 from tests.support.small_pools import keeping
@@ -136,6 +139,19 @@ def test_what_a_client_asks_for_stays_until_it_is_deleted(servers):
 
     servers.engines[1].steer("delete", history)
     assert servers.snapshots(history) == []
+
+
+def test_a_pinned_snapshot_that_is_computed_again_gets_no_mark(on_a_folder, qwen, start_engine, tmp_path):
+    history, _ = on_a_folder.ask(OPENING)
+    [place] = on_a_folder.snapshots(history)
+    on_a_folder.engines[0].steer("pin", history)
+    producer = start_engine(qwen, pool=tmp_path, role="producer")
+    producer.generate(OPENING, max_tokens=2)
+
+    history, _ = on_a_folder.ask(follow_up(history))
+
+    assert on_a_folder.snapshots(history) == [place, place + 3]
+    assert verify(FolderAdmin(tmp_path)).damaged_keys == []
 
 
 def test_a_server_that_only_reads_removes_nothing(on_a_folder, qwen, start_engine, tmp_path):

@@ -121,6 +121,10 @@ class FakeMover:
         for address in addresses:
             self._memory[address][:] = [GARBAGE] * len(self._memory[address])
 
+    def make_empty(self, address, seed):
+        slots = [0] * (len(self._memory[address]) - 1)
+        self._memory[address][:] = [*slots, hash((seed, *slots))]
+
 
 class FakePieceMover(FakeMover):
     """Copies land only when they are waited for or checked. Of a page's slots, each layer has every nth."""

@@ -166,6 +166,8 @@ class PageSave:
     """
     tenant: str | None = None
     """A digest of its request's salt, from `tenant_of`."""
+    for_one_turn: bool = False
+    """It is the first page of a snapshot that the conversation's next turn will supersede."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,6 +6,8 @@ from kvrelay.core.sampling import check_range
 from kvrelay.errors import RequestError
 
 DEFAULT_PRIORITY = 35
+LONG_TOKENS = 4096
+"""Computing so many tokens again costs more than keeping one more snapshot of a hybrid model."""
 MAX_PRIORITY = 100
 MAX_RANGES = 64
 _FIELD = "kv_cache_retention"

@@ -6,13 +6,14 @@ Each position has its own odd, random-looking multiplier. So a change of one wor
 shifted or zeroed range escapes with a chance of about 2**-32 at worst. The seed ties the bytes to their key.
 """
 
+import ctypes
 from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvrelay.core.layout import CHECKSUM_HEAD_STEP
+from kvrelay.core.layout import CHECKSUM_HEAD_STEP, CacheSpec
 from kvrelay.kernels import native
 
 GOLDEN = np.uint64(CHECKSUM_HEAD_STEP)
@@ -31,6 +32,12 @@ def multipliers(num_words: int) -> NDArray[np.uint64]:
 def bindings(seeds: Sequence[int], num_heads: int) -> NDArray[np.uint64]:
     """[pages, heads]: the term that does not depend on the bytes."""
     return np.array(seeds, dtype=np.uint64)[:, None] + np.arange(num_heads, dtype=np.uint64) * GOLDEN
+
+
+def write_empty_page(spec: CacheSpec, address: int, seed: int) -> None:
+    checksums = bindings([seed], spec.num_kv_heads).tobytes()
+    ctypes.memset(address, 0, spec.kv_bytes)
+    ctypes.memmove(address + spec.kv_bytes, checksums, len(checksums))
 
 
 def weighted_sums(kv: NDArray[np.uint8], num_heads: int) -> NDArray[np.uint64]:

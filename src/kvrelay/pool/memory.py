@@ -45,6 +45,9 @@ class PageMover(Protocol):
     def wipe(self, addresses: Sequence[int]) -> None:
         """Zero the copy of a page at each of these addresses in host memory."""
 
+    def make_empty(self, address: int, seed: int) -> None:
+        """Put a page of zeros, with its checksums, at this address in host memory."""
+
 
 @dataclass(frozen=True, slots=True)
 class StridedLayout:

@@ -8,6 +8,7 @@ import logging
 import math
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterable, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from kvrelay.connector import PageSave
 from kvrelay.pool.context import TransferContext
 from kvrelay.pool.keys import PageName, checksum_seed
 from kvrelay.pool.stores.base import PageWrite, StoreError, Write
+from kvrelay.pool.superseded import mark_of
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +36,11 @@ class _Queued(NamedTuple):
     save: PageSave
     name: PageName
     since: float
+
+
+def count_writes(saves: Sequence[PageSave]) -> int:
+    """With their marks: see `superseded.py`."""
+    return sum(1 + save.for_one_turn for save in saves)
 
 
 class Saver:
@@ -57,21 +64,23 @@ class Saver:
         return self._context.staging.num_set_aside
 
     def add(self, saves: Sequence[PageSave]) -> None:
-        self.num_added += len(saves)
+        self.num_added += count_writes(saves)
         now, name = self._client.now(), self._context.keys.name
         for save in saves:
             queued = _Queued(save, name(save.ref.group, save.ref.block_hash, save.tenant), now)
-            (self._unchecked if save.reused else self._backlog)[save.save_id] = queued
+            (self._unchecked if save.reused or save.for_one_turn else self._backlog)[save.save_id] = queued
+            if save.for_one_turn:
+                self._context.background.start(self._mark(queued))
         self._shed(self._backlog.values(), len(self._backlog) - MAX_BACKLOG_PAGES)
         self._stagers.wake()
         if reused := [self._unchecked[save.save_id] for save in saves if save.reused]:
             self._context.background.start(self._check(reused))
 
     def refuse(self, saves: Sequence[PageSave]) -> None:
-        self.num_added += len(saves)
+        self.num_added += count_writes(saves)
         self._client.counters.add("save_failures", len(saves))
         self._let_go([save.save_id for save in saves])
-        self._end(len(saves))
+        self._end(count_writes(saves))
 
     def give_way(self, save_ids: Sequence[int], pages_wanted: int) -> None:
         if not save_ids:
@@ -104,13 +113,32 @@ class Saver:
         self._drop([queued for queued in reused if queued.save.save_id in self._unchecked])
         self._stagers.wake()
 
+    async def _mark(self, queued: _Queued) -> None:
+        """The mark goes first, so that a pin which finds the snapshot also finds the mark to remove.
+
+        For the same reason, a snapshot that is stored already gets none.
+        """
+        save, context, is_stored = queued.save, self._context, True
+        with suppress(StoreError):
+            [is_stored] = await self._client.contains([queued.name.key])
+        if is_stored or save.save_id not in self._unchecked:
+            self._end(1)
+        else:
+            name = context.keys.name(save.ref.group, mark_of(save.ref.block_hash), save.tenant)
+            [cell] = await context.staging.take(1)
+            await context.background.copy(lambda: context.mover.make_empty(cell, checksum_seed(name.key)))
+            self._queue_writes([_to_write(queued._replace(name=name), cell)])
+        if self._unchecked.pop(save.save_id, None):
+            self._backlog[save.save_id] = queued
+            self._stagers.wake()
+
     async def _stage(self) -> None:
         while self._backlog:
             if not self._client.breakers.index_is_up:
                 self._shed(self._backlog.values(), len(self._backlog))
                 return
             cells = await self._context.staging.take(min(len(self._backlog), self._context.pages_per_call))
-            batch = self._take_batch(len(cells))
+            batch = [self._backlog.pop(save_id) for save_id in list(islice(self._backlog, len(cells)))]
             try:
                 staged = await self._copy_out(await self._write_in_place(batch), cells)
             except Exception:  # the pages must still be let go
@@ -119,17 +147,12 @@ class Saver:
             self._let_go([queued.save.save_id for queued in batch])
             self._context.staging.give_back(cells[len(staged) :])
             self._end(len(batch) - len(staged))
-            self._staged += staged
-            self._client.pending_writes.add(staged)
-            self._writers.wake()
+            self._queue_writes(staged)
 
-    def _take_batch(self, most: int) -> list[_Queued]:
-        """No page comes twice, as a snapshot's may for its mark: a page has room for only one key's checksums."""
-        by_page: dict[int, _Queued] = {}
-        for queued in islice(self._backlog.values(), most):
-            if by_page.setdefault(queued.save.ref.page, queued) is not queued:
-                break
-        return [self._backlog.pop(queued.save.save_id) for queued in by_page.values()]
+    def _queue_writes(self, staged: list[PageWrite]) -> None:
+        self._staged += staged
+        self._client.pending_writes.add(staged)
+        self._writers.wake()
 
     async def _write_in_place(self, batch: list[_Queued]) -> list[_Queued]:
         """One try, straight from the KV pages. Gives those that have to wait for room, which they do in staging."""

@@ -1,4 +1,7 @@
-"""Removes the snapshots that a conversation has left behind. Only those that have a mark ever go.
+"""Removes the snapshots that a conversation has left behind. Only those that have a *mark* ever go.
+
+To the server that resumes from it, a snapshot that served one turn looks like one at the end of a shared document. So
+its writer stores a mark: an empty page under another hash, which is checked, evicted and deleted like any page.
 
 A load on another server may be reading one. Its pages are then missing or fail their check, and it computes them.
 """
@@ -8,7 +11,7 @@ from collections.abc import Iterable
 from itertools import compress
 
 from kvrelay.connector import CacheSpec
-from kvrelay.core.marks import LONG_TOKENS, mark_of
+from kvrelay.core.retention import LONG_TOKENS
 from kvrelay.pool.client import StoreClient
 from kvrelay.pool.keys import KeySpace
 from kvrelay.pool.orders import UsedPrefix
@@ -16,6 +19,11 @@ from kvrelay.pool.orders import UsedPrefix
 Page = tuple[int, bytes]
 """(layer group, block hash)"""
 _PAUSES_SECONDS = (0.01, 0.05, 0.2, 0.5)
+
+
+def mark_of(block_hash: bytes) -> bytes:
+    """A sweep names one for every block of a prompt, which a second digest would make slow."""
+    return block_hash[::-1]
 
 
 def marks_of(spec: CacheSpec, pages: Iterable[Page]) -> list[Page]:

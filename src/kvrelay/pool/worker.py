@@ -19,7 +19,7 @@ from kvrelay.pool.loader import Loader
 from kvrelay.pool.memory import Device, HostMemory, Layout, Staging
 from kvrelay.pool.orders import PoolOrders, UsedPrefix
 from kvrelay.pool.retention import keep_prefix
-from kvrelay.pool.saver import Saver
+from kvrelay.pool.saver import Saver, count_writes
 from kvrelay.pool.stores.base import StoreError
 from kvrelay.pool.superseded import remove_superseded, wait_for_other_ranks
 from kvrelay.system.sizes import MIB
@@ -86,7 +86,7 @@ class PoolWorker(KvCacheConnectorWorker):
         loads = [(load, self._start_load(load, ready)) for load in meta.prefix_loads]
         room = _MAX_RENEWALS - (self._renewals_begun - self._renewals_ended)
         renewals = meta.renewals[: room if self.context.rank == 0 else 0]  # one rank renews the pages of all
-        self._saves_begun += len(meta.saves)
+        self._saves_begun += count_writes(meta.saves)
         self._renewals_begun += len(renewals)
         if meta.saves or meta.blocking_saves or renewals:
             self._background.start(self._save(meta, renewals, ready))

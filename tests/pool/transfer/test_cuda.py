@@ -79,3 +79,13 @@ def test_pages_that_span_pieces_of_pinned_memory_arrive_in_turns():
     cuda.Link(device).queue(pages.data_ptr() + offsets, memory.address + offsets, offsets * 0 + size).synchronize()
 
     assert pages.cpu().numpy().tobytes() == sent
+
+
+def test_a_stage_may_have_no_pieces():
+    """A load may lack only the groups whose layers come later."""
+    from kvrelay.pool.transfer import cuda
+
+    nothing = np.zeros(0, np.int64)
+    end = cuda.Link(torch.device("cuda", 0)).queue(nothing, nothing, nothing, after=torch.cuda.current_stream())
+    torch.cuda.synchronize()
+    assert end.query()

@@ -7,8 +7,7 @@ chunk ends where the block does, they never change again. They are a *snapshot* 
 from array import array
 
 from kvrelay.core.layout import CacheSpec, PageRef
-from kvrelay.core.marks import LONG_TOKENS, mark_of
-from kvrelay.core.retention import DEFAULT_PRIORITY, Retention
+from kvrelay.core.retention import DEFAULT_PRIORITY, LONG_TOKENS, Retention
 from kvrelay.engine.cache.pages import PageAllocator
 from kvrelay.engine.cache.table import Content, PageTable
 
@@ -54,12 +53,11 @@ class Snapshots:
         if place in wanted or len(wanted) < _MAX_WANTED:
             wanted[place] = lasts or wanted.get(place, False)
 
-    def mark(self, content: Content, ref: PageRef) -> PageRef | None:
-        """For the first page of a new snapshot that does not last: what to save with it, so that the pool knows."""
+    def is_for_one_turn(self, content: Content, ref: PageRef) -> bool:
+        """Whether this is the first page of a new snapshot that does not last."""
         if ref.group != self._groups.start or content.snapshots_wanted.get((ref.block + 1) * self._size, True):
-            return None
-        is_kept = self._allocator.priority(ref.page).level > DEFAULT_PRIORITY
-        return None if is_kept else ref._replace(block_hash=mark_of(ref.block_hash))
+            return False
+        return self._allocator.priority(ref.page).level <= DEFAULT_PRIORITY
 
     def clip(self, content: Content, start: int, num_tokens: int) -> int:
         """How many of the tokens from `start` on to compute in one chunk, so that it ends where state can be kept."""

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvrelay.connector import KvCacheLayout, PageRef
-from kvrelay.kernels.checksum import bindings, weighted_sums
+from kvrelay.kernels.checksum import bindings, weighted_sums, write_empty_page
 from kvrelay.kernels.finite import vet_page
 from kvrelay.pool.layerwise import Addresses, Wait
 from kvrelay.pool.memory import populate_soon, zero_each
@@ -48,6 +48,9 @@ class CpuMover:
 
     def wipe(self, addresses: Sequence[int]) -> None:
         zero_each(addresses, self._spec.page_bytes)
+
+    def make_empty(self, address: int, seed: int) -> None:
+        write_empty_page(self._spec, address, seed)
 
     def _sums(self, page: NDArray[np.uint8]) -> NDArray[np.uint64]:
         return weighted_sums(page[: self._spec.kv_bytes], self._spec.num_kv_heads)

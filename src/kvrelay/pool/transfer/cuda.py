@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from kvrelay.connector import KvCacheLayout, PageRef
+from kvrelay.kernels.checksum import write_empty_page
 from kvrelay.kernels.finite import page_table
 from kvrelay.kernels.page_kernels import scan
 from kvrelay.pool.layerwise import Addresses, Wait
@@ -86,7 +87,7 @@ class Link:
 
         Copies that follow a step's stream, `after`, are for that step alone, and so take one turn.
         """
-        count = len(sizes) if after is not None else max(1, _BYTES_PER_TURN // int(sizes.max()))
+        count = max(1, len(sizes) if after is not None else _BYTES_PER_TURN // int(sizes.max()))
         with self._lock:
             if after is not None:
                 self._streams[0].wait_stream(after)
@@ -148,6 +149,9 @@ class CudaMover:
 
     def wipe(self, addresses: Sequence[int]) -> None:
         zero_each(addresses, self._spec.page_bytes)
+
+    def make_empty(self, address: int, seed: int) -> None:
+        write_empty_page(self._spec, address, seed)
 
     def addresses(self, pages: Sequence[int]) -> Addresses:
         return self._region.address + np.array(pages, np.int64) * self._region.stride_bytes

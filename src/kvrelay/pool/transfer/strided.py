@@ -19,7 +19,7 @@ from torch import Tensor
 from kvrelay.connector import KvCacheLayout, PageRef, Region
 from kvrelay.errors import ConfigError
 from kvrelay.kernels import native
-from kvrelay.kernels.checksum import bindings
+from kvrelay.kernels.checksum import bindings, write_empty_page
 from kvrelay.kernels.finite import BITS
 from kvrelay.kernels.paged import upload
 from kvrelay.kernels.strided import StridedCopy
@@ -123,6 +123,9 @@ class StridedMover(ABC):
 
     def wipe(self, addresses: Sequence[int]) -> None:
         zero_each(addresses, self._buffer.layout.spec.page_bytes)
+
+    def make_empty(self, address: int, seed: int) -> None:
+        write_empty_page(self._buffer.layout.spec, address, seed)
 
     @abstractmethod
     def _load(
