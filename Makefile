@@ -5,7 +5,7 @@ FIRST_SEED ?= 0
 MINUTES ?= 20
 ENGINES ?= vllm sglang
 
-.PHONY: install demo quick test lint mooncake-libraries simulate soak test-engines test-deploy
+.PHONY: install demo quick test lint mooncake-libraries simulate soak compare-quantizers test-engines test-deploy
 
 install: .venv/.installed
 
@@ -40,6 +40,9 @@ simulate: install
 
 soak: mooncake-libraries
 	$(BIN)/python -m benchmarks soak --minutes $(MINUTES)
+
+compare-quantizers: install .engines/quantizers/.built
+	$(BIN)/python -m benchmarks quantizers
 
 test-engines: $(ENGINES:%=.engines/%/.built)
 	scripts/install-system-packages .engines/$(firstword $(ENGINES))/bin/python

@@ -30,6 +30,7 @@ MODULES = (
     "scheduler_cost",
     "token_cost",
     "fp8_perplexity",
+    "quantizers",
     "router_trace",
     "router_cost",
     "router_simulation",
