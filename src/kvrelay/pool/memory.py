@@ -148,7 +148,7 @@ class Staging:
     def __init__(self, cells: Iterable[int]) -> None:
         # The most recently used go out first, so that memory which is never needed is never touched.
         self._free = list(cells)[::-1]
-        self._max_set_aside = len(self._free) // 2
+        self.size = len(self._free)
         self._set_aside: deque[int] = deque()
         self._has_free = asyncio.Event()
 
@@ -174,4 +174,4 @@ class Staging:
         not an answer: checksums are taken and verified in the KV page, never here.
         """
         self._set_aside.extend(cells)
-        self.give_back([self._set_aside.popleft() for _ in range(len(self._set_aside) - self._max_set_aside)])
+        self.give_back([self._set_aside.popleft() for _ in range(len(self._set_aside) - self.size // 2)])

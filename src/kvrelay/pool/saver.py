@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 MAX_BACKLOG_PAGES = 1 << 15
 _WRITERS = 4
 _WRITE_SECONDS = 5.0
+_QUICK_WRITE_SECONDS = 0.25
 _SHED_AFTER_SECONDS = 0.1
 """A backlog younger than this is a store keeping up, and is worth waiting for."""
 _WARNING_SECONDS = 60.0
@@ -44,8 +45,13 @@ def count_writes(saves: Sequence[PageSave]) -> int:
 
 
 class Saver:
-    def __init__(self, context: TransferContext, let_go: Callable[[Iterable[int]], None], *, is_patient: bool) -> None:
+    def __init__(
+        self, context: TransferContext, let_go: Callable[[Iterable[int]], None], batch_size: int, *, is_patient: bool
+    ) -> None:
         self._context, self._client, self._let_go = context, context.client, let_go
+        self._large_batch = max(context.pages_per_call, min(batch_size, context.staging.size // _WRITERS))
+        self._batch_size = context.pages_per_call
+        """Large while writes are quick: each call takes the interpreter's lock from the model's thread many times."""
         least = self._client.timeout if is_patient else 0
         self._grace_seconds, self._room_seconds = max(_SHED_AFTER_SECONDS, least), max(_ROOM_SECONDS, least)
         self._backlog: dict[int, _Queued] = {}
@@ -137,7 +143,7 @@ class Saver:
             if not self._client.breakers.index_is_up:
                 self._shed(self._backlog.values(), len(self._backlog))
                 return
-            cells = await self._context.staging.take(min(len(self._backlog), self._context.pages_per_call))
+            cells = await self._context.staging.take(min(len(self._backlog), self._batch_size))
             batch = [self._backlog.pop(save_id) for save_id in list(islice(self._backlog, len(cells)))]
             try:
                 staged = await self._copy_out(await self._write_in_place(batch), cells)
@@ -180,7 +186,7 @@ class Saver:
 
     async def _write(self) -> None:
         while self._staged:
-            pages = [self._staged.popleft() for _ in range(min(len(self._staged), self._context.pages_per_call))]
+            pages = [self._staged.popleft() for _ in range(min(len(self._staged), self._batch_size))]
             if self._staged:
                 self._writers.wake()
             try:
@@ -209,12 +215,22 @@ class Saver:
 
     async def _try_write(self, pages: list[PageWrite], timeout: float) -> dict[PageWrite, Write]:
         """Gives the pages that are worth another try."""
-        with self._client.counters.timing("write"):
-            results = await self._client.write(pages, timeout)
+        began = self._client.now()
+        try:
+            with self._client.counters.timing("write"):
+                results = await self._client.write(pages, timeout)
+        finally:
+            self._resize_batches(len(pages), self._client.now() - began)
         self._context.count("saved", results.count(Write.DONE))
         self._client.counters.add("save_failures", results.count(Write.FAILED))
         self._client.counters.add("pages_shed", results.count(Write.DECLINED))
         return {page: result for page, result in zip(pages, results, strict=True) if result in _PASSING}
+
+    def _resize_batches(self, num_pages: int, seconds: float) -> None:
+        if seconds > _QUICK_WRITE_SECONDS:
+            self._batch_size = self._context.pages_per_call
+        elif num_pages == self._batch_size:  # a few pages are quick over any link
+            self._batch_size = min(2 * num_pages, self._large_batch)
 
     def _give_up(self, num_pages: int, reason: str) -> None:
         """The pages that wait would fare no better, and most are tails of the ones just lost."""

@@ -66,7 +66,7 @@ class PoolWorker(KvCacheConnectorWorker):
         self._loader = Loader(
             loading, config.async_load_workers, config.transfer_batch_size, is_patient=config.wait_for_pool
         )
-        self._saver = Saver(saving, self._let_go.extend, is_patient=config.wait_for_pool)
+        self._saver = Saver(saving, self._let_go.extend, config.transfer_batch_size, is_patient=config.wait_for_pool)
 
     def load_by_layer(self, layout: KvCacheLayout, stages: Sequence[int]) -> LayerwiseCopy:
         """From now on, each step must wait for the result before it reads a layer's pages."""

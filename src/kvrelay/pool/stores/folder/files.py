@@ -10,8 +10,9 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from kvrelay.core.layout import ceil_div
 from kvrelay.pool.memory import HostMemory, Pinner
@@ -20,8 +21,6 @@ from kvrelay.pool.stores.folder.access import Access
 from kvrelay.system.sizes import MIB
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 _ALIGNMENT_BYTES = 256
 _HEADROOM_BYTES = 8 * MIB
@@ -80,21 +79,35 @@ class Files:
         return {file: mappings[file] for file in files if file in mappings and self._is_whole(file, mappings[file])}
 
     def read(self, pages: Sequence[Extent], addresses: Sequence[int]) -> list[Read]:
-        return _in_parallel(self._read, pages, addresses)
+        """Each thread takes a run of pages in the order in which they lie, so that a disk sees long transfers."""
+        order = sorted(range(len(pages)), key=pages.__getitem__)
+        threads = min(_MAX_THREADS, sum(page.size for page in pages) // _BYTES_PER_THREAD)
+        results = [Read.MISSING] * len(pages)
+
+        def run(indices: list[int]) -> None:
+            for index in indices:
+                results[index] = self._read(pages[index], addresses[index])
+
+        if threads <= 1:
+            run(order)
+        else:
+            share = ceil_div(len(order), threads)
+            with ThreadPoolExecutor(threads, "kvrelay-file") as executor:
+                list(executor.map(run, (order[first : first + share] for first in range(0, len(order), share))))
+        return results
 
     def write(self, pages: Sequence[Extent], addresses: Sequence[int]) -> None:
-        """Through a mapping where there is one, since the kernel lets only one thread at a time write to a file."""
+        """On the caller's thread: several calls run side by side, and starting threads for each slows the model."""
         mappings = self.mapped({page.file for page in pages})
-
-        def write(page: Extent, address: int) -> None:
-            if memory := mappings.get(page.file):
-                ctypes.memmove(memory.address + page.start, address, page.size)
-                return
-            with self._open(page.file, os.O_WRONLY) as descriptor:
-                if os.pwrite(descriptor, view(address, page.size), page.start) < page.size:
-                    raise OSError(0, "a page was written only in part")
-
-        _in_parallel(write, pages, addresses)
+        for file, pairs in groupby(sorted(zip(pages, addresses, strict=True)), key=lambda pair: pair[0].file):
+            if memory := mappings.get(file):  # the kernel lets only one thread at a time write to a file
+                for page, address in pairs:
+                    ctypes.memmove(memory.address + page.start, address, page.size)
+                continue
+            with self._open(file, os.O_WRONLY) as descriptor:
+                for page, address in pairs:
+                    if os.pwrite(descriptor, view(address, page.size), page.start) < page.size:
+                        raise OSError(0, "a page was written only in part")
 
     def keep_mapped(self, pinner: Pinner, list_files: Callable[[], Iterable[int]]) -> None:
         """In the background, since that takes about a second for each GiB. Until then a file is read."""
@@ -151,21 +164,3 @@ class Files:
 
     def _path(self, file: int) -> Path:
         return self._folder / str(file)
-
-
-def _in_parallel(work: Callable[[Extent, int], T], pages: Sequence[Extent], addresses: Sequence[int]) -> list[T]:
-    """Each thread takes a run of pages in the order in which they lie, so that a disk sees long transfers."""
-    order = sorted(range(len(pages)), key=pages.__getitem__)
-    threads = min(_MAX_THREADS, sum(page.size for page in pages) // _BYTES_PER_THREAD)
-    results: dict[int, T] = {}
-
-    def run(indices: list[int]) -> None:
-        results.update({index: work(pages[index], addresses[index]) for index in indices})
-
-    if threads <= 1:
-        run(order)
-    else:
-        share = ceil_div(len(order), threads)
-        with ThreadPoolExecutor(threads, "kvrelay-file") as executor:
-            list(executor.map(run, (order[first : first + share] for first in range(0, len(order), share))))
-    return [results[index] for index in range(len(pages))]
