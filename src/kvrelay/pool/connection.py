@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 _CLOSE_SECONDS = 2.0
 _BORROWERS = 4
 """A server that lends nothing counts as one of this many that share the master's segment."""
+_RENEWAL_SLICES = 8
 _SLOW_INDEX_SECONDS = 0.5
 """An index this late is in trouble, though its breaker may not have tripped yet."""
 
@@ -61,6 +62,8 @@ class Connection:
         self.store = ReshardedStore(store, self.keys, context.spec.head_bytes) if reshards else store
         self.client = StoreClient(self.store, self.background, context.spec.page_bytes, config.load_timeout_ms / 1000)
         self.slow_index_seconds = math.inf if config.wait_for_pool else _SLOW_INDEX_SECONDS
+        self.renewal_slices = 1 if isinstance(config, FolderStoreConfig) else _RENEWAL_SLICES
+        """The calls in which a prefix is used again. Only a folder keeps the order of the keys within a call."""
         self.loads: dict[int, LoadState] = {}
         """Those under way in this process, by reservation. Only they can hand blocks over to the model."""
         self.find_mapped: FindMapped | None = None

@@ -27,7 +27,6 @@ from kvrelay.system.sizes import MIB
 _BYTES_PER_CALL = 32 * MIB
 _MAX_CELLS = 4096
 _MAX_RENEWALS = 1024
-_RENEWAL_SLICES = 8
 
 
 class PoolWorker(KvCacheConnectorWorker):
@@ -201,7 +200,7 @@ class PoolWorker(KvCacheConnectorWorker):
             keys = self.keys.on_all_ranks(
                 ((group, prefix.block_hashes[block]) for block, group in pages), prefix.tenant
             )
-            size = ceil_div(len(keys), _RENEWAL_SLICES) or 1  # in slices, since Mooncake keeps no order within a call
+            size = ceil_div(len(keys), self._connection.renewal_slices) or 1
             with suppress(StoreError):
                 if prefix.snapshot_at and self.keys.size > 1:
                     await wait_for_other_ranks(self.client, self.keys, spec, prefix)
