@@ -14,6 +14,7 @@ import psutil
 from kvrelay.bench.cluster import Cluster
 
 TOKENS = 32768
+_IN_A_ROW = 20
 POLICIES = ("round-robin", "cache-aware")
 
 
@@ -40,7 +41,7 @@ def bodies(rng):
 
 
 def measure(url, body, count):
-    """The median wait. Each request has a new salt, so all of its prompt enters the index."""
+    """The waits. Each request has a new salt, so all of its prompt enters the index."""
     connection, waits = HTTPConnection(url.removeprefix("http://")), []
     path, encoded = "/v1/chat/completions" if "messages" in body else "/v1/completions", json.dumps(body).encode()
     for _ in range(count):
@@ -50,11 +51,20 @@ def measure(url, body, count):
             raise RuntimeError(answer)
         waits.append(time.perf_counter() - began)
     connection.close()
-    return median(waits)
+    return waits
+
+
+def in_turns(targets, body, count):
+    """In a random order, so that all share the machine's slow spells and none always follows another."""
+    waits, rng = {name: [] for name in targets}, random.Random(0)
+    for _ in range(0, count, _IN_A_ROW):
+        for name, target in rng.sample(list(targets.items()), len(targets)):
+            waits[name] += measure(target.url, body, _IN_A_ROW)
+    return waits
 
 
 def add_options(parser):
-    parser.add_argument("--requests", type=int, default=500)
+    parser.add_argument("--requests", type=int, default=1000)
 
 
 def main(options, stack):
@@ -63,12 +73,11 @@ def main(options, stack):
     stack.callback(server.shutdown)
     stub, cluster = SimpleNamespace(url=f"http://127.0.0.1:{server.server_port}"), stack.enter_context(Cluster())
     routers = {policy: cluster.start_router([stub], "--policy", policy) for policy in POLICIES}
+    processes = {policy: psutil.Process(router.wait_ready().process.popen.pid) for policy, router in routers.items()}
     for kind, body in bodies(random.Random(0)).items():
-        direct_s = measure(stub.url, body, options.requests)
-        for policy, router in routers.items():
-            process = psutil.Process(router.wait_ready().process.popen.pid)
-            measure(router.url, body, 20)
-            before = sum(process.cpu_times()[:2])
-            added_s = measure(router.url, body, options.requests) - direct_s
-            cpu_s = (sum(process.cpu_times()[:2]) - before) / options.requests
+        before = {policy: sum(process.cpu_times()[:2]) for policy, process in processes.items()}
+        waits = in_turns({"direct": stub, **routers}, body, options.requests)
+        for policy, process in processes.items():
+            cpu_s = (sum(process.cpu_times()[:2]) - before[policy]) / len(waits[policy])
+            added_s = median(waits[policy]) - median(waits["direct"])
             print(f"{kind}, {policy}: {cpu_s * 1e3:.2f} ms of the router's CPU, {added_s * 1e3:.2f} ms more to wait")

@@ -48,6 +48,12 @@ def test_other_tenants_adapters_and_tools_share_nothing(change):
     assert (shared(body, body | change), shared(body | change, body | change) >= 128) == (0, True)
 
 
+@pytest.mark.parametrize("changed", [8, 17, 151_643])
+def test_ids_are_shared_up_to_the_piece_in_which_one_differs(changed):
+    tokens = [7] * 128
+    assert shared({"prompt": tokens}, {"prompt": [*tokens[:70], changed, *tokens[71:]]}) == 64
+
+
 def test_a_salt_is_the_same_in_a_header():
     body = {"prompt": TEXT}
     assert (shared(body, body | {"cache_salt": "t"}, ("t", None)), shared(body, body, ("t", "u"))) == (128, 0)

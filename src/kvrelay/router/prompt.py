@@ -18,7 +18,6 @@ MAX_VALUES = 20_000
 """No more of a prompt is read than this many tokens, or this many JSON values."""
 
 _MAX_ID_CHARS = 8
-_BLANKS = b" \n\r\t"
 _IMAGES = ("image", "image_url", "input_image")
 _NOT_TEXT = frozenset(
     ("role", "type", "id", "status", "signature", "encrypted_content", "cache_control", "prompt_cache_breakpoint")
@@ -78,13 +77,12 @@ def _cut_text(text: str) -> tuple[list[int], list[str]]:
 
 
 def _cut_ids(ids: TokenIds) -> tuple[list[int], list[bytes]]:
-    """At their commas. Clients differ in the blanks that they write."""
-    text = b",%b," % ids.text[: _MAX_ID_CHARS * MAX_TOKENS]
-    if any(blank in text for blank in _BLANKS):
-        text = text.translate(None, _BLANKS)
-    commas = np.flatnonzero(np.frombuffer(text, np.uint8) == ord(","))
-    lengths = _lengths(len(commas) - 1)
-    return lengths, [text[start:end] for start, end in pairwise(commas[lengths].tolist())]
+    """By the last two digits of each id, which tell prompts apart and are found by the commas, whatever the blanks."""
+    text = np.frombuffer(b",%b," % ids.text[: _MAX_ID_CHARS * MAX_TOKENS].rstrip(), np.uint8)
+    places = np.flatnonzero(text[2:] == ord(","))
+    tens = np.maximum(text.take(places), ord("0"))  # a comma or a blank is less, and counts as a leading zero
+    marks, lengths = (10 * tens + text[1:].take(places)).tobytes(), _lengths(len(places))
+    return lengths, [marks[start:end] for start, end in pairwise(lengths)]
 
 
 def _parts(fields: Mapping[str, Any]) -> list[object]:
