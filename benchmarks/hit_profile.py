@@ -124,6 +124,7 @@ def measure(options, stack):
     prompt = Random(0).choices(range(local.ready.vocab_size), k=options.tokens)
     answer = local.submit(prompt, max_tokens=1)
     local.run_until(lambda: answer.is_done and local.engine.is_idle, _ANSWER_SECONDS)
+    time.sleep(options.pause)
     rig, params = Rig(local, wakeup, stack), SamplingParams(max_tokens=1, temperature=0)
     hits = [rig.hit(Request(number, prompt, params)) for number in range(1, options.repeats + 2)]
     return 1000 * np.diff(hits[1:], axis=1).swapaxes(0, 1)
@@ -135,6 +136,7 @@ def add_options(parser):
     parser.add_argument("--store", choices=("folder", "mooncake"), default="mooncake")
     parser.add_argument("--tokens", type=int, default=32768)
     parser.add_argument("--repeats", type=int, default=50)
+    parser.add_argument("--pause", type=float, default=5, help="Seconds for a folder's new files to be pinned.")
     parser.add_argument("--segment-size", help="by default 8GiB on a GPU, and 256MiB on the CPU")
 
 
