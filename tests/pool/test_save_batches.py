@@ -4,6 +4,8 @@ import pytest
 
 from kvrelay.core.request import CachedTokens
 from kvrelay.pool import worker
+from kvrelay.pool.background import IndexCall
+from tests.sim.clock import VirtualBackground
 from tests.sim.world import World, make_spec
 
 BLOCK, PAGES, SMALL = 4, 60, 2
@@ -48,3 +50,17 @@ def test_writes_are_small_again_once_one_was_slow(world):
     assert max(sizes_of_writes(world, server)) > SMALL
     world.store.latency = 0.3
     assert set(sizes_of_writes(world, server)) == {SMALL}
+
+
+def test_a_large_write_has_as_long_as_its_pages_would_have_in_small_ones(world, monkeypatch):
+    """Writes of pages that are stored already are quick over a slow link too."""
+    server, call_store = add_server(world), VirtualBackground.call_store
+    for _ in range(2):
+        sizes_of_writes(world, server)
+
+    def slow_writes(background, call):
+        return call_store(background, call) if isinstance(call, IndexCall) else background._later(6, call)
+
+    monkeypatch.setattr(VirtualBackground, "call_store", slow_writes)
+    server.generate(world.prompt(16 * BLOCK + 1), max_tokens=1)
+    assert (server.metric("pool_pages_saved_total"), server.metric("pool_save_failures_total")) == (2 * PAGES + 16, 0)

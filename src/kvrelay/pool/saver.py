@@ -13,6 +13,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from kvrelay.connector import PageSave
+from kvrelay.core.layout import ceil_div
 from kvrelay.pool.context import TransferContext
 from kvrelay.pool.keys import PageName, checksum_seed
 from kvrelay.pool.stores.base import PageWrite, StoreError, Write
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 MAX_BACKLOG_PAGES = 1 << 15
 _WRITERS = 4
 _WRITE_SECONDS = 5.0
+"""For each `pages_per_call` pages."""
 _QUICK_WRITE_SECONDS = 0.25
 _SHED_AFTER_SECONDS = 0.1
 """A backlog younger than this is a store keeping up, and is worth waiting for."""
@@ -200,7 +202,7 @@ class Saver:
             self._end(len(pages))
 
     async def _write_patiently(self, pages: list[PageWrite]) -> None:
-        timeout = max(_WRITE_SECONDS, self._client.timeout)
+        timeout = max(_WRITE_SECONDS * ceil_div(len(pages), self._context.pages_per_call), self._client.timeout)
         patience_ends = self._client.now() + self._room_seconds
         while refused := await self._try_write(pages, timeout):
             if len(refused) < len(pages):  # each refusal makes the pool evict only a little
